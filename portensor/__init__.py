@@ -1,0 +1,35 @@
+"""Tensor ops written once for the array API: fused on NumPy and torch, lazy on Dask, the same everywhere."""
+
+import sys
+
+from .backends import array_namespace
+from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
+from .core.products import matrix_mul, mul_and_shift, outer, outer_dim
+from .core.shape import concatenate, merge, split
+from .core.special import erf
+from .core.statistics import logsumexp
+from .extras import nn
+from .fusion import explain, fuse, plain
+
+sys.modules[f"{__name__}.nn"] = nn  # for ``from portensor.nn import softmax``
+
+__all__ = [
+    "add_dim",
+    "array_namespace",
+    "concatenate",
+    "div_dim",
+    "erf",
+    "explain",
+    "fuse",
+    "logsumexp",
+    "matrix_mul",
+    "merge",
+    "mul_and_shift",
+    "multiply_broadcast",
+    "multiply_dim",
+    "nn",
+    "outer",
+    "outer_dim",
+    "plain",
+    "split",
+]

@@ -1,0 +1,173 @@
+"""What portensor needs from an array library. The defaults serve any library that follows the standard."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from . import special
+from .dtypes import BITS, DTYPES, HALVES, KIND
+from .shapes import some_axes
+from .summation import BLOCK, blocked_sum
+from .types import Axes, Namespace, Shape
+
+#: Who can run a graph over some arrays: kernels on their memory, one task per chunk, or nobody.
+Executor: TypeAlias = Literal["cpu", "chunks"] | None
+#: A call in the standard's terms: a function's name, its arguments and its keywords.
+Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+class Backend:
+    """One array library."""
+
+    #: Whether arrays can be the ``out`` of an op.
+    writable = True
+    #: Whether reading a value starts a computation.
+    lazy = False
+    #: Whether 0-d results are immutable scalars.
+    scalar_results = False
+
+    def __init__(self, name: str, source: Any) -> None:
+        self.name = name
+        self.source = source
+        self.xp: Namespace[Any] = Namespace(source, self.repairs())
+        self.dtypes: dict[str, Any] = self.find_dtypes()
+        self.names: dict[Any, str] = {dtype: name for name, dtype in self.dtypes.items()}
+
+    def find_dtypes(self) -> dict[str, Any]:
+        """Return the dtypes that the library has, by name."""
+        return {name: getattr(self.source, name) for name in DTYPES if hasattr(self.source, name)}
+
+    def repairs(self) -> dict[str, Any]:
+        """Return the functions that our namespace adds to the library's, or replaces."""
+        return {
+            "erf": partial(self._special, special.erf),
+            "erfc": partial(self._special, special.erfc),
+            "sum": self._sum,
+        }
+
+    def _special(self, function: Callable[..., Any], x: Any, /) -> Any:
+        name = self.dtype_name(x.dtype)
+        if KIND[name] != "f":
+            raise TypeError(f"{function.__name__} needs a real floating dtype, got {name}")
+        if name in HALVES:
+            return self.xp.astype(self._special(function, self.xp.astype(x, self.dtypes["float32"])), x.dtype)
+        return self.quietly(function, self.xp, x, BITS[name])
+
+    def _sum(self, x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
+        # The standard says nothing of accuracy, and a serial float32 sum is 1% off after a million terms.
+        axes = some_axes(axis, x.shape)
+        inexact = self.xp.isdtype(x.dtype, ("real floating", "complex floating"))
+        if not inexact or None in x.shape or math.prod([x.shape[each] for each in axes]) <= BLOCK:
+            return self.source.sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
+        total = blocked_sum(self.xp, self.source.sum, x, axes, dtype)
+        return total if keepdims else self.xp.squeeze(total, axis=axes)
+
+    #: ``quietly(f, *args)`` calls ``f`` without NumPy's floating-point warnings, which kernels and
+    #: other libraries do not give.
+    quietly: Callable[..., Any] = staticmethod(np.errstate(all="ignore")(_call))
+
+    def dtype_name(self, dtype: Any) -> str:
+        """Return the name of a dtype that ops support."""
+        name = self.names.get(dtype)
+        if name is None:
+            raise TypeError(f"dtype {dtype} is not supported; cast to one of {', '.join(self.dtypes)}")
+        return name
+
+    def default_dtype(self, kind: str, like: Any) -> str:
+        """Return the default integer (``"i"``) or floating (``"f"``) dtype on the device of ``like``."""
+        defaults = self.xp.__array_namespace_info__().default_dtypes(device=self.device(like))
+        return self.names[defaults["integral" if kind == "i" else "real floating"]]
+
+    def arithmetic_dtype(self, name: str) -> str:
+        """Return the dtype in which to compute a result of dtype ``name``."""
+        return "float32" if name in HALVES else "int32" if name == "bool" else name
+
+    def device(self, x: Any) -> Any:
+        """Return the device to make arrays on, so that they can stand beside ``x``."""
+        return x.device
+
+    def adopt(self, x: Any) -> Any:
+        """Return an operand in the form that ops work on, or raise if it would lose its meaning."""
+        return x
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        """Raise unless the arrays can be used together. This runs on every call of an op."""
+        first = self.device(arrays[0])
+        for x in arrays[1:]:
+            if self.device(x) != first:
+                raise TypeError(
+                    f"operands are on different devices, {first} and {self.device(x)}; "
+                    "move one with array_api_compat.to_device"
+                )
+
+    def asarray(self, value: Any, dtype: str, like: Any) -> Any:
+        """Make an array beside ``like`` from a Python scalar or a nested list."""
+        return self.xp.asarray(value, dtype=self.dtypes[dtype], device=self.device(like))
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        """Cast ``x``, which may be returned as it is."""
+        return self.xp.astype(x, self.dtypes[dtype], copy=False)
+
+    def finish(self, result: Any) -> Any:
+        """Return an op's result as an array, if the library made it a scalar."""
+        return result
+
+    def check_out(self, out: Any) -> None:
+        """Raise if ``out`` cannot be written."""
+        if not self.writable:
+            raise TypeError(f"out cannot be used with {self.name} arrays; use the returned array instead")
+
+    def write(self, out: Any, value: Any) -> None:
+        """Copy ``value``, which does not overlap it, into ``out``."""
+        out[...] = value
+
+    def compiling(self) -> bool:
+        """Whether the library's own compiler is reading this call, so that no cache may be touched."""
+        return False
+
+    def executor(self, arrays: Sequence[Any]) -> Executor:
+        """Say who can run a graph over these arrays."""
+        return None
+
+    def snapshot(self, x: Any) -> Any:
+        """Return an array that later writes to ``x`` do not change."""
+        return self.xp.asarray(x, copy=True)
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        """Restate a call of one of the library's own functions or methods, if the standard has it."""
+        return None
+
+
+class MemoryBackend(Backend):
+    """A library whose arrays the CPU's kernels can read and write in place."""
+
+    #: Integer functions that raise on some values, which a kernel would not.
+    checked_integer_ops: tuple[str, ...] = ()
+
+    def strides(self, x: Any) -> Shape:
+        """Return the strides of ``x`` in bytes."""
+        raise NotImplementedError
+
+    def address(self, x: Any) -> int:
+        """Return the address of the first element of ``x``."""
+        raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        """Allocate an array with dense, positive strides, given in bytes."""
+        raise NotImplementedError
+
+    def written(self, x: Any) -> None:
+        """Tell the library that a kernel has changed ``x``."""
+
+
+def check_distinct_elements(shape: Shape, strides: Shape) -> None:
+    """Raise if ``out`` is a broadcast view, whose elements share memory."""
+    if 0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
+        raise ValueError(f"out is a broadcast view of shape {tuple(shape)}, so its elements share memory")

@@ -1,0 +1,150 @@
+"""NumPy."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat.numpy as compat
+import numpy as np
+
+from .base import Call, Executor, MemoryBackend, check_distinct_elements
+from .dtypes import DTYPES
+from .shapes import some_axes
+from .spelling import numpy_call
+from .summation import BLOCK, blocked_sum
+from .types import Axes, Shape
+
+# The data pointer is the first field after an ndarray's object header. That is part of NumPy's C ABI
+# (PyArray_DATA is an inline read of it), and reading it is ten times quicker than x.ctypes.data.
+_DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+_add_up = np.add.reduce
+
+
+def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    # NumPy adds pairwise along the contiguous axis only: two million float32 0.1s along axis 0 give
+    # 197,025, and float16 stalls at 2048.
+    if type(x) is not np.ndarray:
+        return compat.sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
+    if x.size > BLOCK and x.dtype.kind in "fc":
+        axes = some_axes(axis, x.shape)
+        pairwise = len(axes) == 1 and x.strides[axes[0]] == x.itemsize
+        if not pairwise and math.prod([x.shape[each] for each in axes]) > BLOCK:
+            half = x.dtype == np.float16 and dtype is None
+            total = blocked_sum(compat, _add_up, x, axes, np.float32 if half else dtype)
+            total = total.astype(x.dtype) if half else total
+            return total if keepdims else total.squeeze(axes)[()]
+    return _add_up(x, axis, dtype, None, keepdims)
+
+
+def _extreme(ufunc: np.ufunc, general: Any) -> Any:
+    def extreme(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
+        if type(x) is np.ndarray:  # np.max spends longer in Python than a small reduction takes
+            return ufunc.reduce(x, axis, None, None, keepdims)
+        return general(x, axis=axis, keepdims=keepdims)
+
+    return extreme
+
+
+def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
+    return x.reshape(shape) if copy is None else np.reshape(x, shape, copy=copy)
+
+
+def _matmul(a: Any, b: Any, /) -> Any:
+    # NumPy calls BLAS once for each matrix of a stack. One tall product is faster.
+    stacked = type(a) is np.ndarray is type(b) and a.ndim > 2 and b.ndim == 2
+    if stacked and a.size > 1024 and a.flags.c_contiguous:
+        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return np.matmul(a, b)
+
+
+def check_plain_array(x: Any) -> None:
+    """Refuse the ndarray subclasses whose meaning a plain array would silently lose."""
+    if isinstance(x, np.matrix):
+        raise TypeError("np.matrix is not supported, as its * is a matrix product; pass np.asarray(m)")
+    if type(x) not in (np.ndarray, np.memmap):
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError(
+                "masked arrays are not supported, as the mask would be lost; pass x.filled(value)"
+            )
+        raise TypeError(
+            f"{type(x).__name__} is a subclass of ndarray, whose meaning would be lost; pass np.asarray(x)"
+        )
+
+
+def numpy_dtypes() -> dict[str, Any]:
+    """Return NumPy's dtypes by name. Dask and CuPy use them too."""
+    return {name: np.dtype(name) for name in DTYPES if name != "bfloat16"}
+
+
+class NumPy(MemoryBackend):
+    """NumPy arrays, memory-mapped ones included."""
+
+    scalar_results = True
+
+    def find_dtypes(self) -> dict[str, Any]:
+        return numpy_dtypes()
+
+    def repairs(self) -> dict[str, Any]:
+        return {
+            **super().repairs(),
+            "sum": _sum,
+            "max": _extreme(np.maximum, compat.max),
+            "min": _extreme(np.minimum, compat.min),
+            "reshape": _reshape,
+            "matmul": _matmul,
+        }
+
+    def dtype_name(self, dtype: Any) -> str:
+        return super().dtype_name(dtype if dtype.isnative else dtype.newbyteorder())
+
+    def default_dtype(self, kind: str, like: Any) -> str:
+        return np.dtype(int).name if kind == "i" else "float64"
+
+    def device(self, x: Any) -> Any:
+        return "cpu"
+
+    def adopt(self, x: Any) -> Any:
+        if type(x) is not np.ndarray:
+            check_plain_array(x)
+            x = np.asarray(x)
+        return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        pass
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(self.dtypes[dtype], copy=False)
+
+    finish = staticmethod(np.asarray)  # type: ignore[assignment]
+
+    def check_out(self, out: Any) -> None:
+        check_plain_array(out)
+        if not out.flags.writeable:
+            raise ValueError("out is read-only")
+        check_distinct_elements(out.shape, out.strides)
+
+    def executor(self, arrays: Sequence[Any]) -> Executor:
+        for x in arrays:
+            if type(x) not in (np.ndarray, np.memmap) or x.dtype not in self.names:
+                return None
+        return "cpu"
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        return numpy_call(name, args, kwargs)
+
+    def strides(self, x: Any) -> Shape:
+        strides: Shape = x.strides
+        return strides
+
+    def address(self, x: Any) -> int:
+        if not isinstance(x, np.ndarray):
+            raise TypeError(f"a kernel needs an ndarray, got {type(x).__name__}")
+        return _pointer_at(id(x) + _DATA_OFFSET).value
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        return np.ndarray(shape, self.dtypes[dtype], None, 0, strides)
+
+
+BACKEND = NumPy("numpy", compat)

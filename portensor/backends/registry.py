@@ -1,0 +1,124 @@
+"""Find the backend of an array, and the namespace that several arrays share."""
+
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from .base import Backend
+from .types import Array, Namespace
+
+
+class Proxy:
+    """A stand-in for an array of ``backend``, with a namespace of its own. Tracers are proxies."""
+
+    __slots__ = ()
+
+    @property
+    def backend(self) -> Backend:
+        raise NotImplementedError
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        raise NotImplementedError
+
+
+#: What may stand beside an array without being one.
+LITERALS = (bool, int, float, complex, np.generic, list, tuple, range, type(None))
+
+_by_type: dict[type, Backend] = {}
+_by_namespace: dict[Any, Backend] = {}
+_namespaces: dict[type, Namespace[Any]] = {}
+
+
+def _find(x: Any) -> Backend:
+    # Plain import statements, because torch.compile can follow them when it meets the first call.
+    if isinstance(x, (np.ndarray, np.generic)):
+        from . import numpy
+
+        return numpy.BACKEND
+    if compat.is_torch_array(x):
+        from . import torch
+
+        return torch.BACKEND
+    if compat.is_dask_array(x):
+        from . import dask
+
+        return dask.BACKEND
+    if compat.is_cupy_array(x):
+        from . import cupy
+
+        return cupy.BACKEND
+    if not hasattr(x, "__array_namespace__"):
+        raise TypeError(f"expected an array, got {type(x).__name__}; convert it with np.asarray or the like")
+    source = compat.array_namespace(x)
+    if compat.is_jax_namespace(source):
+        from . import jax
+
+        return jax.BACKEND
+    return _by_namespace.setdefault(source, Backend(source.__name__, source))
+
+
+def is_array(x: Any) -> bool:
+    """Whether ``x`` is an array of some library, or a NumPy scalar. Tracers are not."""
+    if type(x) in _by_type:
+        return True
+    return not isinstance(x, (Proxy, type)) and bool(compat.is_array_api_obj(x))
+
+
+def backend_of(x: Any) -> Backend:
+    """Return the backend of one array or tracer."""
+    backend = _by_type.get(type(x))
+    if backend is None:
+        if isinstance(x, Proxy):
+            return x.backend
+        backend = _by_type[type(x)] = _find(x)
+        _namespaces[type(x)] = backend.xp
+    return backend
+
+
+def common_backend(arrays: list[Any]) -> Backend:
+    """Return the backend that runs a call on these arrays."""
+    chosen = backend_of(arrays[0])
+    for x in arrays[1:]:
+        other = backend_of(x)
+        if other is chosen:
+            continue
+        if {chosen.name, other.name} != {"numpy", "dask"}:
+            raise TypeError(
+                f"cannot mix {chosen.name} and {other.name} arrays; "
+                "convert one first, for example with the other library's asarray or from_dlpack"
+            )
+        chosen = chosen if chosen.lazy else other
+    return chosen
+
+
+def array_namespace(first: Array, /, *others: object) -> Namespace[Array]:
+    """Return the array API namespace of some arrays.
+
+    It is array-api-compat's namespace, with repairs where a library departs from the standard, and with
+    ``erf`` and ``erfc``. Scalars, lists and ``None`` are passed over. NumPy arrays may stand beside Dask
+    arrays, and plain arrays beside the tracers of ``fuse``. Any other mixture is a ``TypeError``.
+
+    Examples
+    --------
+    >>> x = np.asarray([1.0, 4.0])
+    >>> pt.array_namespace(x, 2.0).sqrt(x)
+    array([1., 2.])
+    """
+    kind = type(first)
+    if kind in _namespaces:
+        for x in others:
+            if type(x) is not kind and x is not None:
+                break
+        else:
+            return _namespaces[kind]
+    given = (first, *others)
+    arrays = [x for x in given if not isinstance(x, LITERALS)]
+    arrays = arrays or [x for x in given if isinstance(x, np.generic)]
+    if not arrays:
+        raise TypeError("array_namespace needs at least one array; convert with np.asarray or the like")
+    namespace = common_backend(arrays).xp
+    for x in arrays:
+        if isinstance(x, Proxy):
+            namespace = x.__array_namespace__()
+    return namespace

@@ -1,0 +1,23 @@
+"""A blocked sum, for libraries that add along an axis one element after another."""
+
+from collections.abc import Callable
+from typing import Any
+
+#: The longest run that is added serially. Its worst error is some dozens of ulp.
+BLOCK = 128
+
+
+def blocked_sum(xp: Any, add_up: Callable[..., Any], x: Any, axes: tuple[int, ...], dtype: Any) -> Any:
+    """Sum over ``axes`` as a tree, keeping them. ``add_up`` is the library's own sum."""
+    for axis in reversed(axes):
+        before = (slice(None),) * axis
+        while (length := x.shape[axis]) > BLOCK:
+            whole = length - length % BLOCK
+            shape = (*x.shape[:axis], whole // BLOCK, BLOCK, *x.shape[axis + 1 :])
+            parts = add_up(xp.reshape(x[(*before, slice(whole), ...)], shape), axis=axis + 1, dtype=dtype)
+            if whole < length:
+                rest = add_up(x[(*before, slice(whole, None), ...)], axis=axis, dtype=dtype, keepdims=True)
+                parts = xp.concat([parts, rest], axis=axis)
+            x = parts
+        x = add_up(x, axis=axis, dtype=dtype, keepdims=True)
+    return x

@@ -1,0 +1,127 @@
+"""PyTorch, on any device."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import array_api_compat.torch as compat
+import torch
+from torch.autograd import forward_ad
+
+from .base import Call, Executor, MemoryBackend, check_distinct_elements
+from .dtypes import BITS
+from .spelling import torch_call
+from .types import Shape
+
+_HUGE_PAGE = 2 << 20
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _ask_for_huge_pages(x: torch.Tensor) -> None:
+    # Faulting in a fresh result 4 KiB at a time takes several times longer than computing it. NumPy
+    # gives the same advice for its own arrays.
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -x.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(x.data_ptr() + skip), ctypes.c_size_t(x.nbytes - skip)
+        ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
+def _watched() -> bool:
+    """Whether some part of torch must see each operation, and so would miss a kernel of ours."""
+    return bool(
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch.is_autocast_enabled("cpu")
+    )
+
+
+class Torch(MemoryBackend):
+    """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
+
+    checked_integer_ops = ("floor_divide", "remainder")
+
+    def repairs(self) -> dict[str, Any]:
+        return {"erf": torch.erf, "erfc": torch.erfc}
+
+    @staticmethod
+    def quietly(function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def default_dtype(self, kind: str, like: Any) -> str:
+        return "int64" if kind == "i" else self.names[torch.get_default_dtype()]
+
+    def arithmetic_dtype(self, name: str) -> str:
+        # torch cannot add wide unsigned integers. int64 wraps to the same low bits.
+        return "int64" if name in ("uint16", "uint32", "uint64") else super().arithmetic_dtype(name)
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.to(self.dtypes[dtype])
+
+    def check_out(self, out: Any) -> None:
+        if out.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                "out requires a gradient, so it cannot be written; use the returned tensor instead"
+            )
+        check_distinct_elements(out.shape, out.stride())
+
+    def write(self, out: Any, value: Any) -> None:
+        if value.requires_grad:
+            raise TypeError("out cannot be used when an operand requires a gradient; use the returned tensor")
+        out.copy_(value)
+
+    def compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def executor(self, arrays: Sequence[Any]) -> Executor:
+        """Allow kernels only where the raw memory is all there is to a tensor."""
+        if self.compiling() or _watched():
+            return None
+        for x in arrays:
+            if (
+                type(x) not in _PLAIN_TYPES
+                or not x.is_cpu
+                or x.layout is not torch.strided
+                or x.is_nested
+                or x.dtype not in self.names
+                or (x.requires_grad and torch.is_grad_enabled())
+                or x.is_neg()
+                or x.is_conj()
+                or x._is_zerotensor()
+                or not torch._C._has_storage(x)
+            ):
+                return None
+        return "cpu"
+
+    def snapshot(self, x: Any) -> Any:
+        return x.clone()
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        return torch_call(name, args, kwargs)
+
+    def strides(self, x: Any) -> Shape:
+        size = x.element_size()
+        return tuple([stride * size for stride in x.stride()])
+
+    def address(self, x: Any) -> int:
+        address: int = x.data_ptr()
+        if not address and x.numel():
+            raise ValueError("a tensor's storage has been freed")
+        return address
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        size = BITS[dtype] // 8
+        steps = [stride // size for stride in strides]
+        x = torch.empty_strided(shape, steps, dtype=self.dtypes[dtype], device="cpu")
+        if x.nbytes >= 2 * _HUGE_PAGE:
+            _ask_for_huge_pages(x)
+        return x
+
+    def written(self, x: Any) -> None:
+        # Without this, a backward pass that saved x would silently use the new values.
+        torch.autograd.graph.increment_version(x)
+
+
+BACKEND = Torch("torch", compat)

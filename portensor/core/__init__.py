@@ -1,0 +1,1 @@
+"""The tensor ops, by topic."""

@@ -1,0 +1,113 @@
+"""Joining, folding and splitting axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ..backends import Array, array_namespace
+from ..backends.shapes import integer, one_axis
+from ..dispatch import NEVER, op
+
+# Copying is so cheap that only threads make it quicker.
+_COPY_SIZE = 1 << 17
+
+
+@op("any", fuse_from=_COPY_SIZE)
+def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
+    """Join arrays along an axis that they already have.
+
+    Parameters
+    ----------
+    arrays : list or tuple of arrays
+        At least one. Their sizes may differ along ``axis`` only.
+    axis : int
+    out : array, optional
+        Where the result goes.
+
+    Examples
+    --------
+    >>> pt.concatenate([np.zeros((2, 1)), np.ones((2, 2))], axis=-1)
+    array([[0., 1., 1.],
+           [0., 1., 1.]])
+    """
+    first = arrays[0].shape
+    axis = one_axis(axis, first)
+    for place, x in enumerate(arrays):
+        shape = x.shape
+        if shape != first and (
+            len(shape) != len(first) or shape[:axis] != first[:axis] or shape[axis + 1 :] != first[axis + 1 :]
+        ):
+            raise ValueError(
+                f"arrays[{place}] is {tuple(shape)} and arrays[0] is {tuple(first)}, "
+                f"but they may differ along axis {axis} only"
+            )
+    return array_namespace(*arrays).concat(arrays, axis=axis)
+
+
+@op("any", fuse_from=_COPY_SIZE)
+def merge(x: Array, axis: int, *, leading_axis: int = 0) -> Array:
+    """Fold one axis into a later one, as its slow index.
+
+    This is the concatenation, along ``axis``, of the slices along ``leading_axis``. Like a reshape, it
+    gives a view of ``x`` where the strides allow.
+
+    Parameters
+    ----------
+    x : array
+    axis : int
+        The axis that grows, counted in ``x``.
+    leading_axis : int
+        The axis that goes. It must come before ``axis``.
+
+    Examples
+    --------
+    >>> pt.merge(np.arange(8).reshape(2, 2, 2), 2)
+    array([[0, 1, 4, 5],
+           [2, 3, 6, 7]])
+    """
+    shape = x.shape
+    lead, later = one_axis(leading_axis, shape, "leading_axis"), one_axis(axis, shape)
+    if lead >= later:
+        raise ValueError(f"leading_axis {leading_axis} must come before axis {axis} (x is {tuple(shape)})")
+    xp = array_namespace(x)
+    if later > lead + 1:
+        x = xp.permute_dims(x, (*range(lead), *range(lead + 1, later), lead, *range(later, len(shape))))
+    return xp.reshape(
+        x, (*shape[:lead], *shape[lead + 1 : later], shape[lead] * shape[later], *shape[later + 1 :])
+    )
+
+
+@op("any", fuse_from=NEVER)
+def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Array, ...]:
+    """Cut an array into pieces along an axis, as ``numpy.split`` does. The pieces are views of ``x``.
+
+    Parameters
+    ----------
+    x : array
+    indices_or_sections : int or sequence of int
+        A number of equal pieces, which must divide the axis, or the positions of the cuts. Those are read
+        as the bounds of slices are.
+    axis : int
+
+    Examples
+    --------
+    >>> pt.split(np.arange(6), 2)
+    (array([0, 1, 2]), array([3, 4, 5]))
+    >>> pt.split(np.arange(6), [1, -2])
+    (array([0]), array([1, 2, 3]), array([4, 5]))
+    """
+    index = one_axis(axis, x.shape)
+    size = x.shape[index]
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+        cuts = [integer(cut, "each of indices_or_sections") for cut in indices_or_sections]  # type: ignore[union-attr]
+    else:
+        count = integer(indices_or_sections, "indices_or_sections")
+        if count < 1 or size % count:
+            raise ValueError(
+                f"axis {axis} of x, which is {tuple(x.shape)}, does not divide into {count} equal pieces"
+            )
+        cuts = [size // count * piece for piece in range(1, count)]
+    before = (slice(None),) * index
+    spans = [range(size)[start:stop] for start, stop in itertools.pairwise([0, *cuts, size])]
+    return tuple([x[(*before, slice(span.start, span.stop) if span else slice(0), ...)] for span in spans])

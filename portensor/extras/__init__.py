@@ -1,0 +1,1 @@
+"""Ops beyond the core, reached as ``pt.nn``."""

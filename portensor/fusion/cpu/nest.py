@@ -1,0 +1,90 @@
+"""A kernel laid over memory: loops with their strides, and the passes that a long reduction is cut into."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...backends import Shape
+from ...backends.dtypes import BITS
+from ..kernel import FOLDS, Expr, extract
+
+
+class Access(NamedTuple):
+    """An array as a nest reads or writes it."""
+
+    #: Its place among the arrays of a call, or -1 for the scalars.
+    array: int
+    item: int
+    #: Bytes per step of each loop.
+    strides: Shape
+    offset: int = 0
+
+    def volume(self, sizes: Shape) -> int:
+        """Return how many distinct elements it has."""
+        return math.prod([size for size, stride in zip(sizes, self.strides, strict=True) if stride])
+
+
+class Nest(NamedTuple):
+    """Loops, the expressions inside them, and the memory that they touch."""
+
+    sizes: Shape
+    reduced: tuple[int, ...]
+    exprs: tuple[Expr, ...]
+    loads: tuple[Access, ...]
+    stores: tuple[Access, ...]
+    #: The expression of each store.
+    results: tuple[int, ...]
+
+    def moves(self, access: Access) -> bool:
+        """Whether an access varies along the reduced loops."""
+        return any(access.strides[dim] for dim in self.reduced)
+
+    def part(self, results: Sequence[int], stores: Sequence[Access], known: dict[int, Access]) -> "Nest":
+        """Return a nest over the same loops for some expressions, reading the ``known`` ones from memory."""
+        sources = [*self.loads, *known.values()]
+        replaced = {index: place for place, index in enumerate(known, len(self.loads))}
+        exprs, loads, roots = extract(self.exprs, results, replaced)
+        reduced = self.reduced if any(expr.op in FOLDS for expr in exprs) else ()
+        return Nest(self.sizes, reduced, exprs, tuple(sources[i] for i in loads), tuple(stores), tuple(roots))
+
+    def coalesced(self) -> "Nest":
+        """Drop loops of one step, and merge those that every access walks as one."""
+        accesses = [*self.loads, *self.stores]
+        sizes = {dim: size for dim, size in enumerate(self.sizes) if size != 1}
+        for inner in list(sizes):
+            while inner in sizes:
+                for outer in sizes:
+                    if (
+                        outer != inner
+                        and (outer in self.reduced) == (inner in self.reduced)
+                        and all(x.strides[outer] == x.strides[inner] * sizes[inner] for x in accesses)
+                    ):
+                        sizes[inner] *= sizes.pop(outer)
+                        break
+                else:
+                    break
+        # Folds need a loop to run along, and so does a single element.
+        reduced = [place for place, dim in enumerate(sizes) if dim in self.reduced]
+        spare = not sizes or (self.reduced and not reduced)
+        if spare and self.reduced:
+            reduced = [len(sizes)]
+        accesses = [
+            x._replace(strides=(*[x.strides[dim] for dim in sizes], *[0] * bool(spare))) for x in accesses
+        ]
+        loads, stores = tuple(accesses[: len(self.loads)]), tuple(accesses[len(self.loads) :])
+        return Nest(
+            (*sizes.values(), *[1] * bool(spare)), tuple(reduced), self.exprs, loads, stores, self.results
+        )
+
+    def order(self) -> list[int]:
+        """Return the loops from the one with the longest steps in memory to the one with the shortest."""
+        return sorted(range(len(self.sizes)), key=lambda dim: -max(abs(x.strides[dim]) for x in self.loads))
+
+
+def dense_strides(sizes: Sequence[int], order: Sequence[int], dtype: str) -> Shape:
+    """Return the strides of a dense array whose axes lie in ``order``, slowest first. Others get 0."""
+    strides, step = [0] * len(sizes), BITS[dtype] // 8
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= sizes[dim]
+    return tuple(strides)

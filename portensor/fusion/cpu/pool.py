@@ -1,0 +1,66 @@
+"""The threads that help a caller with its tiles."""
+
+import ctypes
+import os
+import threading
+from queue import SimpleQueue
+
+from .runtime import MAX_THREADS, Pool, runtime
+
+
+def thread_count() -> int:
+    """Return how many threads to use: the processors this thread may run on, within ``OMP_NUM_THREADS``."""
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(available, MAX_THREADS, int(asked) if asked.isdecimal() and int(asked) else available)
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self.shared = (ctypes.c_int64 * len(Pool))()
+        self.address = ctypes.addressof(self.shared)
+        self.bells: list[SimpleQueue[None]] = []
+        self.lock = threading.Lock()
+
+    def serve(self, bell: SimpleQueue[None], thread: int) -> None:
+        serve = runtime().serve
+        while True:
+            bell.get()
+            serve(self.address, thread)
+
+    def grow(self, count: int) -> None:
+        with self.lock:
+            while len(self.bells) < count:
+                bell: SimpleQueue[None] = SimpleQueue()
+                number = len(self.bells) + 1
+                try:
+                    threading.Thread(
+                        None, self.serve, f"portensor-{number}", (bell, number), daemon=True
+                    ).start()
+                except RuntimeError:  # No more threads may start. The caller does their share.
+                    return
+                self.bells.append(bell)
+
+
+_workers = _Workers()
+
+
+def _forget_workers() -> None:
+    global _workers
+    _workers = _Workers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+def wake(helpers: int) -> int:
+    """Have this many workers watch the pool, and return its address."""
+    workers = _workers
+    if len(workers.bells) < helpers:
+        workers.grow(helpers)
+    # A worker that is still watching is rung too, as it may be just about to stop.
+    for bell in workers.bells[:helpers]:
+        if bell.empty():
+            bell.put(None)
+    return workers.address

@@ -1,0 +1,92 @@
+"""A graph planned for inputs of given shapes, ready to run on the CPU."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from ...backends import MemoryBackend, Shape
+from ...backends.dtypes import HALVES, KIND
+from ...tracing.graph import Graph, Node
+from ...tracing.primitives import INPUT, MATMUL, RESHAPE
+from ..codegen.expressions import can_emit
+from ..kernel import Kernel
+from ..planner import Join, plan
+from ..settings import Settings
+from .jit import CONVERTS_FLOAT16
+from .steps import HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
+
+
+def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> bool:
+    name, kind = node.primitive.name, node.primitive.kind
+    if kind == "elementwise":
+        if KIND[node.dtype] in "iu" and name in backend.checked_integer_ops:
+            return False
+        converts = CONVERTS_FLOAT16 or "float16" not in (node.dtype, *operand_dtypes)
+        return converts and can_emit(name, node.dtype, operand_dtypes)
+    return KIND[node.dtype] != "c" and not (kind == "reduction" and node.dtype in HALVES)
+
+
+class Program:
+    """The steps that compute a graph, each followed by the values that it was the last to need."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, input_shapes: tuple[Shape, ...]) -> None:
+        self.backend, self.graph = backend, graph
+        self.shapes = graph.shapes(input_shapes)
+        positions = {
+            node.params[0]: index for index, node in enumerate(graph.nodes) if node.primitive is INPUT
+        }
+        self.inputs = [positions[position] for position in range(len(input_shapes))]
+        self.steps: list[Step] = []
+        for step in plan(graph, self.shapes, lambda node, dtypes: _emits(backend, node, dtypes)):
+            if isinstance(step, Kernel):
+                self.steps.append(KernelStep(backend, graph, self.shapes, step))
+            elif isinstance(step, Join):
+                self.steps.append(JoinStep(backend, graph, self.shapes, step))
+            else:
+                node = graph.nodes[step.node]
+                copies = (
+                    node.primitive is RESHAPE and KIND[node.dtype] != "c" and 0 not in self.shapes[step.node]
+                )
+                self.steps.append(
+                    (ReshapeStep if copies else HostStep)(backend, graph, self.shapes, step.node)
+                )
+        last_use = {node: step for step in self.steps for node in step.reads if node not in graph.outputs}
+        self.finished: dict[Step, list[int]] = {step: [] for step in self.steps}
+        for node, step in last_use.items():
+            if node not in positions.values():
+                self.finished[step].append(node)
+        self._reuse_memory()
+
+    def _reuse_memory(self) -> None:
+        """Let a kernel write over a temporary array that nothing else can see."""
+        nodes = self.graph.nodes
+        fresh = {node for step in self.steps if isinstance(step, KernelStep) for node in step.results}
+        fresh |= {index for index, node in enumerate(nodes) if node.primitive is MATMUL}
+        fresh -= {
+            node
+            for step in self.steps
+            if nodes[step.results[0]].primitive.kind == "view"
+            for node in step.reads
+        }
+        for step, finished in self.finished.items():
+            if isinstance(step, KernelStep):
+                for node in fresh.intersection(finished):
+                    if (self.shapes[node], nodes[node].dtype) == step.types[0] and step.overwrites_safely(
+                        node
+                    ):
+                        step.spare = node
+
+    def run(self, inputs: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None) -> list[Any]:
+        """Return the outputs. The last step writes ``into`` an array, if one is given."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for step, finished in self.finished.items():
+            step.run(values, scalars, settings, into if step is self.steps[-1] else None)
+            for node in finished:
+                del values[node]
+        return [values[node] for node in self.graph.outputs]
+
+
+@lru_cache(maxsize=512)
+def program_for(backend: MemoryBackend, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
+    """Return the program for a graph."""
+    return Program(backend, graph, input_shapes)

@@ -1,0 +1,146 @@
+"""Turns a kernel and the strides of its arrays into passes over memory."""
+
+import math
+from collections.abc import Sequence
+
+from ...backends import Shape
+from ...backends.dtypes import BITS
+from ..kernel import FOLDS, Dims, Expr, Kernel, carried, levels, widths
+from .launch import Launch, scalar_offset
+from .nest import Access, Nest, dense_strides
+from .tiling import Tiling, choose_tiling
+
+
+def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
+    by_loop = dict(zip(dims, strides, strict=True))
+    return tuple([by_loop.get(dim, 0) for dim in range(len(kernel.sizes))])
+
+
+def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: str) -> Shape:
+    """Lay a result out as its inputs are, if they agree, so that a transposed input needs no transposing."""
+    axes = [axis for axis, dim in enumerate(dims) if dim is not None]
+    orders = [
+        sorted(axes, key=lambda axis: -abs(steps[dims[axis] or 0]))
+        for steps in reads
+        if all(steps[dims[axis] or 0] for axis in axes)
+    ]
+    order = min(orders, default=axes)
+    if order == axes:
+        order = list(range(len(dims)))
+    else:
+        order = [axis for axis, dim in enumerate(dims) if dim is None] + order
+    return dense_strides([1 if dim is None else kernel.sizes[dim] for dim in dims], order, dtype)
+
+
+class Schedule:
+    """The passes of one kernel on arrays of one layout.
+
+    A call's arrays are a block of working memory, then the kernel's array loads, then its stores.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        scalars: Sequence[int | None],
+        reads: Sequence[Shape],
+        writes: Sequence[Shape | None],
+    ) -> None:
+        """``scalars`` has the slot of each load that is a scalar. ``writes`` has None for new arrays."""
+        arrays = 1 + len(reads) + len(writes)
+        dtypes = {expr.args[0]: expr.dtype for expr in kernel.exprs if expr.op == "load"}
+        numbered = enumerate(reads, 1)
+        loads = []
+        for place, ((_, dims), slot) in enumerate(zip(kernel.loads, scalars, strict=True)):
+            if slot is None:
+                array, strides = next(numbered)
+                loads.append(Access(array, BITS[dtypes[place]] // 8, _along_loops(kernel, dims, strides)))
+            else:
+                loads.append(Access(-1, 8, (0,) * len(kernel.sizes), scalar_offset(arrays, slot)))
+        self.strides: list[Shape] = []
+        stores = []
+        for array, ((_, dims, index), given) in enumerate(
+            zip(kernel.stores, writes, strict=True), 1 + len(reads)
+        ):
+            dtype = kernel.exprs[index].dtype
+            strides = (
+                result_strides(kernel, [x.strides for x in loads], dims, dtype) if given is None else given
+            )
+            self.strides.append(strides)
+            stores.append(Access(array, BITS[dtype] // 8, _along_loops(kernel, dims, strides)))
+        self.launches: list[Launch] = []
+        #: Bytes of working memory, for partial results.
+        self.memory = 0
+        results = tuple([index for _, _, index in kernel.stores])
+        self._add(Nest(kernel.sizes, kernel.reduced, kernel.exprs, tuple(loads), tuple(stores), results))
+
+    def _add(self, nest: Nest) -> None:
+        nest = nest.coalesced()
+        tiling = choose_tiling(nest)
+        if tiling.partial:
+            self._split(nest)
+        else:
+            self.launches.append(Launch(nest, tiling))
+
+    def _temporary(self, sizes: Shape, order: Sequence[int], dtype: str) -> Access:
+        item = BITS[dtype] // 8
+        access = Access(0, item, dense_strides(sizes, order, dtype), self.memory)
+        self.memory += -(-math.prod([sizes[dim] for dim in order]) * item // 64) * 64
+        return access
+
+    def _split(self, nest: Nest) -> None:
+        """Give each sweep its own pass, because no tile holds a whole reduction."""
+        exprs = nest.exprs
+        level, wide = levels(exprs), widths(exprs, [nest.moves(x) for x in nest.loads])
+        order = nest.order()
+        kept = [dim for dim in order if dim not in nest.reduced]
+        stores = list(zip(nest.results, nest.stores, strict=True))
+        needed = carried(exprs, wide, nest.results)
+        known: dict[int, Access] = {}
+        for stage in range(1, max(level) + 1):
+            folds = [index for index, expr in enumerate(exprs) if expr.op in FOLDS and level[index] == stage]
+            sizes, partials = self._fold_in_parts(nest, folds, known, order)
+            # The same folds over the partial results finish the job, along with what follows from them.
+            finishing, loads = _refolded(nest, folds, partials)
+            shift = len(folds)
+            results = [
+                (index, x) for index, x in stores if not nest.moves(x) and max(1, level[index]) == stage
+            ]
+            fresh = {i: self._temporary(sizes, kept, exprs[i].dtype) for i in needed if level[i] == stage}
+            results += [
+                (index, x)
+                for index, x in fresh.items()
+                if stage < max(level) or any(map(nest.moves, nest.stores))
+            ]
+            rest = nest._replace(sizes=sizes, exprs=finishing, loads=loads)
+            earlier = {index + shift: access for index, access in known.items()}
+            self._add(rest.part([index + shift for index, _ in results], [x for _, x in results], earlier))
+            known |= fresh
+        if remaining := [(index, x) for index, x in stores if nest.moves(x)]:
+            self._add(nest.part([index for index, _ in remaining], [x for _, x in remaining], known))
+
+    def _fold_in_parts(
+        self, nest: Nest, folds: Sequence[int], known: dict[int, Access], order: Sequence[int]
+    ) -> tuple[Shape, list[Access]]:
+        """Add a pass that folds each tile. Return the loops over its results, and the results."""
+        part = nest.part(folds, [], known)
+        tiling: Tiling = choose_tiling(part)
+        assert tiling.folded is not None
+        block = tiling.lane_block if tiling.folded == tiling.lanes else tiling.row_block
+        sizes = tuple([-(-n // block) if dim == tiling.folded else n for dim, n in enumerate(nest.sizes)])
+        order = sorted(order, key=lambda dim: dim == tiling.lanes)
+        partials = [self._temporary(sizes, order, nest.exprs[fold].dtype) for fold in folds]
+        self.launches.append(Launch(part._replace(stores=tuple(partials)), tiling._replace(partial=True)))
+        return sizes, partials
+
+
+def _refolded(
+    nest: Nest, folds: Sequence[int], partials: Sequence[Access]
+) -> tuple[tuple[Expr, ...], tuple[Access, ...]]:
+    """Return a nest's expressions and loads with ``folds`` reading ``partials``, whose loads come first."""
+    exprs = [
+        Expr("load", nest.exprs[fold].dtype, (place,)) for place, fold in enumerate(folds, len(nest.loads))
+    ]
+    for index, expr in enumerate(nest.exprs):
+        args = (folds.index(index),) if index in folds else tuple([arg + len(folds) for arg in expr.operands])
+        exprs.append(expr if expr.op == "load" else expr._replace(args=args))
+    return tuple(exprs), (*nest.loads, *partials)

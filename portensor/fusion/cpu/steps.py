@@ -1,0 +1,194 @@
+"""The steps of a program: kernels, calls of the host, concatenations and reshapes."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...backends import MemoryBackend, Shape
+from ...backends.dtypes import KIND, wrap_integer
+from ...tracing.graph import Graph
+from ...tracing.primitives import RESHAPE, SCALAR
+from ..cache import BoundedCache
+from ..kernel import Expr, Kernel
+from ..planner import Join
+from ..settings import Settings
+from .nest import dense_strides
+from .schedule import Schedule
+
+
+class Scalars:
+    """A graph's run-time scalars, as Python numbers and as kernels read them."""
+
+    __slots__ = ("packed", "values")
+
+    def __init__(self, graph: Graph, values: Sequence[Any]) -> None:
+        self.values = values
+        words = [bytes(8)] * len(values)
+        for node in graph.nodes:
+            if node.primitive is SCALAR and (kind := KIND[node.dtype]) != "c":
+                value = values[node.params[0]]
+                word = (
+                    struct.pack("d", value) if kind == "f" else struct.pack("q", wrap_integer(value, "int64"))
+                )
+                words[node.params[0]] = word
+        self.packed = b"".join(words)
+
+
+class Step:
+    """Reads some of a program's values and sets others."""
+
+    reads: Sequence[int]
+    results: Sequence[int]
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        """Run the step. A step with one result can be asked to put it ``into`` an array."""
+        raise NotImplementedError
+
+
+class KernelStep(Step):
+    """Generated code. It trusts the shapes and dtypes of its arrays, so other steps check theirs."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], kernel: Kernel) -> None:
+        self.backend, self.kernel = backend, kernel
+        sources = [graph.nodes[node] for node, _ in kernel.loads]
+        self.slots = [node.params[0] if node.primitive is SCALAR else None for node in sources]
+        self.reads = [node for (node, _), slot in zip(kernel.loads, self.slots, strict=True) if slot is None]
+        self.results = [node for node, _, _ in kernel.stores]
+        self.types = [(shapes[node], graph.nodes[node].dtype) for node in self.results]
+        #: A value that is not needed afterwards, whose memory can take the result.
+        self.spare: int | None = None
+        self.schedules: BoundedCache[Any, Schedule] = BoundedCache(8)
+        self.pack = struct.Struct(f"{1 + len(self.reads) + len(self.results)}Q").pack
+
+    def overwrites_safely(self, node: int) -> bool:
+        """Whether the one result may replace ``node``: each element is read only where it is written."""
+        (_, written, _), *others = self.kernel.stores
+        return not others and all(dims == written for source, dims in self.kernel.loads if source == node)
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        backend = self.backend
+        arrays = [values[node] for node in self.reads]
+        if into is None and self.spare is not None:
+            into = values[self.spare]
+        key = (into is not None and backend.strides(into), *map(backend.strides, arrays))
+        schedule = self.schedules.get(key) or self._schedule(key)
+        if into is None:
+            for node, (shape, dtype), strides in zip(
+                self.results, self.types, schedule.strides, strict=False
+            ):
+                values[node] = result = backend.empty(shape, dtype, strides)
+                arrays.append(result)
+        else:
+            values[self.results[0]] = into
+            arrays.append(into)
+        memory = np.empty(schedule.memory, np.uint8) if schedule.memory else None
+        start = 0 if memory is None else memory.ctypes.data
+        arguments = self.pack(start, *map(backend.address, arrays)) + scalars.packed
+        for launch in schedule.launches:
+            launch.run(arguments, settings.threaded)
+        if settings.log is not None:
+            self._describe(schedule, settings)
+
+    def _schedule(self, key: tuple[Any, ...]) -> Schedule:
+        writes = [None] * len(self.results) if key[0] is False else [key[0]]
+        return self.schedules.keep(key, Schedule(self.kernel, self.slots, key[1:], writes))
+
+    def _describe(self, schedule: Schedule, settings: Settings) -> None:
+        ops = dict.fromkeys(expr.op for expr in self.kernel.exprs if expr.op not in ("load", "astype"))
+        results = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in self.types)
+        settings.note(f"kernel: {', '.join(ops) or 'copy'} -> {results}")
+        for launch in schedule.launches:
+            settings.note(f"  {launch}")
+
+
+class JoinStep(Step):
+    """A concatenation whose pieces are computed in place."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], join: Join) -> None:
+        self.backend, self.shape, self.dtype = backend, shapes[join.node], graph.nodes[join.node].dtype
+        self.pieces = [KernelStep(backend, graph, shapes, piece) for piece in join.pieces]
+        self.reads = [node for piece in self.pieces for node in piece.reads]
+        self.results = [join.node]
+        (self.axis,) = graph.nodes[join.node].params
+
+    def _order(self, values: dict[int, Any]) -> list[int]:
+        """Return the order of axes in memory that the pieces share, or else the usual one."""
+        axes = list(range(len(self.shape)))
+        layouts = [
+            self.backend.strides(values[node]) for node in self.reads if values[node].ndim == len(axes)
+        ]
+        copies = all(piece.reads == piece.results and 1 not in piece.types[0][0] for piece in self.pieces)
+        orders = [sorted(axes, key=lambda axis: -abs(strides[axis])) for strides in layouts if copies]
+        return min(orders, default=axes)
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        if into is None:
+            strides = dense_strides(self.shape, self._order(values), self.dtype)
+            into = self.backend.empty(self.shape, self.dtype, strides)
+        start = 0
+        for piece in self.pieces:
+            stop = start + piece.types[0][0][self.axis]
+            place = into[(*[slice(None)] * self.axis, slice(start, stop))]
+            piece.run({node: values[node] for node in piece.reads}, scalars, settings, place)
+            start = stop
+        values[self.results[0]] = into
+
+
+class HostStep(Step):
+    """One primitive, run by the array library."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        self.backend, self.graph, self.node, self.shape = backend, graph, graph.nodes[index], shapes[index]
+        self.reads = [arg for arg in self.node.args if graph.nodes[arg].primitive is not SCALAR]
+        self.results = [index]
+        self.dtypes = sorted({self.node.dtype, *(graph.nodes[arg].dtype for arg in self.node.args)})
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        if settings.log is not None:
+            name, kind = self.node.primitive.name, self.node.primitive.kind
+            reason = (
+                ""
+                if kind in ("view", "other")
+                else f", as no kernel covers it for {' and '.join(self.dtypes)}"
+            )
+            reason = reason if all(self.shape) else ", as it is empty"
+            settings.note(f"{'view' if kind == 'view' else 'on ' + self.backend.name}: {name}{reason}")
+        arguments = self.results[0], self.backend, values, scalars.values, values[self.reads[0]]
+        return self.backend.quietly(self.graph.run_node, *arguments)
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        values[self.results[0]] = result = self.compute(values, scalars, settings)
+        if result.shape != self.shape or result.dtype != self.backend.dtypes[self.node.dtype]:
+            raise RuntimeError(
+                f"{self.backend.name}'s {self.node.primitive} gave {result.dtype}{list(result.shape)}, "
+                f"where {self.node.dtype}{list(self.shape)} was planned"
+            )
+
+
+class ReshapeStep(HostStep):
+    """A reshape. Where it cannot be a view, a kernel makes the copy."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(backend, graph, shapes, index)
+        assert self.node.primitive is RESHAPE
+        (source,) = self.reads
+        sizes = tuple([size for size in shapes[source] if size != 1])
+        loops = iter(range(len(sizes)))
+        dims = tuple([None if size == 1 else next(loops) for size in shapes[source]])
+        kernel = Kernel(
+            sizes, (), (Expr("load", self.node.dtype, (0,)),), ((source, dims),), ((source, dims, 0),)
+        )
+        self.copy = KernelStep(backend, graph, shapes, kernel)
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        x = values[self.reads[0]]
+        try:
+            return self.backend.xp.reshape(x, self.shape, copy=False)
+        except ValueError:
+            dense = self.backend.empty(
+                x.shape, self.node.dtype, dense_strides(x.shape, range(x.ndim), self.node.dtype)
+            )
+            self.copy.run({self.reads[0]: x}, scalars, settings, dense)
+            return self.backend.xp.reshape(dense, self.shape)

@@ -1,0 +1,305 @@
+"""The loops around a kernel's expressions, for one tile of ``rows`` by ``lanes`` elements.
+
+Along the lanes an operand is contiguous or constant; the runtime packs any other into scratch memory.
+Sizes, strides and scalars are arguments, so one compiled tile serves them all.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from ...backends.dtypes import BITS, HALVES
+from ..codegen.builder import Function, Value, Variable, suffix_of
+from ..codegen.costs import COSTLY, cost_of
+from ..codegen.expressions import astype, emit, identity
+from ..kernel import FOLDS, Expr, carried, levels, reachable, widths
+from .jit import VECTOR_BYTES, Compiled
+
+# How many terms a partial sum takes before it joins the total. Two levels keep long sums accurate.
+_LANE_RUN, _ROW_RUN = 64, 8
+
+
+class Tile(NamedTuple):
+    """All that a compiled tile depends on."""
+
+    exprs: tuple[Expr, ...]
+    #: The direction of any folds.
+    along: Literal["lanes", "rows"]
+    #: For each load, whether it moves along the lanes, and whether it moves in the direction of the folds.
+    loads: tuple[tuple[bool, bool], ...]
+    #: For each store, its expression, and whether it moves in the direction of the folds.
+    stores: tuple[tuple[int, bool], ...]
+
+
+class CompiledTile(NamedTuple):
+    """``tile(pointers, row_strides, rows, lanes)``, whose operands are the loads, stores and buffers."""
+
+    code: Compiled
+    #: The item size of each scratch buffer, and whether it needs every row of the tile.
+    buffers: tuple[tuple[int, bool], ...]
+
+
+class _Spot(NamedTuple):
+    """A run of lanes. In the tail of a row, ``count`` says how many are left."""
+
+    start: Value
+    lanes: int
+    count: Value | None = None
+
+
+def _in_memory(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else "uint16" if dtype in HALVES else dtype
+
+
+def _masked(action: str, spot: _Spot, dtype: str) -> tuple[str, Value, Value]:
+    """Return the name of a masked load or store, and its alignment and mask arguments."""
+    name = f"llvm.masked.{action}.{suffix_of(dtype, spot.lanes)}.p0"
+    return name, spot.start.code.constant(1, "int32"), _mask(spot)
+
+
+def _mask(spot: _Spot) -> Value:
+    assert spot.count is not None
+    steps = ", ".join(f"i32 {lane}" for lane in range(spot.lanes))
+    return Value(spot.start.code, f"<{steps}>", "int32", spot.lanes) < spot.count
+
+
+def _read(row: Value, dtype: str, spot: _Spot | None) -> Value:
+    raw = _in_memory(dtype)
+    if spot is None:
+        value = row.load(raw)
+    elif spot.count is None:
+        value = (row + spot.start * (BITS[raw] // 8)).load(raw, spot.lanes)
+    else:
+        name, *options = _masked("load", spot, raw)
+        args = [row + spot.start * (BITS[raw] // 8), *options, row.code.constant(0, raw, spot.lanes)]
+        value = row.code.call(name, args, raw, spot.lanes)  # type: ignore[arg-type]
+    return value.view(dtype) if dtype in HALVES else astype(value, dtype)
+
+
+def _write(row: Value, value: Value, spot: _Spot | None) -> None:
+    raw = _in_memory(value.dtype)
+    value = value.view(raw) if value.dtype in HALVES else astype(value, raw)
+    if spot is None:
+        row.store(value)
+        return
+    address, value = row + spot.start * (BITS[raw] // 8), value.splat(spot.lanes)
+    if spot.count is None:
+        address.store(value)
+        return
+    # Masked stores are slow on some processors, so they are kept for the very end of a row.
+    with row.code.when(spot.count >= spot.lanes):
+        address.store(value)
+    with row.code.when(spot.count < spot.lanes):
+        name, *options = _masked("store", spot, raw)
+        row.code.call(name, [value, address, *options])  # type: ignore[list-item]
+
+
+class _Loops:
+    def __init__(self, tile: Tile) -> None:
+        self.tile, self.exprs = tile, tile.exprs
+        self.code = Function("tile", ["ptr", "ptr", "int64", "int64"])
+        self.rows, self.lanes = self.code.args[2:]
+        self.level = levels(self.exprs)
+        self.wide = widths(self.exprs, [wide for _, wide in tile.loads])
+        self.narrow = [index for index, wide in enumerate(self.wide) if not wide]
+        self.first_store = len(tile.loads)
+        #: The operand that holds an expression between sweeps.
+        self.held: dict[int, int] = {}
+        self.buffers: list[tuple[int, bool]] = []
+
+        last = max(self.level) + 1
+        self.folds = {
+            stage: [i for i, expr in enumerate(self.exprs) if expr.op in FOLDS and self.level[i] == stage]
+            for stage in range(1, last + 1)
+        }
+        self.roots = {stage: [self.exprs[i].args[0] for i in folds] for stage, folds in self.folds.items()}
+        self.roots[last] = [expr for expr, wide in tile.stores if wide]
+        self.parked = self._park()
+        if tile.along == "rows":
+            self.carried = carried(self.exprs, self.wide, [expr for expr, _ in tile.stores])
+            for index in sorted({*self.carried, *(i for folds in self.folds.values() for i in folds)}):
+                self._hold(index, every_row=False)
+
+        count = self.first_store + len(tile.stores) + len(self.buffers)
+        self.pointers = [(self.code.args[0] + 8 * k).load("ptr") for k in range(count)]
+        self.strides = [(self.code.args[1] + 8 * k).load() for k in range(count)]
+
+    def _hold(self, index: int, every_row: bool) -> None:
+        self.held[index] = self.first_store + len(self.tile.stores) + len(self.buffers)
+        self.buffers.append((BITS[self.exprs[index].dtype] // 8, every_row))
+
+    def _park(self) -> dict[int, int]:
+        """Choose the costly values that a sweep keeps for later ones. Return the sweep of each."""
+        parked: dict[int, int] = {}
+        for stage, roots in self.roots.items():
+            later = [root for each, roots in self.roots.items() if each > stage for root in roots]
+            for index in reversed(reachable(self.exprs, roots, [*self.narrow, *parked])):
+                expr = self.exprs[index]
+                costly = self.wide[index] and index not in parked and cost_of(expr.op, expr.dtype) >= COSTLY
+                if costly and index in reachable(self.exprs, later, [*self.narrow, *parked]):
+                    parked[index] = stage
+                    self._hold(index, every_row=self.tile.along == "rows")
+        return parked
+
+    def _needs(self, stage: int) -> list[int]:
+        kept = [index for index, when in self.parked.items() if when < stage]
+        return reachable(self.exprs, self.roots[stage], [*self.narrow, *kept])
+
+    def _vector_lanes(self, stage: int) -> tuple[int, int]:
+        """Return the lanes of a sweep's main loop and of its tail."""
+        needs = self._needs(stage)
+        exprs = [self.exprs[i] for i in needs if self.wide[i]] or [self.exprs[i] for i in needs]
+        register = VECTOR_BYTES * 8 // max(BITS[expr.dtype] for expr in exprs)
+        cost = sum(cost_of(expr.op, expr.dtype) for expr in exprs)
+        # Several registers at once hide latency, but multiply the time to compile.
+        return min(64, register * (4 if cost <= 48 else 2)), min(8, register)
+
+    def _row(self, row: Value) -> list[Value]:
+        return [pointer + row * stride for pointer, stride in zip(self.pointers, self.strides, strict=True)]
+
+    def _evaluate(
+        self, wanted: Iterable[int], known: dict[int, Value], row: Sequence[Value], spot: _Spot | None
+    ) -> dict[int, Value]:
+        """Return ``known`` with the values of ``wanted`` added."""
+        known = dict(known)
+        for index in reachable(self.exprs, wanted, known):
+            if index not in known:
+                op, dtype, args = self.exprs[index]
+                if op == "load":
+                    known[index] = _read(row[args[0]], dtype, spot if self.tile.loads[args[0]][0] else None)
+                else:
+                    known[index] = emit(op, dtype, [known[arg] for arg in args])
+        return known
+
+    def _step(self, stage: int, known: dict[int, Value], row: Sequence[Value], spot: _Spot) -> list[Value]:
+        """Emit a sweep's work on one run of lanes. Return the terms of its folds."""
+        needs = self._needs(stage)
+        kept = [index for index in needs if self.parked.get(index, stage) < stage]
+        known = known | {index: _read(row[self.held[index]], self.exprs[index].dtype, spot) for index in kept}
+        known = self._evaluate(self.roots[stage], known, row, spot)
+        for index in needs:
+            if self.parked.get(index) == stage:
+                _write(row[self.held[index]], known[index], spot)
+        if not self.folds[stage]:
+            self._store(True, known, row, spot)
+        return [known[self.exprs[fold].args[0]].splat(spot.lanes) for fold in self.folds[stage]]
+
+    def _store(self, wide: bool, known: dict[int, Value], row: Sequence[Value], spot: _Spot | None) -> None:
+        for operand, (index, moves) in enumerate(self.tile.stores, self.first_store):
+            if moves == wide and index in known:
+                _write(row[operand], known[index], spot)
+
+    def _identity(self, fold: int, lanes: int) -> Value:
+        op, dtype, _ = self.exprs[fold]
+        return self.code.constant(identity(op, dtype), dtype, lanes)
+
+    def _combine(self, fold: int, total: Value, term: Value) -> Value:
+        return emit(FOLDS[self.exprs[fold].op], total.dtype, [term, total])
+
+    def _narrowed(self, fold: int, value: Value, lanes: int) -> Value:
+        """Fold the halves of a vector together until it has ``lanes`` lanes."""
+        while value.lanes > lanes:
+            half = value.lanes // 2
+            value = self._combine(fold, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value
+
+    def _accumulate(self, stage: int, totals: Sequence[Variable], terms: Iterable[Value]) -> None:
+        for fold, total, term in zip(self.folds[stage], totals, terms, strict=True):
+            total.set(self._combine(fold, total.get(), term))
+
+    def _tail(self, start: Value, lanes: int, body: Callable[[_Spot], None]) -> None:
+        with self.code.loop(start, self.lanes, lanes) as at:
+            body(_Spot(at, lanes, (self.lanes - at).convert("trunc", "int32")))
+
+    def fold_along_lanes(self) -> None:
+        """Take one row at a time, so that it stays in cache for all its sweeps."""
+        with self.code.loop(0, self.rows) as number:
+            row = self._row(number)
+            known: dict[int, Value] = {}
+            for stage, roots in self.roots.items():
+                known = self._evaluate([i for i in self.narrow if self.level[i] < stage], known, row, None)
+                if roots:
+                    known |= self._sweep_row(stage, known, row)
+            self._store(False, known, row, None)
+
+    def _sweep_row(self, stage: int, known: dict[int, Value], row: Sequence[Value]) -> dict[int, Value]:
+        code, folds = self.code, self.folds[stage]
+        main, tail = self._vector_lanes(stage)
+        whole = self.lanes & -main
+        totals = [Variable(self._identity(fold, tail)) for fold in folds]
+        run = main * _LANE_RUN if folds else 1 << 62
+        with code.loop(0, whole, run) as first:
+            partials = [Variable(self._identity(fold, main)) for fold in folds]
+            with code.loop(first, code.at_most(first + run, whole), main) as at:
+                self._accumulate(stage, partials, self._step(stage, known, row, _Spot(at, main)))
+            narrowed = [self._narrowed(fold, x.get(), tail) for fold, x in zip(folds, partials, strict=True)]
+            self._accumulate(stage, totals, narrowed)
+
+        def end(spot: _Spot) -> None:
+            terms = zip(folds, self._step(stage, known, row, spot), strict=True)
+            self._accumulate(
+                stage, totals, [code.where(_mask(spot), x, self._identity(f, tail)) for f, x in terms]
+            )
+
+        self._tail(whole, tail, end)
+        singles = {
+            fold: self._narrowed(fold, total.get(), 1) for fold, total in zip(folds, totals, strict=True)
+        }
+        return {fold: code.emit(f"extractelement {x}, i32 0", x.dtype) for fold, x in singles.items()}
+
+    def fold_along_rows(self) -> None:
+        """Take a few rows at a time, with one running total for each lane."""
+        for stage, roots in self.roots.items():
+            if roots:
+                self._sweep_rows(stage)
+
+    def _sweep_rows(self, stage: int) -> None:
+        main, tail = self._vector_lanes(stage)
+        whole = self.lanes & -main
+        with self.code.loop(0, self.rows, _ROW_RUN) as first:
+            stop = self.code.at_most(first + _ROW_RUN, self.rows)
+            with self.code.loop(0, whole, main) as at:
+                self._column_run(stage, first, stop, _Spot(at, main))
+            self._tail(whole, tail, lambda spot: self._column_run(stage, first, stop, spot))
+
+    def _column_run(self, stage: int, first: Value, stop: Value, spot: _Spot) -> None:
+        code, folds, top = self.code, self.folds[stage], self.pointers
+
+        def recall(wanted: Iterable[int], known: dict[int, Value]) -> dict[int, Value]:
+            earlier = [index for index in self.carried if self.level[index] < stage]
+            needed = reachable(self.exprs, wanted, [*earlier, *known])
+            held = {i: _read(top[self.held[i]], self.exprs[i].dtype, spot) for i in earlier if i in needed}
+            return self._evaluate(wanted, held | known, top, spot)
+
+        narrow_results = [index for index, wide in self.tile.stores if not wide]
+        known = recall([index for index in self._needs(stage) if not self.wide[index]], {})
+        partials = [Variable(self._identity(fold, spot.lanes)) for fold in folds]
+        with code.loop(first, stop) as number:
+            self._accumulate(stage, partials, self._step(stage, known, self._row(number), spot))
+        if not folds:
+            return
+        with code.when(first > 0):
+            so_far = [_read(top[self.held[fold]], self.exprs[fold].dtype, spot) for fold in folds]
+            self._accumulate(stage, partials, so_far)
+        totals = {fold: partial.get() for fold, partial in zip(folds, partials, strict=True)}
+        with code.when(stop < self.rows):
+            for fold, total in totals.items():
+                _write(top[self.held[fold]], total, spot)
+        with code.when(stop.equals(self.rows)):
+            finished = [index for index in self.carried if self.level[index] == stage]
+            results = [index for index in narrow_results if max(1, self.level[index]) == stage]
+            known = recall([*finished, *results], totals)
+            for index in finished:
+                _write(top[self.held[index]], known[index], spot)
+            self._store(False, {index: known[index] for index in results}, top, spot)
+
+
+@lru_cache(maxsize=256)
+def compile_tile(tile: Tile) -> CompiledTile:
+    """Return a tile's machine code."""
+    loops = _Loops(tile)
+    if tile.along == "lanes":
+        loops.fold_along_lanes()
+    else:
+        loops.fold_along_rows()
+    return CompiledTile(Compiled([(loops.code, None)]), tuple(loops.buffers))

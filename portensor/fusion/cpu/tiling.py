@@ -1,0 +1,112 @@
+"""Chooses a nest's tiles. The choice depends on sizes and strides alone, so results are reproducible."""
+
+import math
+from typing import NamedTuple
+
+from ..kernel import levels
+from .nest import Access, Nest
+
+# Sizes are in elements. A tile that is packed stays in the first-level cache if it can.
+_TILE, _PACKED_TILE = 1 << 14, 1 << 11
+# The longest reductions that one tile holds whole, along lanes and along rows.
+_LANE_FOLD, _ROW_FOLD = 1 << 17, 1 << 10
+# Rows shorter than this are run together as one.
+_SHORT = 24
+_CACHE_LINE = 64
+
+
+class Tiling(NamedTuple):
+    """Which two loops make a tile, and how much of each."""
+
+    lanes: int
+    rows: int | None
+    lane_block: int
+    row_block: int
+    #: Whether a tile's rows are laid end to end and computed as one.
+    flat: bool
+    #: The loop that folds run along, if there are any.
+    folded: int | None
+    #: Whether a tile holds only part of each reduction.
+    partial: bool
+
+
+def is_packed(nest: Nest, access: Access, lanes: int, rows: int | None, flat: bool) -> bool:
+    """Whether an access has to go through scratch memory to be contiguous or constant along the lanes."""
+    stride = access.strides[lanes]
+    if nest.sizes[lanes] == 1:
+        return False
+    if flat and rows is not None and access.strides[rows] != stride * nest.sizes[lanes]:
+        return True
+    return stride not in (0, access.item)
+
+
+def _is_flat(nest: Nest, lanes: int, rows: int | None) -> bool:
+    return not nest.reduced and rows is not None and nest.sizes[lanes] < _SHORT
+
+
+def _cost(nest: Nest, sweeps: int, lanes: int, rows: int | None) -> float:
+    """Estimate the cycles per element that are spent on anything but arithmetic."""
+    sizes, flat = nest.sizes, _is_flat(nest, lanes, rows)
+    height = 1 if rows is None else sizes[rows]
+    cost = 200 / min(_TILE, sizes[lanes] * height)
+    if not flat:
+        cost += (12 + 28 * sweeps * (lanes in nest.reduced)) / sizes[lanes]
+    if len(nest.reduced) > 1:
+        cost += 4 / (sizes[lanes] if lanes in nest.reduced else height)
+    total = math.prod(sizes)
+    for access in (*nest.loads, *nest.stores):
+        share = access.volume(sizes) / total
+        if is_packed(nest, access, lanes, rows, flat):
+            repeated = rows is not None and not access.strides[rows]
+            cost += max(share, 1 / min(height, 32)) if repeated else 1
+        steps = [(abs(stride), dim) for dim, stride in enumerate(access.strides) if stride]
+        if steps and (nearest := min(steps)[1]) not in (lanes, rows):
+            cost += share * min(4, sizes[nearest] / 4)  # each cache line is fetched again by other tiles
+        elif steps and nearest != lanes and access.strides[lanes]:
+            cost += share / 8  # of two transpositions, the lesser
+    return cost
+
+
+def _even_block(size: int, limit: int, multiple: int = 1) -> int:
+    """Return a block length near ``limit`` that leaves no small remainder."""
+    if size <= limit:
+        return size
+    block = -(-size // -(-size // limit))
+    return min(size, block + -block % multiple)
+
+
+def choose_tiling(nest: Nest) -> Tiling:
+    """Choose the tiles of a coalesced nest."""
+    sizes, reduced = nest.sizes, nest.reduced
+    sweeps = max(levels(nest.exprs))
+    dims = range(len(sizes))
+    pairs: list[tuple[int, int | None]] = [(a, b) for a in reversed(dims) for b in reversed(dims) if a != b]
+    pairs = [pair for pair in pairs if not reduced or pair[0] in reduced or pair[1] in reduced] or [(0, None)]
+    lanes, rows = min(pairs, key=lambda pair: _cost(nest, sweeps, *pair)) if len(pairs) > 1 else pairs[0]
+
+    width, height = sizes[lanes], 1 if rows is None else sizes[rows]
+    flat = _is_flat(nest, lanes, rows)
+    packed = [x for x in (*nest.loads, *nest.stores) if is_packed(nest, x, lanes, rows, flat)]
+    # Such an operand lies along the rows, so a tile must be tall enough to use its cache lines up.
+    across = rows is not None and any(0 < abs(x.strides[rows]) < abs(x.strides[lanes]) for x in packed)
+    budget = _PACKED_TILE if packed and (not across or height < _SHORT) else _TILE
+    folded = None if not reduced else lanes if lanes in reduced else rows
+    partial = len(reduced) > 1 or (
+        folded is not None and sizes[folded] > (_LANE_FOLD if folded == lanes else _ROW_FOLD)
+    )
+
+    least_height = min(height, 128 if across else 1)
+    if folded == lanes and not partial:
+        lane_block = width
+        row_block = _even_block(height, max(budget // width, min(least_height, _LANE_FOLD // width, 16)))
+    elif folded is not None and folded == rows:
+        if partial:
+            lane_block = _even_block(width, 128 if across else 2048, _CACHE_LINE)
+            row_block = _even_block(height, 128 if across or width > 512 else 512, 8)
+        else:
+            lane_block = _even_block(width, max(budget // height, 32 if across else 128), _CACHE_LINE // 2)
+            row_block = height
+    else:
+        lane_block = width if flat else _even_block(width, budget // least_height, _CACHE_LINE)
+        row_block = _even_block(height, max(1, budget // lane_block), 8 if flat or across else 1)
+    return Tiling(lanes, rows, lane_block, row_block, flat, folded, partial)

@@ -1,0 +1,64 @@
+"""Hands a graph to the executor that suits its arrays."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from ..backends import Backend, Executor, MemoryBackend, Shape
+from ..tracing.graph import Graph
+from .settings import LARGE, Settings
+
+
+class Runner:
+    """A graph with its scalars, for inputs of given shapes."""
+
+    def __init__(
+        self, backend: Backend, graph: Graph, scalars: Sequence[Any], shapes: tuple[Shape, ...]
+    ) -> None:
+        self.backend, self.graph, self.scalars = backend, graph, scalars
+        self.input_shapes = shapes
+
+    @cached_property
+    def result_shape(self) -> Shape:
+        """The shape of the first output."""
+        return self.graph.shapes(self.input_shapes)[self.graph.outputs[0]]
+
+    def run(self, inputs: Sequence[Any], settings: Settings) -> list[Any]:
+        """Return the graph's outputs."""
+        if settings.log is not None:
+            names = dict.fromkeys(node.primitive.name for node in self.graph.nodes if node.args)
+            settings.note(f"on {self.backend.name}: {', '.join(names)}, as the arrays are small")
+        outputs: list[Any] = self.backend.quietly(self.graph.replay, self.backend, inputs, self.scalars)
+        return outputs
+
+    def run_into(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
+        """Put the graph's one output in ``out``."""
+        self.backend.write(out, self.run(inputs, settings)[0])
+
+
+def largest(graph: Graph, shapes: Sequence[Shape]) -> int:
+    """Return the size of the largest array in a graph."""
+    return max(map(math.prod, graph.shapes(shapes)))
+
+
+def runner_for(
+    executor: Executor,
+    backend: Backend,
+    graph: Graph,
+    scalars: Sequence[Any],
+    shapes: tuple[Shape, ...],
+    settings: Settings,
+    fuse_from: float = LARGE,
+) -> Runner:
+    """Choose how to run a graph. Executors are imported here, so that LLVM and Dask load when needed."""
+    if executor == "chunks":
+        from .chunked import ChunkedRunner
+
+        return ChunkedRunner(backend, graph, scalars, shapes)
+    if executor == "cpu" and settings.wants(largest(graph, shapes), fuse_from):
+        from .cpu.runner import CpuRunner
+
+        assert isinstance(backend, MemoryBackend)
+        return CpuRunner(backend, graph, scalars, shapes)
+    return Runner(backend, graph, scalars, shapes)

@@ -1,0 +1,270 @@
+"""The trace behind ``fuse``: it records until a value is needed, runs what is pending, and goes on."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from ..backends import LITERALS, Backend, Executor, backend_of
+from ..backends.dtypes import BITS
+from ..backends.registry import is_array
+from ..tracing.graph import scalar_operand
+from ..tracing.primitives import INPUT, SCALAR, Primitive
+from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph
+from ..tracing.trace import NotRecordable, Scalar, Traced
+from .execute import runner_for
+from .settings import SETTINGS
+
+# A captured array up to this size is copied, as it may change before its use is evaluated.
+_COPY_LIMIT = 1 << 16
+# Pending work is run once it has this many terms, or keeps this many bytes of temporaries alive.
+_MAX_TERMS, _MAX_BYTES = 256, 1 << 27
+
+
+class PendingTrace(GraphTrace):
+    """A trace whose tracers have values, or can get them at any time."""
+
+    def __init__(self, backend: Backend, executor: Executor, like: Any) -> None:
+        super().__init__(backend, like)
+        self.executor, self.like = executor, like
+        self.open = True
+        self._tracers: list[weakref.ref[GraphTracer]] = []
+        self._inside_op = 0
+        self._terms = self._bytes = 0
+        self._counted: weakref.WeakSet[Term] = weakref.WeakSet()
+
+    def recording(self) -> bool:
+        return self.open and SETTINGS.get().fuse != "never"
+
+    # Into the trace
+
+    def _tracer(self, term: Term, sharing: str) -> GraphTracer:
+        scalar = not term.shape and self.backend.scalar_results and sharing == "own"
+        tracer = GraphTracer(self, term, "scalar" if scalar else sharing)
+        self._tracers.append(weakref.ref(tracer))
+        return tracer
+
+    def accepts(self, x: Any) -> bool:
+        """Whether ``x`` is an array that this trace's executor can take."""
+        return is_array(x) and backend_of(x) is self.backend and self.backend.executor([x]) == self.executor
+
+    def _known(self, x: Any, sharing: str, borrowed: bool = False) -> GraphTracer:
+        term = Term(INPUT, tuple(x.shape), self.backend.names[x.dtype], x)
+        term.borrowed = borrowed
+        return self._tracer(term, sharing)
+
+    def argument(self, x: Any) -> GraphTracer:
+        """Return a tracer for an argument of the function."""
+        tracer = self._known(x, "shared")
+        self._counted.add(tracer.term)
+        return tracer
+
+    def lift(self, x: Any) -> Traced:
+        if isinstance(x, GraphTracer):
+            if x.trace is self:
+                return x
+            raise NotRecordable
+        if self.backend.lazy and type(x) is np.ndarray:
+            x = self.backend.adopt(x)
+        if isinstance(x, LITERALS) or not self.accepts(x):
+            raise NotRecordable
+        if self.backend.lazy:
+            return self._known(self.backend.snapshot(x), "shared")
+        return self._known(x, "shared", borrowed=True)
+
+    def apply(
+        self, primitive: Primitive, args: Sequence[Traced | Scalar], dtype: str, *params: Any
+    ) -> Traced:
+        term = self.term(primitive, args, dtype, params)
+        view = primitive.kind == "view"
+        if view:
+            args[0].sharing = "shared"  # type: ignore[union-attr]
+        tracer = self._tracer(term, "shared" if view else "own")
+        if (
+            self.executor == "cpu"
+            and not any([arg.args for arg in term.args])
+            and (view or self._small(term))
+        ):
+            self._run_now(term)
+            term.borrowed = view and args[0].term.borrowed  # type: ignore[union-attr]
+            return tracer
+        term.args = [self._held(arg) for arg in term.args]
+        term.borrowed = any([arg.borrowed for arg in term.args])
+        self._terms += 1
+        if not self._inside_op:
+            self._keep_bounded([term])
+        return tracer
+
+    def _small(self, term: Term) -> bool:
+        size = max([math.prod(each.shape) for each in (term, *term.args)])
+        return not self._inside_op and not SETTINGS.get().wants(size)
+
+    def _run_now(self, term: Term) -> None:
+        backend, primitive = self.backend, term.primitive
+        values = [
+            scalar_operand(backend, primitive, place, arg.value, arg.dtype, self.like)
+            if arg.primitive is SCALAR
+            else arg.value
+            for place, arg in enumerate(term.args)
+        ]
+        if primitive.kind != "view":
+            SETTINGS.get().note(f"on {backend.name}: {primitive}, as the arrays are small")
+        term.settle(backend.finish(backend.quietly(primitive.run, backend, values, term.dtype, *term.params)))
+
+    def _held(self, term: Term) -> Term:
+        """Return an operand in a form that can wait."""
+        if term.primitive is INPUT and self.executor == "cpu":
+            size = math.prod(term.shape)
+            if term.borrowed and size <= _COPY_LIMIT:
+                return Term(INPUT, term.shape, term.dtype, self.backend.snapshot(term.value))
+            if size > _COPY_LIMIT and term not in self._counted:
+                self._counted.add(term)
+                self._bytes += size * BITS[term.dtype] // 8
+        return term
+
+    def _keep_bounded(self, terms: Sequence[Term]) -> None:
+        if self._terms > _MAX_TERMS or self._bytes > _MAX_BYTES:
+            SETTINGS.get().note("evaluated, to bound the memory that pending work holds:")
+            self.flush()
+        elif borrowing := [term for term in terms if term.borrowed and term.args]:
+            SETTINGS.get().note("evaluated at once, as it reads a large array that is not an argument:")
+            self.evaluate(borrowing)
+
+    def call_op(
+        self, direct: Callable[..., Any], formula: Callable[..., Any], operands: Sequence[Any], expands: bool
+    ) -> Any:
+        try:
+            tracers: list[Any] = [self.lift(x) for x in operands]
+        except NotRecordable:
+            return self.on_backend(direct, operands, {})
+        known = self.executor == "cpu" and not any([x.term.args for x in tracers])
+        small = not expands and not SETTINGS.get().wants(max([math.prod(x.shape) for x in tracers]))
+        if not self.recording() or (known and small and not self._inside_op):
+            return self.on_backend(direct, operands, {})
+        self._inside_op += 1
+        try:
+            result = formula(*tracers)
+        finally:
+            self._inside_op -= 1
+        results = result if isinstance(result, tuple) else (result,)
+        for x in results:
+            x.sharing = "own" if x.sharing == "scalar" else x.sharing  # ops give 0-d arrays
+        if not self._inside_op:
+            self._keep_bounded([x.term for x in results])
+        return result
+
+    # Out of the trace
+
+    def _alive(self) -> list[GraphTracer]:
+        alive = [tracer for ref in self._tracers if (tracer := ref()) is not None]
+        self._tracers = [weakref.ref(tracer) for tracer in alive]
+        return alive
+
+    def evaluate(self, terms: Sequence[Term]) -> None:
+        """Give pending terms their values."""
+        roots: dict[Term, None] = {}
+        for term in terms:
+            while term.args:  # A view is a true view of its base, so that writes go through.
+                roots[term] = None
+                if term.primitive.kind != "view" or self.backend.lazy:
+                    break
+                term = term.args[0]
+        if not roots:
+            return
+        needed = ancestors(list(roots))
+        # A named value that is about to be computed a second time is kept, or a loop would take quadratic time.
+        again = {term for term in needed if term.visited and term.args and term.primitive.kind != "view"}
+        if again:
+            roots.update((x.term, None) for x in self._alive() if x.term in again)
+        graph, inputs, scalars = to_graph(needed, list(roots))
+        settings = SETTINGS.get()
+        shapes = tuple([tuple(x.shape) for x in inputs])
+        runner = runner_for(self.executor, self.backend, graph, scalars, shapes, settings)
+        for term, value in zip(roots, runner.run(inputs, settings), strict=True):
+            term.settle(value)
+            term.borrowed = False
+        for term in needed:
+            term.visited = True
+
+    def flush(self) -> None:
+        """Evaluate every tracer that can still be reached."""
+        self._terms = self._bytes = 0
+        self.evaluate([tracer.term for tracer in self._alive()])
+
+    def _expose(self) -> None:
+        """Note that untraced code may now write to the memory of any tracer, since they may be views."""
+        for tracer in self._alive():
+            tracer.term.borrowed, tracer.sharing = not self.backend.lazy, "shared"
+
+    def export(self, x: Any, convert: Callable[[Any], Any]) -> Any:
+        self.flush()
+        self._expose()
+        return convert(x.term.value)
+
+    def on_backend(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
+    ) -> Any:
+        leaves, structure = optree.tree_flatten((tuple(args), kwargs))  # type: ignore[arg-type]
+        tracers = [x for x in leaves if isinstance(x, GraphTracer)]
+        for trace in {self, *(x.trace for x in tracers)}:
+            if isinstance(trace, PendingTrace):
+                trace.evaluate([x.term for x in tracers if x.trace is trace]) if pure else trace.flush()
+        args, kwargs = structure.unflatten(
+            [x.term.value if isinstance(x, GraphTracer) else x for x in leaves]
+        )  # type: ignore[assignment,misc]
+        if tracers and self.open:
+            name = getattr(function, "__name__", "an attribute")
+            SETTINGS.get().note(f"on {self.backend.name}: {name}, which needs the values")
+        result = function(*args, **kwargs)
+        if not self.open:
+            return result
+        for x in tracers:
+            if x.sharing == "own":
+                x.sharing = "shared"
+            if not pure:  # its very shape may have changed
+                x.shape = x.term.shape = tuple(x.term.value.shape)
+        # The result may be a view of anything that went in.
+        outside = any(x.term.borrowed if isinstance(x, GraphTracer) else _has_memory(x) for x in leaves)
+        return optree.tree_map(lambda x: self._result(x, tracers, outside, pure), result)
+
+    def _result(self, x: Any, operands: Sequence[GraphTracer], borrowed: bool, pure: bool) -> Any:
+        for operand in operands:
+            if x is operand.term.value:
+                return operand
+        if isinstance(x, np.generic) and self.backend.scalar_results and self.accepts(np.asarray(x)):
+            return self._known(np.asarray(x), "scalar")
+        if not isinstance(x, np.generic) and self.accepts(x):
+            sharing = "shared" if operands or borrowed or not x.shape else "own"
+            return self._known(x, sharing, borrowed and not self.backend.lazy)
+        if not pure and _has_memory(x):
+            self._expose()
+        return x
+
+    def update(
+        self, target: Any, binary: Callable[..., Any], in_place: Callable[..., Any], other: Any
+    ) -> Any:
+        if self.backend.lazy or target.sharing == "scalar":
+            return binary(target, other)
+        if target.sharing == "own" and self.recording():
+            result = binary(target, other)
+            if isinstance(result, GraphTracer) and (result.shape, result.dtype) == (
+                target.shape,
+                target.dtype,
+            ):
+                target.term = result.term
+                return target
+        return self.on_backend(in_place, (target, other), {}, pure=False)
+
+
+def _has_memory(x: Any) -> bool:
+    """Whether an object could give access to an array's memory."""
+    if is_array(x):
+        return not isinstance(x, np.generic)
+    return (
+        isinstance(x, (memoryview, bytearray, np.flatiter, np.nditer))
+        or hasattr(x, "__array__")
+        or hasattr(x, "data_ptr")
+    )

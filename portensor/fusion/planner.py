@@ -1,0 +1,327 @@
+"""The planner. It answers one question: along which axes is this stretch of the graph independent?
+
+``plan`` uses the answer to gather nodes into kernels, and ``carve`` to cut a graph into blocks.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from ..backends import Shape
+from ..backends.dtypes import KIND
+from ..tracing.graph import Graph, Node
+from ..tracing.primitives import BROADCAST_TO, CONCAT, INPUT, SCALAR
+from .codegen.costs import COSTLY, cost_of
+from .kernel import Dims, Expr, Kernel
+
+# A kernel's total cost is bounded, which bounds the time to compile it.
+_MAX_COST = 160
+# What reading a temporary array counts for. It limits how many a kernel keeps alive at once.
+_TEMPORARY_COST = 24
+# Joining more pieces than this, or smaller ones, is left to the host.
+_MAX_PIECES, _MIN_PIECE = 64, 1 << 13
+
+
+def operand_dims(
+    graph: Graph, shapes: Sequence[Shape], index: int, dims: Dims, consumed: Dims = ()
+) -> list[Dims]:
+    """Given the loops along a node's axes and along those it consumes, return the loops of its operands."""
+    node = graph.nodes[index]
+    assert node.primitive.follows is not None
+    loops = dict(enumerate((*dims, *consumed)))
+    followings = node.primitive.follows([shapes[arg] for arg in node.args], shapes[index], *node.params)
+    return [tuple([None if axis is None else loops.get(axis) for axis in each]) for each in followings]
+
+
+class OnHost(NamedTuple):
+    """A node that the host library runs."""
+
+    node: int
+
+
+class Join(NamedTuple):
+    """A concatenation, with one kernel that writes each piece in its place."""
+
+    node: int
+    pieces: tuple[Kernel, ...]
+
+
+Step = Kernel | OnHost | Join
+
+
+class _Nest:
+    """One kernel in the making. Nodes that cannot be computed inside its loops are left in ``cuts``."""
+
+    def __init__(self, planner: "_Planner", inline: Collection[int]) -> None:
+        self.planner, self.inline = planner, inline
+        self.sizes: list[int] = []
+        self.reduced: tuple[int, ...] = ()
+        self.exprs: dict[Expr, int] = {}
+        self.loads: dict[tuple[int, Dims], int] = {}
+        self.stores: list[tuple[int, Dims, int]] = []
+        self.values: dict[tuple[int, Dims], int] = {}
+        self.inlined: set[int] = set()
+        self.cuts: set[int] = set()
+
+    def kernel(self) -> Kernel:
+        return Kernel(
+            tuple(self.sizes), self.reduced, tuple(self.exprs), tuple(self.loads), tuple(self.stores)
+        )
+
+    def store(self, root: int) -> bool:
+        """Make ``root`` a result of the kernel, if it fits the loops."""
+        shape = self.planner.shapes[root]
+        extents = [size for size in shape if size != 1]
+        if not self.stores:
+            self.sizes = list(extents)
+        everywhere = list(range(len(self.sizes)))
+        choices = [everywhere, [dim for dim in everywhere if dim not in self.reduced]]
+        met = [_loops(dims) for node, dims in self.values if node == root]
+        for loops in [*(each for each in met if sorted(each) in choices), *choices]:
+            if [self.sizes[dim] for dim in loops] == extents:
+                dims = _spread(loops, shape)
+                self.stores.append((root, dims, self.value(root, dims)))
+                return True
+        return False
+
+    def emit(self, op: str, dtype: str, *args: int) -> int:
+        return self.exprs.setdefault(Expr(op, dtype, args), len(self.exprs))
+
+    def value(self, index: int, dims: Dims) -> int:
+        if (index, dims) not in self.values:
+            self.values[index, dims] = self._compute(index, dims)
+        return self.values[index, dims]
+
+    def _load(self, index: int, dims: Dims, dtype: str) -> int:
+        return self.emit("load", dtype, self.loads.setdefault((index, dims), len(self.loads)))
+
+    def _compute(self, index: int, dims: Dims) -> int:
+        planner = self.planner
+        node = planner.graph.nodes[index]
+        if node.primitive is SCALAR:
+            passed_as = "float64" if KIND[node.dtype] == "f" else "int64"
+            return self.emit("astype", node.dtype, self._load(index, dims, passed_as))
+        if index in planner.stored and (index not in self.inline or not planner.fusable[index]):
+            return self._load(index, dims, node.dtype)
+        consumed = self._consumed(index, dims) if planner.fusable[index] else None
+        if consumed is None:
+            self.cuts.add(index)
+            return self._load(index, dims, node.dtype)
+        self.inlined.add(index)
+        each_dims = operand_dims(planner.graph, planner.shapes, index, dims, consumed)
+        name = node.primitive.name
+        if name == "full_like":
+            return self.value(node.args[1], ())
+        args = [self.value(*pair) for pair in zip(node.args, each_dims, strict=True)]
+        if node.primitive.kind == "elementwise":
+            return self.emit(name, node.dtype, *args)
+        if not _loops(consumed):
+            return args[0]
+        if node.dtype == "bool":
+            fold = "max" if name in ("any", "max") else "min"
+            return self.emit("astype", "bool", self.emit(fold, "uint8", self.emit("astype", "uint8", *args)))
+        return self.emit(name, node.dtype, *args)
+
+    def _consumed(self, index: int, dims: Dims) -> Dims | None:
+        """Return the loops for the axes that a node consumes, or None if it does not belong in this nest."""
+        planner = self.planner
+        node = planner.graph.nodes[index]
+        if node.primitive.kind != "reduction":
+            # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
+            repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
+            costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]
+            return None if costly and repeated and index not in self.inline else ()
+        shape = tuple([planner.shapes[node.args[0]][axis] for axis in node.params[0]])
+        extents = [size for size in shape if size != 1]
+        if not extents:
+            return _spread((), shape)
+        others = tuple([dim for dim in range(len(self.sizes)) if dim not in dims])
+        if not self.reduced and not others:
+            others = tuple(range(len(self.sizes), len(self.sizes) + len(extents)))
+            self.sizes += extents
+        if [self.sizes[dim] for dim in others] != extents or self.reduced not in ((), others):
+            return None
+        self.reduced = others
+        return _spread(others, shape)
+
+
+def _loops(dims: Dims) -> list[int]:
+    return [dim for dim in dims if dim is not None]
+
+
+def _spread(loops: Sequence[int], shape: Shape) -> Dims:
+    """Lay loops along the axes of ``shape`` that are longer than 1."""
+    remaining = iter(loops)
+    return tuple([None if size == 1 else next(remaining) for size in shape])
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool]
+    ) -> None:
+        self.graph, self.shapes = graph, shapes
+        self.costs = [cost_of(node.primitive.name, node.dtype) for node in graph.nodes]
+        self.emittable = [emits(node, [graph.nodes[arg].dtype for arg in node.args]) for node in graph.nodes]
+        self.fusable = [
+            emittable
+            and node.primitive.kind != "other"
+            and node.primitive.follows is not None
+            and all(0 not in shapes[each] for each in (index, *node.args))
+            for index, (node, emittable) in enumerate(zip(graph.nodes, self.emittable, strict=True))
+        ]
+        #: The nodes whose values are arrays in memory.
+        self.stored = {*graph.outputs, *(i for i, node in enumerate(graph.nodes) if node.primitive is INPUT)}
+        self.after_reduction: list[bool] = []
+        self._limit_costs()
+
+    def _limit_costs(self) -> None:
+        """Store a node wherever a stretch would grow past the limit."""
+        stretches: list[dict[int, int]] = []
+        for index, node in enumerate(self.graph.nodes):
+            fusable = self.fusable[index]
+            after = node.primitive.kind == "reduction" or any(self.after_reduction[arg] for arg in node.args)
+            self.after_reduction.append(fusable and after)
+            stretch = {index: 1 if node.primitive.kind == "leaf" else _TEMPORARY_COST}
+            while fusable:
+                stretch = {index: self.costs[index]}
+                for arg in node.args:
+                    stretch.update(stretches[arg])
+                if sum(stretch.values()) <= _MAX_COST:
+                    break
+                longest = max(node.args, key=lambda arg: sum(stretches[arg].values()))
+                self.stored.add(longest)
+                stretches[longest] = {longest: _TEMPORARY_COST}
+            stretches.append(stretch)
+
+    def _nest(self, roots: Sequence[int], inline: Collection[int]) -> _Nest | None:
+        nest = _Nest(self, inline)
+        return nest if all(nest.store(root) for root in roots) else None
+
+    def _nests(self, index: int) -> list[_Nest]:
+        """Return the kernels that produce a stored node: none if the host does."""
+        node = self.graph.nodes[index]
+        if self.fusable[index] and node.primitive.kind != "view":
+            roots, inline = [index], [index]
+        elif node.primitive is CONCAT and self._joinable(index):
+            roots, inline = list(node.args), []
+        else:
+            return []
+        return [nest for root in roots if (nest := self._nest([root], inline))]
+
+    def _joinable(self, index: int) -> bool:
+        args = self.graph.nodes[index].args
+        few = len(args) <= max(2, min(_MAX_PIECES, math.prod(self.shapes[index]) // _MIN_PIECE))
+        return few and self.emittable[index] and all(0 not in self.shapes[arg] for arg in args)
+
+    def _settle(self) -> dict[int, list[_Nest]]:
+        """Decide what is stored, working back from the outputs, and return the kernels of each such node."""
+        made: dict[int, list[_Nest]] = {}
+        while True:
+            for index in reversed(range(len(self.graph.nodes))):
+                if index in self.stored and index not in made and self.graph.nodes[index].args:
+                    made[index] = nests = self._nests(index)
+                    needs = (
+                        {cut for nest in nests for cut in nest.cuts}
+                        if nests
+                        else self.graph.nodes[index].args
+                    )
+                    self.stored.update(i for i in needs if self.graph.nodes[i].primitive is not SCALAR)
+            stale = [i for i, nests in made.items() if any(n.inlined & self.stored - {i} for n in nests)]
+            if not stale:
+                return made
+            for index in stale:
+                del made[index]
+
+    def _merged(self, earlier: Kernel, nest: _Nest, pending: Collection[int]) -> Kernel | None:
+        """Return one kernel that does the work of two, if they share data and fit the same loops."""
+        roots = [nest.stores[0][0], *(node for node, _, _ in earlier.stores)]
+        touched = {node for node, dims in earlier.loads if _loops(dims)} | set(roots[1:])
+        if not any(node in touched for node, _ in nest.loads):
+            return None
+        for order in (roots, sorted(roots, key=lambda root: -math.prod(self.shapes[root]))):
+            both = self._nest(order, roots)
+            if (
+                both is not None
+                and both.cuts <= self.stored
+                and not any(node in pending or node in roots for node, _ in both.loads)
+                and sum(self.costs[index] for index in both.inlined) <= _MAX_COST
+            ):
+                return both.kernel()
+        return None
+
+    def steps(self) -> list[Step]:
+        steps: list[Step] = []
+        for index, nests in sorted(self._settle().items()):
+            if not nests:
+                steps.append(OnHost(index))
+            elif self.graph.nodes[index].primitive is CONCAT:
+                steps.append(Join(index, tuple(nest.kernel() for nest in nests)))
+            else:
+                pending: set[int] = set()
+                for place in range(len(steps) - 1, max(len(steps) - 4, -1), -1):
+                    step = steps[place]
+                    if isinstance(step, Kernel) and (both := self._merged(step, nests[0], pending)):
+                        steps[place] = both
+                        break
+                    pending.update(results_of(step))
+                else:
+                    steps.append(nests[0].kernel())
+        return steps
+
+
+def plan(graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool]) -> list[Step]:
+    """Order a graph's work into kernels and calls of the host.
+
+    ``emits(node, operand_dtypes)`` says whether the executor can generate code for a node.
+    """
+    return _Planner(graph, shapes, emits).steps()
+
+
+def results_of(step: Step) -> list[int]:
+    """Return the nodes that a step stores."""
+    return [node for node, _, _ in step.stores] if isinstance(step, Kernel) else [step.node]
+
+
+class Block(NamedTuple):
+    """A graph that computes one block of a node from blocks of other nodes."""
+
+    graph: Graph
+    #: For each input of ``graph``, the node it is a block of, and the cut along each of that node's axes.
+    inputs: tuple[tuple[int, Dims], ...]
+
+
+def carve(
+    graph: Graph, shapes: Sequence[Shape], root: int, cuts: Dims, whole: Callable[[int], bool]
+) -> Block:
+    """Return as much of the graph behind ``root`` as is independent along the axes that ``cuts`` numbers.
+
+    Nodes for which ``whole`` is true, and those that are not independent, become inputs.
+    """
+    wanted: list[dict[Dims, list[Dims] | None]] = [{} for _ in range(root + 1)]
+    wanted[root][cuts] = None
+    for index in range(root, -1, -1):
+        node = graph.nodes[index]
+        for dims in wanted[index]:
+            # A broadcast names its sizes, which a block does not have.
+            sized = node.primitive is BROADCAST_TO and bool(_loops(dims))
+            if node.primitive.follows is not None and not sized and not whole(index):
+                wanted[index][dims] = each_dims = operand_dims(graph, shapes, index, dims)
+                for arg, arg_dims in zip(node.args, each_dims, strict=True):
+                    wanted[arg][arg_dims] = None
+    nodes: list[Node] = []
+    inputs: list[tuple[int, Dims]] = []
+    place: dict[tuple[int, Dims], int] = {}
+    for index, uses in enumerate(wanted):
+        node = graph.nodes[index]
+        for dims, operands in uses.items():
+            place[index, dims] = len(nodes)
+            if operands is not None:
+                nodes.append(
+                    node._replace(args=tuple(place[p] for p in zip(node.args, operands, strict=True)))
+                )
+            elif node.primitive is SCALAR:
+                nodes.append(node)
+            else:
+                nodes.append(Node(INPUT, (), node.dtype, (len(inputs),)))
+                inputs.append((index, dims))
+    return Block(Graph(tuple(nodes), (len(nodes) - 1,)), tuple(inputs))
