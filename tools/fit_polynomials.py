@@ -53,6 +53,7 @@ def erfcx(x: mp.mpf) -> mp.mpf:
 
 
 if __name__ == "__main__":
+    fit("exp beside 1, 32 bits", exp_rest, lambda r: r * r / mp.exp(r), -0.3467, 0.3468, 3)
     for bits, exp, log, erf, erfc, end in [(32, 4, 2, 6, 4, 10.5), (64, 10, 6, 12, 10, 27.5)]:
         fit(f"exp, {bits} bits", exp_rest, lambda r: abs(r * r / mp.expm1(r)), -0.3467, 0.3468, exp)
         fit(f"log, {bits} bits", log_rest, lambda z: z / 2, 0, 0.0295, log)

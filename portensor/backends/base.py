@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import Context, ContextVar
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -19,8 +20,15 @@ Executor: TypeAlias = Literal["cpu", "chunks"] | None
 Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def _error_state_that_ignores_all() -> tuple[ContextVar[Any], Any]:
+    """Return the context variable behind ``np.errstate``, and a value for it. Setting it is three times quicker."""
+    context = Context()
+    context.run(np.seterr, all="ignore")
+    ((variable, value),) = context.items()
+    return variable, value
+
+
+_ERROR_STATE, _IGNORE_ALL = _error_state_that_ignores_all()
 
 
 class Backend:
@@ -32,11 +40,13 @@ class Backend:
     lazy = False
     #: Whether 0-d results are immutable scalars.
     scalar_results = False
+    #: The primitives beyond the standard that the library has itself, by name.
+    natives: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name
         self.source = source
-        self.xp: Namespace[Any] = Namespace(source, self.repairs())
+        self.xp: Namespace[Any] = Namespace(source, self.repairs() | self.natives)
         self.dtypes: dict[str, Any] = self.find_dtypes()
         self.names: dict[Any, str] = {dtype: name for name, dtype in self.dtypes.items()}
 
@@ -69,9 +79,13 @@ class Backend:
         total = blocked_sum(self.xp, self.source.sum, x, axes, dtype)
         return total if keepdims else self.xp.squeeze(total, axis=axes)
 
-    #: ``quietly(f, *args)`` calls ``f`` without NumPy's floating-point warnings, which kernels and
-    #: other libraries do not give.
-    quietly: Callable[..., Any] = staticmethod(np.errstate(all="ignore")(_call))
+    def quietly(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function without NumPy's floating-point warnings, which kernels and other libraries lack."""
+        token = _ERROR_STATE.set(_IGNORE_ALL)
+        try:
+            return function(*args)
+        finally:
+            _ERROR_STATE.reset(token)
 
     def dtype_name(self, dtype: Any) -> str:
         """Return the name of a dtype that ops support."""
@@ -88,6 +102,11 @@ class Backend:
     def arithmetic_dtype(self, name: str) -> str:
         """Return the dtype in which to compute a result of dtype ``name``."""
         return "float32" if name in HALVES else "int32" if name == "bool" else name
+
+    def size(self, x: Any) -> float:
+        """Return the number of elements of ``x``, or 0 if it is not known."""
+        size: float = x.size or 0
+        return size
 
     def device(self, x: Any) -> Any:
         """Return the device to make arrays on, so that they can stand beside ``x``."""

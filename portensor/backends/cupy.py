@@ -1,6 +1,6 @@
 """CuPy."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import array_api_compat.cupy as compat
 from cupyx.scipy import special
@@ -12,11 +12,13 @@ from .numpy import numpy_dtypes
 class CuPy(Backend):
     """CuPy arrays."""
 
+    natives: ClassVar[dict[str, Any]] = {"erf": special.erf, "erfc": special.erfc}
+
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
 
     def repairs(self) -> dict[str, Any]:
-        return {"erf": special.erf, "erfc": special.erfc}
+        return {}
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"

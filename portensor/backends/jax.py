@@ -1,7 +1,7 @@
 """JAX."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,13 @@ class Jax(Backend):
     """JAX arrays, and the tracers of ``jax.jit`` and ``jax.grad``."""
 
     writable = False
+    natives: ClassVar[dict[str, Any]] = {"erf": jax.lax.erf, "erfc": jax.lax.erfc}
 
     def find_dtypes(self) -> dict[str, Any]:
         return {name: jnp.dtype(name) for name in DTYPES}
 
     def repairs(self) -> dict[str, Any]:
-        return {"erf": jax.lax.erf, "erfc": jax.lax.erfc}
+        return {}
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return self.names[jax.dtypes.canonicalize_dtype(int if kind == "i" else float)]

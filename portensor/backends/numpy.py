@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
 
 def _matmul(a: Any, b: Any, /) -> Any:
     # NumPy calls BLAS once for each matrix of a stack. One tall product is faster.
-    stacked = type(a) is np.ndarray is type(b) and a.ndim > 2 and b.ndim == 2
+    stacked = type(a) is np.ndarray and a.ndim > 2 and type(b) is np.ndarray and b.ndim == 2
     if stacked and a.size > 1024 and a.flags.c_contiguous:
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return np.matmul(a, b)
@@ -82,6 +83,8 @@ class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
     scalar_results = True
+    size = staticmethod(operator.attrgetter("size"))
+    strides = staticmethod(operator.attrgetter("strides"))
 
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
@@ -134,13 +137,7 @@ class NumPy(MemoryBackend):
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         return numpy_call(name, args, kwargs)
 
-    def strides(self, x: Any) -> Shape:
-        strides: Shape = x.strides
-        return strides
-
     def address(self, x: Any) -> int:
-        if not isinstance(x, np.ndarray):
-            raise TypeError(f"a kernel needs an ndarray, got {type(x).__name__}")
         return _pointer_at(id(x) + _DATA_OFFSET).value
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:

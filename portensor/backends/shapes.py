@@ -57,6 +57,8 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 def check_expands(name: str, shape: Shape, target: Shape, target_name: str = "the result") -> None:
     """Raise unless ``shape`` broadcasts to ``target`` without making it larger."""
+    if shape == target:
+        return
     extra = len(target) - len(shape)
     if extra >= 0 and (
         shape == target[extra:] or all(size in (1, target[axis]) for axis, size in enumerate(shape, extra))

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import array_api_compat.torch as compat
 import torch
@@ -42,12 +42,16 @@ class Torch(MemoryBackend):
     """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
 
     checked_integer_ops = ("floor_divide", "remainder")
+    natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
     def repairs(self) -> dict[str, Any]:
-        return {"erf": torch.erf, "erfc": torch.erfc}
+        return {}
 
-    @staticmethod
-    def quietly(function: Callable[..., Any], *args: Any) -> Any:
+    def size(self, x: Any) -> float:
+        size: int = x.numel()
+        return size
+
+    def quietly(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     def default_dtype(self, kind: str, like: Any) -> str:

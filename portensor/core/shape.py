@@ -10,7 +10,7 @@ from ..backends.shapes import integer, one_axis
 from ..dispatch import NEVER, op
 
 # Copying is so cheap that only threads make it quicker.
-_COPY_SIZE = 1 << 17
+_COPY_SIZE = 1 << 20
 
 
 @op("any", fuse_from=_COPY_SIZE)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..backends import Array, array_namespace
-from ..dispatch import ALWAYS, op
+from ..dispatch import op
 
 
-@op("real", fuse_from=ALWAYS)
+@op("real", needs="erf")
 def erf(x: Array) -> Array:
     """Compute the error function, ``2 / sqrt(pi)`` times the integral of ``exp(-t**2)`` from 0 to ``x``.
 

@@ -56,7 +56,7 @@ def runner_for(
         from .chunked import ChunkedRunner
 
         return ChunkedRunner(backend, graph, scalars, shapes)
-    if executor == "cpu" and settings.wants(largest(graph, shapes), fuse_from):
+    if executor == "cpu" and (not fuse_from or settings.wants(largest(graph, shapes), fuse_from)):
         from .cpu.runner import CpuRunner
 
         assert isinstance(backend, MemoryBackend)

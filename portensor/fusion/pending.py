@@ -36,8 +36,18 @@ class PendingTrace(GraphTrace):
         self._terms = self._bytes = 0
         self._counted: weakref.WeakSet[Term] = weakref.WeakSet()
 
-    def recording(self) -> bool:
-        return self.open and SETTINGS.get().fuse != "never"
+    def records(self, args: Sequence[Any]) -> bool:
+        if not self.open or SETTINGS.get().fuse == "never":
+            return False
+        if self.executor != "cpu" or self._inside_op:
+            return True
+        shapes = []
+        for x in [*args[0], *args[1:]] if isinstance(args[0], (list, tuple)) else args:
+            if isinstance(x, GraphTracer) and x.term.args:
+                return True
+            shapes.append(getattr(x, "shape", ()))
+        # Small work on known values is left to the host, exactly as if it were not traced.
+        return SETTINGS.get().wants(_broadcast_size(shapes), LARGE_TRACED)
 
     # Into the trace
 

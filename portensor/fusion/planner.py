@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..backends import Shape
 from ..backends.dtypes import KIND
 from ..tracing.graph import Graph, Node
-from ..tracing.primitives import BROADCAST_TO, CONCAT, INPUT, SCALAR
+from ..tracing.primitives import ARRANGE, BROADCAST_TO, CONCAT, INPUT, SCALAR
 from .codegen.costs import COSTLY, cost_of
 from .kernel import Dims, Expr, Kernel
 
@@ -200,13 +200,19 @@ class _Planner:
     def _nests(self, index: int) -> list[_Nest]:
         """Return the kernels that produce a stored node: none if the host does."""
         node = self.graph.nodes[index]
-        if self.fusable[index] and node.primitive.kind != "view":
+        if self.fusable[index] and (node.primitive.kind != "view" or self._only_view(node)):
             roots, inline = [index], [index]
         elif node.primitive is CONCAT and self._joinable(index):
             roots, inline = list(node.args), []
         else:
             return []
         return [nest for root in roots if (nest := self._nest([root], inline))]
+
+    def _only_view(self, node: Node) -> bool:
+        """Whether a view rearranges a computed value that is not stored, and so can be computed itself."""
+        (base,) = node.args
+        computed = self.fusable[base] and self.graph.nodes[base].primitive.kind != "view"
+        return node.primitive is ARRANGE and computed and base not in self.stored
 
     def _joinable(self, index: int) -> bool:
         args = self.graph.nodes[index].args

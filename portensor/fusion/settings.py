@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
-#: The number of elements from which a kernel is quicker than a few of the host's own operations.
-LARGE = 1 << 14
+#: The number of elements from which an op is worth planning and compiling.
+LARGE = 1 << 12
+#: The same for a user's function, which is traced on every call.
+LARGE_TRACED = 1 << 18
 
 
 class Settings(NamedTuple):

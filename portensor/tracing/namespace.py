@@ -28,7 +28,7 @@ def perform(
     kwargs: dict[str, Any],
 ) -> Any:
     """Record a call by its rule, or else let the backend run it."""
-    if trace.recording():
+    if trace.records(args):
         try:
             return rule(trace, host, *args, **kwargs)
         except (NotRecordable, TypeError, ValueError, IndexError, OverflowError):

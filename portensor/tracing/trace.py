@@ -45,8 +45,8 @@ class Trace:
         self.device = backend.device(like)
         self.default_float = backend.default_dtype("f", like)
 
-    def recording(self) -> bool:
-        """Whether calls should be reduced to primitives now."""
+    def records(self, args: Sequence[Any]) -> bool:
+        """Whether a call with these arguments should be reduced to primitives."""
         return True
 
     def lift(self, x: Any) -> Traced:

@@ -14,7 +14,7 @@ from .trace import NotRecordable, Trace, Traced, innermost
 
 def native_call(trace: Trace, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """Take a call of one of the host's own functions or methods."""
-    standard = trace.backend.standard_call(name, args, kwargs) if args and trace.recording() else None
+    standard = trace.backend.standard_call(name, args, kwargs) if args and trace.records(args) else None
     if standard is not None and standard[0] in RULES:
         name, standard_args, options = standard
         try:

@@ -23,7 +23,7 @@ def _below_maximum(x: Array, axes: tuple[int, ...], where: Mask | None) -> Array
     return shifted if where is None else xp.where(where, shifted, -math.inf)
 
 
-@op("real", fuse_from=1 << 10)
+@op("real", fuse_from=ALWAYS)
 def softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
     """Compute ``exp(x) / sum(exp(x))`` without overflow.
 
@@ -91,7 +91,7 @@ def gelu(x: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     xp = array_namespace(x)
-    x = xp.where(x < -40, -40.0, x)  # Both forms have underflowed by here, and -inf * 0 would be NaN.
+    x = xp.maximum(-40.0, x)  # Both forms have underflowed by here, and -inf * 0 would be NaN.
     if approximate == "none":
         return x * 0.5 * xp.erfc(x * -math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.

@@ -18,6 +18,8 @@ _EXP = {
          0.0001984126988608771, 2.4801587174825663e-05, 2.7557244239523644e-06, 2.7557400210989314e-07,
          2.5109029688631856e-08, 2.087621990432235e-09),
 }
+# One term fewer is enough where 1 is added.
+_EXP_BESIDE_ONE = _EXP | {32: (0.4999923005941714, 0.16667124154246665, 0.04189030823870295, 0.008311885775349323)}
 # (2 * atanh(s) / s - 2) / s**2 as a polynomial in s**2, for |s| <= 3 - 2 * sqrt(2).
 _LOG = {
     32: (0.6666677691638399, 0.3997746792094947, 0.2987394350045097),
@@ -55,10 +57,20 @@ def exp(x: Value) -> Value:
     # Scaling in two halves reaches the subnormals and infinity with one rounding.
     half = exponent >> 1
     return (
-        polynomial(r, (1, 1, *_EXP[bits]))
+        polynomial(r, (1, 1, *_EXP_BESIDE_ONE[bits]))
         * _power_of_two(half, x.dtype)
         * _power_of_two(exponent - half, x.dtype)
     )
+
+
+def exp_of_negative(x: Value) -> Value:
+    """Return ``exp(x)`` for an ``x`` from 0 down to just past where that underflows. NaN gives any number."""
+    bits = BITS[x.dtype]
+    _, exponent, r = _split_exponential(x, 80)
+    scaled = polynomial(r, (1, 1, *_EXP_BESIDE_ONE[bits])).view(exponent.dtype) + (
+        exponent << _MANTISSA[bits]
+    )
+    return scaled.view(x.dtype) * 2.0**-80
 
 
 def _expm1_within_range(x: Value) -> Value:

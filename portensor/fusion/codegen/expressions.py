@@ -128,7 +128,7 @@ def _rounding(name: str, x: Value) -> Value:
 _XP = SimpleNamespace(
     abs=_abs,
     copysign=partial(_intrinsic, "copysign"),
-    exp=elementary.exp,
+    exp=elementary.exp_of_negative,
     where=lambda condition, a, b: condition.code.where(condition, a, b),
 )
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}

@@ -56,7 +56,7 @@ def _writes_directly(program: Program, overlaps: dict[int, bool]) -> bool:
 
 def _has_large_temporary(program: Program, size: int) -> bool:
     return any(
-        program.graph.nodes[node].primitive.kind != "view" and 4 * math.prod(program.shapes[node]) > size
+        not step.is_view and 4 * math.prod(program.shapes[node]) > size
         for step in program.steps[:-1]
         for node in step.results
     )

@@ -5,7 +5,8 @@ import math
 import struct
 
 from ..codegen.costs import cost_of
-from .nest import Nest
+from .nest import Access, Nest
+from .packing import VECTOR_STEPS, compile_copy
 from .pool import thread_count, wake
 from .runtime import WORDS_PER_OPERAND, Call, Head, Mode, Operand, runtime
 from .tile import Tile, compile_tile
@@ -15,8 +16,14 @@ from .tiling import Tiling, is_packed
 _WORK_PER_THREAD = 1 << 18
 # The least that a thread claims at once, and the most that it does before Python can notice Ctrl-C.
 _WORK_PER_CLAIM, _WORK_PER_CALL = 1 << 16, 1 << 30
+_COST_OF_PACKING = 6
 
 _pack_call = struct.Struct(f"{Call.ARRAYS}q").pack
+
+
+def scalar_offset(arrays: int, slot: int) -> int:
+    """Return where a scalar lies in a call with this many arrays."""
+    return 8 * (Call.ARRAYS + arrays + slot)
 
 
 def _padded(size: int) -> int:
@@ -31,116 +38,126 @@ class Launch:
     """
 
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
-        lanes, rows, lane_block, row_block, flat, folded, partial = tiling
         self.nest, self.tiling = nest, tiling
-        along = lanes if folded is None else folded
-        loads = tuple(
-            (x.strides[lanes] != 0 or self._packed(k), x.strides[along] != 0)
-            for k, x in enumerate(nest.loads)
-        )
-        if along == lanes:
-            loads = tuple((moves, moves) for moves, _ in loads)
-        wide = [folded is None or (not partial and x.strides[along] != 0) for x in nest.stores]
-        tile = Tile(
-            nest.exprs,
-            "lanes" if along == lanes else "rows",
-            loads,
-            tuple(zip(nest.results, wide, strict=True)),
-        )
-        self.compiled = compile_tile(tile)
+        extents = {tiling.lanes: tiling.lane_block, tiling.rows: tiling.row_block}
+        self.blocks = [extents.get(dim, 1) for dim in range(len(nest.sizes))]
+        self.compiled = compile_tile(self._tile())
 
         count = len(nest.loads) + len(nest.stores) + len(self.compiled.buffers)
         self.scratch = _padded(8 * WORDS_PER_OPERAND * count)
-        records, row_strides, steps = [], [], []
-        blocks = [
-            lane_block if dim == lanes else row_block if dim == rows else 1 for dim in range(len(nest.sizes))
-        ]
-        for k, access in enumerate((*nest.loads, *nest.stores)):
-            stored = k >= len(nest.loads)
-            steps.append([stride * block for stride, block in zip(access.strides, blocks, strict=True)])
-            strides = dict(enumerate(access.strides))
-            if stored and partial:
-                steps[-1][along], strides[along] = strides[along], 0
-            row_stride, lane_stride = 0 if rows is None else strides[rows], strides[lanes]
-            mode, buffer, pitch = Mode.DIRECT, 0, row_stride
-            if (lane_stride or flat) and self._packed(k):
-                mode = Mode.UNPACK if stored else Mode.PACK
-                buffer, pitch = self._reserve(access.item, every_row=flat or row_stride != 0)
-            # A transposition reads along whichever side is contiguous. Otherwise the longer side is inside.
-            transposes = row_stride == access.item and min(row_block, lane_block) >= 4 and access.item >= 4
-            inside = not stored if transposes else pitch != 0 and row_block > lane_block
-            records += [
-                access.array,
-                access.offset,
-                mode,
-                access.item,
-                row_stride,
-                lane_stride,
-                buffer,
-                pitch,
-                inside,
-            ]
-            row_strides.append(pitch)
+        self.records: list[dict[Operand, int]] = []
+        #: For each operand, its step in bytes from one tile to the next along each loop.
+        self.steps: list[list[int]] = []
+        for access in nest.loads:
+            self._add_array(access, Mode.PACK)
+        for access in nest.stores:
+            self._add_array(access, Mode.UNPACK)
         for item, every_row in self.compiled.buffers:
-            buffer, pitch = self._reserve(item, every_row)
-            records += [-1, 0, Mode.SCRATCH, item, 0, 0, buffer, pitch, 0]
-            row_strides.append(pitch)
-            steps.append([0] * len(blocks))
-        assert len(records) == count * len(Operand)
-
-        # Tiles that are near in memory are near in number.
-        counts = [-(-size // block) for size, block in zip(nest.sizes, blocks, strict=True)]
-        order = sorted(
-            (dim for dim, n in enumerate(counts) if n > 1), key=lambda d: sum(abs(s[d]) for s in steps)
-        )
-        loops = [
-            word
-            for dim in order
-            for word in (
-                counts[dim],
-                row_block * (dim == rows),
-                lane_block * (dim == lanes),
-                *[s[dim] for s in steps],
+            self.records.append(
+                {Operand.ARRAY: -1, Operand.MODE: Mode.SCRATCH} | self._reserve(item, every_row)
             )
-        ]
-        self.tiles = math.prod(counts)
-        cost = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) + 4 * sum(
-            records[Operand.MODE :: len(Operand)]
-        )
-        work = max(1, math.prod(nest.sizes) * cost // self.tiles)
+            self.steps.append([0] * len(self.blocks))
+
+        self.counts = [-(-size // block) for size, block in zip(nest.sizes, self.blocks, strict=True)]
+        self.tiles = math.prod(self.counts)
+        self.packed = sum(Operand.COPY in record for record in self.records)
+        cost = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) + _COST_OF_PACKING * self.packed
+        widest = max(x.item for x in (*nest.loads, *nest.stores) if x.array >= 0)
+        work = max(1, math.prod(nest.sizes) * (cost + len(nest.stores)) * widest // 4 // self.tiles)
         self.useful_threads = max(1, min(self.tiles, self.tiles * work // _WORK_PER_THREAD))
         self.batch = max(1, _WORK_PER_CALL // work)
+        self.table = self._table(grain=max(1, _WORK_PER_CLAIM // work))
+        self.address = self.table.buffer_info()[0]
+        self.alone = _pack_call(self.address, 0, 0, self.tiles, 1)
+        self.native = runtime().launch
+
+    def _is_packed(self, access: Access) -> bool:
+        return is_packed(self.nest, access, self.tiling.lanes, self.tiling.rows, self.tiling.flat)
+
+    def _tile(self) -> Tile:
+        nest, lanes, folded = self.nest, self.tiling.lanes, self.tiling.folded
+        along_lanes = folded in (None, lanes)
+        loads = []
+        for access in nest.loads:
+            moves = access.strides[lanes] != 0 or self._is_packed(access)
+            loads.append((moves, moves if along_lanes else access.strides[folded or 0] != 0))
+        wide = [folded is None or (not self.tiling.partial and x.strides[folded] != 0) for x in nest.stores]
+        stores = tuple(zip(nest.results, wide, strict=True))
+        return Tile(nest.exprs, "lanes" if along_lanes else "rows", tuple(loads), stores)
+
+    def _add_array(self, access: Access, mode: Mode) -> None:
+        tiling, item = self.tiling, access.item
+        steps = [stride * block for stride, block in zip(access.strides, self.blocks, strict=True)]
+        strides: dict[int | None, int] = {None: 0, **dict(enumerate(access.strides))}
+        if mode is Mode.UNPACK and tiling.partial and tiling.folded is not None:
+            steps[tiling.folded], strides[tiling.folded] = strides[tiling.folded], 0
+        row_stride, lane_stride = strides[tiling.rows], strides[tiling.lanes]
+        record = {
+            Operand.ARRAY: access.array,
+            Operand.OFFSET: access.offset,
+            Operand.ITEM: item,
+            Operand.ROW_STRIDE: row_stride,
+            Operand.LANE_STRIDE: lane_stride,
+            Operand.TILE_STRIDE: row_stride,
+        }
+        if (lane_stride or tiling.flat) and self._is_packed(access):
+            every_row = tiling.flat or row_stride != 0
+            # A transposition reads along whichever side is contiguous. Otherwise the longer side is inside.
+            transposes = row_stride == item and min(tiling.row_block, tiling.lane_block) >= 4
+            rows_inside = (
+                mode is Mode.PACK if transposes else every_row and tiling.row_block > tiling.lane_block
+            )
+            step = lane_stride / item
+            vector = mode is Mode.PACK and not rows_inside and step in VECTOR_STEPS
+            copy = compile_copy(item, transposes, int(step) if vector else None)
+            record |= {
+                Operand.MODE: mode,
+                Operand.COPY: copy.addresses["copy"],
+                Operand.ROWS_INSIDE: rows_inside,
+            }
+            record |= self._reserve(item, every_row)
+        self.records.append(record)
+        self.steps.append(steps)
+
+    def _reserve(self, item: int, every_row: bool) -> dict[Operand, int]:
+        """Set scratch memory aside for a whole tile, or for one row."""
+        row = self.tiling.lane_block * item
+        row = row if self.tiling.flat else _padded(row)
+        start = self.scratch
+        self.scratch += _padded(row * self.tiling.row_block if every_row else row)
+        return {Operand.BUFFER: start, Operand.TILE_STRIDE: row if every_row else 0}
+
+    def _table(self, grain: int) -> "array.array[int]":
+        tiling, sizes, count = self.tiling, self.nest.sizes, len(self.records)
+        # Tiles that are near in memory are near in number.
+        order = [dim for dim, tiles in enumerate(self.counts) if tiles > 1]
+        order.sort(key=lambda dim: sum(abs(steps[dim]) for steps in self.steps))
+        loops = []
+        for dim in order:
+            loops += [
+                self.counts[dim],
+                *(self.blocks[dim] * (dim == each) for each in (tiling.rows, tiling.lanes)),
+            ]
+            loops += [steps[dim] for steps in self.steps]
         head = {
             Head.TILE: self.compiled.code.addresses["tile"],
             Head.OPERANDS: count,
             Head.LOOPS: len(order),
             Head.SCRATCH: self.scratch,
-            Head.FLAT: flat,
-            Head.GRAIN: max(1, _WORK_PER_CLAIM // work),
-            Head.ROWS: 1 if rows is None else nest.sizes[rows],
-            Head.ROW_BLOCK: row_block,
-            Head.LANES: nest.sizes[lanes],
-            Head.LANE_BLOCK: lane_block,
+            Head.FLAT: tiling.flat,
+            Head.GRAIN: grain,
+            Head.ROWS: 1 if tiling.rows is None else sizes[tiling.rows],
+            Head.ROW_BLOCK: tiling.row_block,
+            Head.LANES: sizes[tiling.lanes],
+            Head.LANE_BLOCK: tiling.lane_block,
             Head.ROW_STRIDES: 8 * len(Head),
             Head.LOOP_TABLE: 8 * (len(Head) + count),
             Head.OPERAND_TABLE: 8 * (len(Head) + count + len(loops)),
         }
-        self.table = array.array("q", [*(head[column] for column in Head), *row_strides, *loops, *records])
-        self.address = self.table.buffer_info()[0]
-        self.alone = _pack_call(self.address, 0, 0, self.tiles, 1)
-        self.native = runtime().launch
-
-    def _packed(self, operand: int) -> bool:
-        access = (*self.nest.loads, *self.nest.stores)[operand]
-        return is_packed(self.nest, access, self.tiling.lanes, self.tiling.rows, self.tiling.flat)
-
-    def _reserve(self, item: int, every_row: bool) -> tuple[int, int]:
-        """Set scratch memory aside for a tile or a row. Return its offset and its row stride."""
-        row = self.tiling.lane_block * item
-        row = row if self.tiling.flat else _padded(row)
-        start = self.scratch
-        self.scratch += _padded(row * self.tiling.row_block if every_row else row)
-        return start, row if every_row else 0
+        row_strides = [record[Operand.TILE_STRIDE] for record in self.records]
+        columns = list(Operand)
+        operands = [record.get(column, 0) for record in self.records for column in columns]
+        return array.array("q", [*(head[column] for column in Head), *row_strides, *loops, *operands])
 
     def run(self, arguments: bytes, threaded: bool) -> None:
         """Run every tile. ``arguments`` holds the arrays' addresses, then the scalars."""
@@ -157,12 +174,8 @@ class Launch:
 
     def __str__(self) -> str:
         tiling = self.tiling
-        packed = sum(map(self._packed, range(len(self.nest.loads) + len(self.nest.stores))))
         notes = [f"{self.tiles} tile(s) of {tiling.row_block} x {tiling.lane_block}"]
-        notes += ["partial reductions"] * tiling.partial + [f"{packed} operand(s) repacked"] * bool(packed)
+        notes += ["partial reductions"] * tiling.partial + [f"{self.packed} operand(s) repacked"] * bool(
+            self.packed
+        )
         return f"pass over {' x '.join(map(str, self.nest.sizes))}: {', '.join(notes)}"
-
-
-def scalar_offset(arrays: int, slot: int) -> int:
-    """Return where a scalar lies in a call with this many arrays."""
-    return 8 * (Call.ARRAYS + arrays + slot)

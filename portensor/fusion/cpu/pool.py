@@ -8,11 +8,16 @@ from queue import SimpleQueue
 from .runtime import MAX_THREADS, Pool, runtime
 
 
+# Read once, as OpenMP reads it. It may be a list, whose first entry is for the outermost level.
+_ASKED = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+_LIMIT = min(MAX_THREADS, (int(_ASKED) if _ASKED.isdecimal() else 0) or MAX_THREADS)
+
+
 def thread_count() -> int:
     """Return how many threads to use: the processors this thread may run on, within ``OMP_NUM_THREADS``."""
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(available, MAX_THREADS, int(asked) if asked.isdecimal() and int(asked) else available)
+    return min(
+        _LIMIT, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
 
 
 class _Workers:

@@ -62,12 +62,7 @@ class Program:
         nodes = self.graph.nodes
         fresh = {node for step in self.steps if isinstance(step, KernelStep) for node in step.results}
         fresh |= {index for index, node in enumerate(nodes) if node.primitive is MATMUL}
-        fresh -= {
-            node
-            for step in self.steps
-            if nodes[step.results[0]].primitive.kind == "view"
-            for node in step.reads
-        }
+        fresh -= {node for step in self.steps if step.is_view for node in step.reads}
         for step, finished in self.finished.items():
             if isinstance(step, KernelStep):
                 for node in fresh.intersection(finished):

@@ -9,7 +9,7 @@ from ..execute import Runner
 from ..settings import Settings
 from .into import run_into
 from .program import program_for
-from .steps import Scalars
+from .steps import KernelStep, Scalars
 
 
 class CpuRunner(Runner):
@@ -21,8 +21,15 @@ class CpuRunner(Runner):
         super().__init__(backend, graph, scalars, shapes)
         self.program = program_for(backend, graph, shapes)
         self.packed = Scalars(graph, scalars)
+        # Most ops are a single kernel, which needs none of a program's bookkeeping.
+        step, *others = self.program.steps or [None]
+        alone = isinstance(step, KernelStep) and not others and tuple(step.results) == graph.outputs
+        self.kernel = step if alone and isinstance(step, KernelStep) else None
+        self.reads = [self.program.inputs.index(node) for node in self.kernel.reads] if self.kernel else []
 
     def run(self, inputs: Sequence[Any], settings: Settings) -> list[Any]:
+        if self.kernel is not None:
+            return self.kernel.call([inputs[place] for place in self.reads], self.packed, settings)
         return self.program.run(inputs, self.packed, settings)
 
     def run_into(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:

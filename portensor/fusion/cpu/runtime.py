@@ -16,23 +16,44 @@ MAX_THREADS = 64
 # How often an idle worker yields the processor before it goes to sleep: for some hundreds of microseconds.
 _PATIENCE = 600
 
-#: One call: the launch, the pool, the range of tiles and the threads. The arrays' addresses follow.
-Call = IntEnum("Call", "LAUNCH POOL FIRST STOP THREADS ARRAYS", start=0)
-#: The head of a launch. ROW_STRIDES, LOOP_TABLE and OPERAND_TABLE are the byte offsets of its tables.
-Head = IntEnum(
-    "Head",
-    "TILE OPERANDS LOOPS SCRATCH FLAT GRAIN ROWS ROW_BLOCK LANES LANE_BLOCK ROW_STRIDES LOOP_TABLE OPERAND_TABLE",
-    start=0,
-)
-#: One loop over tiles: its length, the rows and lanes that a step uses up, and each operand's step in bytes.
-Loop = IntEnum("Loop", "COUNT ROWS LANES STEPS", start=0)
-#: One operand. ARRAY is its place in the call, or -1 for the call itself, which ends in the scalars.
-Operand = IntEnum(
-    "Operand", "ARRAY OFFSET MODE ITEM ROW_STRIDE LANE_STRIDE BUFFER BUFFER_STRIDE ROWS_INSIDE", start=0
-)
-Mode = IntEnum("Mode", "DIRECT PACK UNPACK SCRATCH", start=0)
-#: What the threads share. JOB is the address of the job on offer, or 0.
-Pool = IntEnum("Pool", "TAKEN JOB GENERATION HELPERS", start=0)
+
+class Call(IntEnum):
+    """One call: the launch, the pool, the range of tiles and the threads. The arrays' addresses follow."""
+
+    LAUNCH, POOL, FIRST, STOP, THREADS, ARRAYS = range(6)
+
+
+class Head(IntEnum):
+    """The head of a launch. The last three are the byte offsets of its tables."""
+
+    TILE, OPERANDS, LOOPS, SCRATCH, FLAT, GRAIN, ROWS, ROW_BLOCK, LANES, LANE_BLOCK = range(10)
+    ROW_STRIDES, LOOP_TABLE, OPERAND_TABLE = range(10, 13)
+
+
+class Loop(IntEnum):
+    """One loop over tiles: its length, the rows and lanes that a step uses up, and each operand's step."""
+
+    COUNT, ROWS, LANES, STEPS = range(4)
+
+
+class Operand(IntEnum):
+    """One operand. ARRAY is its place in the call, or -1 for the call itself, which ends in the scalars."""
+
+    ARRAY, OFFSET, MODE, ITEM, ROW_STRIDE, LANE_STRIDE, TILE_STRIDE, BUFFER, COPY, ROWS_INSIDE = range(10)
+
+
+class Mode(IntEnum):
+    """How a tile reaches an operand."""
+
+    DIRECT, PACK, UNPACK, SCRATCH = range(4)
+
+
+class Pool(IntEnum):
+    """What the threads share. JOB is the address of the job on offer, or 0."""
+
+    TAKEN, JOB, GENERATION, HELPERS = range(4)
+
+
 #: Each operand has this many words of bookkeeping at the start of a thread's scratch memory.
 WORDS_PER_OPERAND = 3
 
@@ -50,45 +71,8 @@ def _observe(word: Value) -> Value:
     return word.code.emit(f"load atomic i64, {word} seq_cst, align 8", "int64")
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    size = len(rows)
-    for _ in range(size.bit_length() - 1):
-        low = [lane // 2 + size * (lane % 2) for lane in range(size)]
-        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
-        rows = [a.shuffle([pick + shift for pick in low], b) for a, b in pairs for shift in (0, size // 2)]
-    return rows
-
-
-def _copy() -> Function:
-    """``copy(to, outer step, inner step, from, outer step, inner step, outer, inner, item size)``."""
-    code = Function("copy", ["ptr", "int64", "int64", "ptr", *["int64"] * 5])
-    target, target_outer, target_inner, source, source_outer, source_inner, outer, inner, item = code.args
-    for size in (1, 2, 4, 8):
-        dtype = f"uint{8 * size}"
-        with code.when(item.equals(size)):
-            done_outer, done_inner = Variable(code.constant(0)), Variable(code.constant(0))
-            if size >= 4:
-                side = 16 // size
-                with code.when(source_inner.equals(size) & target_outer.equals(size)):
-                    done_outer.set(outer & -side)
-                    done_inner.set(inner & -side)
-                    with code.loop(0, outer & -side, side) as i, code.loop(0, inner & -side, side) as j:
-                        start, end = (
-                            source + i * source_outer + j * size,
-                            target + j * target_inner + i * size,
-                        )
-                        block = [(start + source_outer * k).load(dtype, side) for k in range(side)]
-                        for k, column in enumerate(_transposed(block)):
-                            (end + target_inner * k).store(column)
-            with code.loop(0, outer) as i:
-                first = code.where(i < done_outer.get(), done_inner.get(), 0)
-                start, end = source + i * source_outer, target + i * target_outer
-                whole = first + ((inner - first) & -4)
-                for low, high, unroll in ((first, whole, 4), (whole, inner, 1)):
-                    with code.loop(low, high, unroll) as j:
-                        for k in range(unroll):
-                            (end + (j + k) * target_inner).store((start + (j + k) * source_inner).load(dtype))
-    return code
+def _call_at(function: Value, *args: Value) -> None:
+    function.code.emit(f"call i64 {function.ref}({', '.join(map(str, args))})", "int64")
 
 
 def _run_tile() -> Function:
@@ -122,7 +106,7 @@ def _run_tile() -> Function:
 
     def move(k: Value, inwards: bool) -> None:
         record = operand(k)
-        item, pitch = _field(record, Operand.ITEM), _field(record, Operand.BUFFER_STRIDE)
+        item, pitch = _field(record, Operand.ITEM), _field(record, Operand.TILE_STRIDE)
         swap = _field(record, Operand.ROWS_INSIDE).differs(0)
 
         def oriented(along_rows: Value, along_lanes: Value) -> list[Value]:
@@ -132,7 +116,9 @@ def _run_tile() -> Function:
         array = [_field(found, k, "ptr"), *oriented(*strides)]
         buffer = [_field(given, k, "ptr"), *oriented(pitch, item)]
         extent = oriented(code.where(pitch.equals(0), 1, rows), lanes)
-        code.call("copy", [*(buffer + array if inwards else array + buffer), *extent, item], "int64")
+        _call_at(
+            _field(record, Operand.COPY, "ptr"), *(buffer + array if inwards else array + buffer), *extent
+        )
 
     whole = rows.equals(_field(launch, Head.ROW_BLOCK)) & lanes.equals(_field(launch, Head.LANE_BLOCK))
     with code.loop(0, count) as k:
@@ -146,8 +132,7 @@ def _run_tile() -> Function:
             (packed + k * 8).store(code.where(whole, _field(found, k), 0))
     flat = _field(launch, Head.FLAT).differs(0)
     shape = code.where(flat, 1, rows), code.where(flat, rows * lanes, lanes)
-    args = ", ".join(map(str, (given, launch + _field(launch, Head.ROW_STRIDES), *shape)))
-    code.emit(f"call i64 {_field(launch, Head.TILE, 'ptr').ref}({args})", "int64")
+    _call_at(_field(launch, Head.TILE, "ptr"), given, launch + _field(launch, Head.ROW_STRIDES), *shape)
     with code.loop(0, count) as k, code.when(_field(operand(k), Operand.MODE).equals(Mode.UNPACK)):
         move(k, inwards=False)
     return code
@@ -251,7 +236,7 @@ class Runtime(NamedTuple):
 @cache
 def runtime() -> Runtime:
     """Compile the runtime."""
-    code = Compiled([(_copy(), None), (_run_tile(), None), _work(), _launch(), (_serve(), None)])
+    code = Compiled([(_run_tile(), None), _work(), _launch(), (_serve(), None)])
     # Never freed: workers may be inside it while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
     launch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.addresses["launch"])

@@ -16,6 +16,10 @@ def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
     return tuple([by_loop.get(dim, 0) for dim in range(len(kernel.sizes))])
 
 
+def _shape(kernel: Kernel, dims: Dims) -> Shape:
+    return tuple([1 if dim is None else kernel.sizes[dim] for dim in dims])
+
+
 def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: str) -> Shape:
     """Lay a result out as its inputs are, if they agree, so that a transposed input needs no transposing."""
     axes = [axis for axis, dim in enumerate(dims) if dim is not None]
@@ -29,7 +33,7 @@ def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: st
         order = list(range(len(dims)))
     else:
         order = [axis for axis, dim in enumerate(dims) if dim is None] + order
-    return dense_strides([1 if dim is None else kernel.sizes[dim] for dim in dims], order, dtype)
+    return dense_strides(_shape(kernel, dims), order, dtype)
 
 
 class Schedule:
@@ -56,7 +60,8 @@ class Schedule:
                 loads.append(Access(array, BITS[dtypes[place]] // 8, _along_loops(kernel, dims, strides)))
             else:
                 loads.append(Access(-1, 8, (0,) * len(kernel.sizes), scalar_offset(arrays, slot)))
-        self.strides: list[Shape] = []
+        #: The shape, dtype and strides of each result.
+        self.results: list[tuple[Shape, str, Shape]] = []
         stores = []
         for array, ((_, dims, index), given) in enumerate(
             zip(kernel.stores, writes, strict=True), 1 + len(reads)
@@ -65,7 +70,7 @@ class Schedule:
             strides = (
                 result_strides(kernel, [x.strides for x in loads], dims, dtype) if given is None else given
             )
-            self.strides.append(strides)
+            self.results.append((_shape(kernel, dims), dtype, strides))
             stores.append(Access(array, BITS[dtype] // 8, _along_loops(kernel, dims, strides)))
         self.launches: list[Launch] = []
         #: Bytes of working memory, for partial results.

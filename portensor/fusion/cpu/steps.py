@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import KIND, wrap_integer
+from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Graph
 from ...tracing.primitives import RESHAPE, SCALAR
 from ..cache import BoundedCache
@@ -41,6 +43,8 @@ class Step:
 
     reads: Sequence[int]
     results: Sequence[int]
+    #: Whether the result may share memory with what the step reads.
+    is_view = False
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
         """Run the step. A step with one result can be asked to put it ``into`` an array."""
@@ -68,28 +72,27 @@ class KernelStep(Step):
         return not others and all(dims == written for source, dims in self.kernel.loads if source == node)
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
-        backend = self.backend
-        arrays = [values[node] for node in self.reads]
         if into is None and self.spare is not None:
             into = values[self.spare]
+        results = self.call([values[node] for node in self.reads], scalars, settings, into)
+        values.update(zip(self.results, results, strict=True))
+
+    def call(
+        self, arrays: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None
+    ) -> list[Any]:
+        """Run the kernel on the arrays that it reads, and return its results."""
+        backend = self.backend
         key = (into is not None and backend.strides(into), *map(backend.strides, arrays))
         schedule = self.schedules.get(key) or self._schedule(key)
-        if into is None:
-            for node, (shape, dtype), strides in zip(
-                self.results, self.types, schedule.strides, strict=False
-            ):
-                values[node] = result = backend.empty(shape, dtype, strides)
-                arrays.append(result)
-        else:
-            values[self.results[0]] = into
-            arrays.append(into)
+        results = [into] if into is not None else list(starmap(backend.empty, schedule.results))
         memory = np.empty(schedule.memory, np.uint8) if schedule.memory else None
-        start = 0 if memory is None else memory.ctypes.data
-        arguments = self.pack(start, *map(backend.address, arrays)) + scalars.packed
+        start = 0 if memory is None else NUMPY.address(memory)
+        arguments = self.pack(start, *map(backend.address, (*arrays, *results))) + scalars.packed
         for launch in schedule.launches:
             launch.run(arguments, settings.threaded)
         if settings.log is not None:
             self._describe(schedule, settings)
+        return results
 
     def _schedule(self, key: tuple[Any, ...]) -> Schedule:
         writes = [None] * len(self.results) if key[0] is False else [key[0]]
@@ -143,6 +146,7 @@ class HostStep(Step):
         self.backend, self.graph, self.node, self.shape = backend, graph, graph.nodes[index], shapes[index]
         self.reads = [arg for arg in self.node.args if graph.nodes[arg].primitive is not SCALAR]
         self.results = [index]
+        self.is_view = self.node.primitive.kind == "view"
         self.dtypes = sorted({self.node.dtype, *(graph.nodes[arg].dtype for arg in self.node.args)})
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:

@@ -222,6 +222,21 @@ class _Loops:
                     known |= self._sweep_row(stage, known, row)
             self._store(False, known, row, None)
 
+    def _prefetch(self, stage: int, row: Sequence[Value], spot: _Spot) -> None:
+        """Keep memory busy during the sweeps that find their operands in cache."""
+        code, wanted = self.code, []
+        if stage == 2:
+            loads = [expr for i in self._needs(1) if (expr := self.exprs[i]).op == "load" and self.wide[i]]
+            wanted += [(row[x.args[0]] + self.strides[x.args[0]], x.dtype) for x in loads]
+        if stage == len(self.roots) - 1:
+            stores = enumerate(self.tile.stores, self.first_store)
+            wanted += [(row[operand], self.exprs[index].dtype) for operand, (index, wide) in stores if wide]
+        for start, dtype in wanted:
+            item = BITS[dtype] // 8
+            for offset in range(0, spot.lanes * item, 64):
+                hints = [code.constant(hint, "int32") for hint in (0, 3, 1)]  # to read, into all caches, data
+                code.call("llvm.prefetch.p0", [start + (spot.start * item + offset), *hints])
+
     def _sweep_row(self, stage: int, known: dict[int, Value], row: Sequence[Value]) -> dict[int, Value]:
         code, folds = self.code, self.folds[stage]
         main, tail = self._vector_lanes(stage)
@@ -231,6 +246,7 @@ class _Loops:
         with code.loop(0, whole, run) as first:
             partials = [Variable(self._identity(fold, main)) for fold in folds]
             with code.loop(first, code.at_most(first + run, whole), main) as at:
+                self._prefetch(stage, row, _Spot(at, main))
                 self._accumulate(stage, partials, self._step(stage, known, row, _Spot(at, main)))
             narrowed = [self._narrowed(fold, x.get(), tail) for fold, x in zip(folds, partials, strict=True)]
             self._accumulate(stage, totals, narrowed)

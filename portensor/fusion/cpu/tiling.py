@@ -1,5 +1,6 @@
 """Chooses a nest's tiles. The choice depends on sizes and strides alone, so results are reproducible."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from .nest import Access, Nest
 _TILE, _PACKED_TILE = 1 << 14, 1 << 11
 # The longest reductions that one tile holds whole, along lanes and along rows.
 _LANE_FOLD, _ROW_FOLD = 1 << 17, 1 << 10
-# Rows shorter than this are run together as one.
-_SHORT = 24
+# Rows shorter than this may be run together as one.
+_SHORT = 64
 _CACHE_LINE = 64
 
 
@@ -40,30 +41,31 @@ def is_packed(nest: Nest, access: Access, lanes: int, rows: int | None, flat: bo
     return stride not in (0, access.item)
 
 
-def _is_flat(nest: Nest, lanes: int, rows: int | None) -> bool:
-    return not nest.reduced and rows is not None and nest.sizes[lanes] < _SHORT
-
-
-def _cost(nest: Nest, sweeps: int, lanes: int, rows: int | None) -> float:
+def _cost(nest: Nest, sweeps: int, lanes: int, rows: int | None, flat: bool) -> float:
     """Estimate the cycles per element that are spent on anything but arithmetic."""
-    sizes, flat = nest.sizes, _is_flat(nest, lanes, rows)
-    height = 1 if rows is None else sizes[rows]
-    cost = 200 / min(_TILE, sizes[lanes] * height)
+    sizes = nest.sizes
+    width, height = sizes[lanes], 1 if rows is None else sizes[rows]
+    cost = 200 / min(_TILE, width * height)
     if not flat:
-        cost += (12 + 28 * sweeps * (lanes in nest.reduced)) / sizes[lanes]
+        cost += (12 + 24 * bool(width % 8) + 28 * sweeps * (lanes in nest.reduced)) / width
     if len(nest.reduced) > 1:
-        cost += 4 / (sizes[lanes] if lanes in nest.reduced else height)
+        cost += 4 / (width if lanes in nest.reduced else height)
     total = math.prod(sizes)
     for access in (*nest.loads, *nest.stores):
+        steps = {dim: abs(stride) for dim, stride in enumerate(access.strides) if stride}
+        if not steps:
+            continue
         share = access.volume(sizes) / total
         if is_packed(nest, access, lanes, rows, flat):
-            repeated = rows is not None and not access.strides[rows]
-            cost += max(share, 1 / min(height, 32)) if repeated else 1
-        steps = [(abs(stride), dim) for dim, stride in enumerate(access.strides) if stride]
-        if steps and (nearest := min(steps)[1]) not in (lanes, rows):
-            cost += share * min(4, sizes[nearest] / 4)  # each cache line is fetched again by other tiles
-        elif steps and nearest != lanes and access.strides[lanes]:
-            cost += share / 8  # of two transpositions, the lesser
+            once = steps.keys() <= {lanes, rows} and access.volume(sizes) <= _SHORT**2
+            cost += 1 if rows in steps and not (once and flat) else max(share, 1 / min(height, 32))
+        nearest = min(steps, key=steps.__getitem__)
+        if nearest not in (lanes, rows):
+            cost += share * min(4, sizes[nearest] / 4)  # other tiles fetch each cache line again
+        elif (other := rows if nearest == lanes else lanes) in steps:
+            # Short runs that lie far apart defeat the prefetcher. Of two transpositions, the lesser wins.
+            apart = steps[other or 0] > max(_CACHE_LINE, 2 * steps[nearest] * sizes[nearest])
+            cost += share * (apart * min(2, 40 / sizes[nearest]) + (nearest != lanes) / 8)
     return cost
 
 
@@ -79,17 +81,21 @@ def choose_tiling(nest: Nest) -> Tiling:
     """Choose the tiles of a coalesced nest."""
     sizes, reduced = nest.sizes, nest.reduced
     sweeps = max(levels(nest.exprs))
-    dims = range(len(sizes))
-    pairs: list[tuple[int, int | None]] = [(a, b) for a in reversed(dims) for b in reversed(dims) if a != b]
-    pairs = [pair for pair in pairs if not reduced or pair[0] in reduced or pair[1] in reduced] or [(0, None)]
-    lanes, rows = min(pairs, key=lambda pair: _cost(nest, sweeps, *pair)) if len(pairs) > 1 else pairs[0]
+    choices: list[tuple[int, int | None, bool]] = [
+        (lanes, rows, flat)
+        for lanes, rows in itertools.permutations(reversed(range(len(sizes))), 2)
+        if not reduced or lanes in reduced or rows in reduced
+        for flat in ((False, True) if not reduced and sizes[lanes] < _SHORT else (False,))
+    ]
+    lanes, rows, flat = min(
+        choices, key=lambda choice: _cost(nest, sweeps, *choice), default=(0, None, False)
+    )
 
     width, height = sizes[lanes], 1 if rows is None else sizes[rows]
-    flat = _is_flat(nest, lanes, rows)
     packed = [x for x in (*nest.loads, *nest.stores) if is_packed(nest, x, lanes, rows, flat)]
     # Such an operand lies along the rows, so a tile must be tall enough to use its cache lines up.
     across = rows is not None and any(0 < abs(x.strides[rows]) < abs(x.strides[lanes]) for x in packed)
-    budget = _PACKED_TILE if packed and (not across or height < _SHORT) else _TILE
+    budget = _PACKED_TILE if packed and (not across or height < 24) else _TILE
     folded = None if not reduced else lanes if lanes in reduced else rows
     partial = len(reduced) > 1 or (
         folded is not None and sizes[folded] > (_LANE_FOLD if folded == lanes else _ROW_FOLD)

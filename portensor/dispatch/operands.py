@@ -1,13 +1,13 @@
 """Checks and converts an op's operands, and decides the dtypes of its arithmetic and its result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .backends import LITERALS, Backend, Proxy, common_backend
-from .backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
-from .backends.registry import is_array
+from ..backends import LITERALS, Backend, Proxy, common_backend
+from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
+from ..backends.registry import is_array
 
 #: What an op does with its operands: moves them, adds and multiplies them, needs fractions, or needs real ones.
 Domain: TypeAlias = Literal["any", "arithmetic", "floating", "real"]
@@ -54,7 +54,7 @@ def _result_dtype(
     backend: Backend, domain: Domain, dtypes: Sequence[str], weak: Sequence[str], like: Any
 ) -> tuple[str, bool]:
     """Promote the arrays' dtypes. Scalars, lists and weights raise the kind, never the width."""
-    dtype = promote(dtypes) if dtypes else "bool"
+    dtype = promote(dtypes)
     least = max([RANK[kind] for kind in weak] + [RANK["f"] if domain in ("floating", "real") else 0])
     by_default = RANK[KIND[dtype]] < min(least, RANK["f"])
     if by_default:
@@ -67,53 +67,41 @@ def _result_dtype(
 
 
 def resolve(
-    domain: Domain,
-    names: Sequence[str],
-    masks: Sequence[bool],
-    operands: Sequence[Any],
-    weights: Sequence[Any],
-) -> tuple[Typing, list[Any]]:
+    domain: Domain, operands: dict[str, Any], masks: Collection[str], weights: Sequence[Any]
+) -> tuple[Typing, dict[str, Any]]:
     """Return the dtypes of a call, and its operands as arrays or tracers of one backend."""
-    literals: dict[int, Any] = {}
-    for place, x in enumerate(operands):
+    literals, arrays = {}, {}
+    for name, x in operands.items():
         if isinstance(x, LITERALS):
-            literals[place] = _literal(names[place], x)
-        elif not isinstance(x, Proxy) and not is_array(x):
-            raise TypeError(
-                f"{names[place]} must be an array, got {type(x).__name__}; convert it with np.asarray or the like"
-            )
-    given = [x for place, x in enumerate(operands) if place not in literals]
-    if not given:
-        if not any(isinstance(x, np.generic) for x in operands):
-            raise TypeError("at least one operand must be an array; convert it with np.asarray or the like")
-        arrays = [np.asarray(x) if isinstance(x, np.generic) else x for x in operands]
-        return resolve(domain, names, masks, arrays, weights)
+            literals[name] = _literal(name, x)
+        elif isinstance(x, Proxy) or is_array(x):
+            arrays[name] = x
+        else:
+            raise TypeError(f"{name} must be an array, got {type(x).__name__}; convert it with asarray")
+    if not arrays:
+        scalars = {name: np.asarray(x) for name, x in operands.items() if isinstance(x, np.generic)}
+        if not scalars:
+            raise TypeError("at least one operand must be an array; convert it with asarray")
+        return resolve(domain, operands | scalars, masks, weights)
 
-    backend = common_backend(given)
-    arrays = [
-        x if place in literals or isinstance(x, Proxy) else backend.adopt(x)
-        for place, x in enumerate(operands)
-    ]
-    dtypes = {place: backend.dtype_name(x.dtype) for place, x in enumerate(arrays) if place not in literals}
-    like = arrays[next(iter(dtypes))]
-    for place, is_mask in enumerate(masks):
-        if is_mask and (found := dtypes.get(place) or literals[place].dtype.name) != "bool":
-            if place in dtypes or literals[place].size:
-                raise TypeError(f"{names[place]} must be boolean, got {found}")
-    weak = [x.dtype.kind for place, x in literals.items() if x.size and not masks[place]]
+    backend = common_backend(list(arrays.values()))
+    arrays = {name: x if isinstance(x, Proxy) else backend.adopt(x) for name, x in arrays.items()}
+    dtypes = {name: backend.dtype_name(x.dtype) for name, x in arrays.items()}
+    like = next(iter(arrays.values()))
+    for name, dtype in ({name: x.dtype.name for name, x in literals.items() if x.size} | dtypes).items():
+        if name in masks and dtype != "bool":
+            raise TypeError(f"{name} must be boolean, got {dtype}")
+    weak = [x.dtype.kind for x in literals.values() if x.size]
     weak += [SCALAR_KINDS[type(w)] for w in weights if type(w) is not int or w not in (0, 1)]
-    strong = [dtype for place, dtype in dtypes.items() if not masks[place]]
-    result, by_default = _result_dtype(backend, domain, strong, weak, like)
+    result, by_default = _result_dtype(backend, domain, list(dtypes.values()), weak, like)
     working = backend.arithmetic_dtype(result)
     working = result if domain == "any" else working
 
-    casts = tuple(["bool" if is_mask else working for is_mask in masks])
-    for place, x in literals.items():
+    casts = {name: "bool" if name in masks else working for name in operands}
+    for name, x in literals.items():
         if KIND[result] in "iu" and x.size:
             low, high = integer_range(result)
             if not low <= int(x.min()) <= int(x.max()) <= high:
-                raise ValueError(
-                    f"{names[place]} holds a value that does not fit {result}, the dtype of the result"
-                )
-        arrays[place] = backend.quietly(backend.asarray, x.tolist(), casts[place], like)
-    return Typing(backend, casts, working, result, by_default), arrays
+                raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
+        arrays[name] = backend.quietly(backend.asarray, x.tolist(), casts[name], like)
+    return Typing(backend, tuple(casts.values()), working, result, by_default), arrays

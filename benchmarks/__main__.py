@@ -1,0 +1,52 @@
+"""Times ops beside NumPy by hand, torch, torch.compile, jax.jit and a copy, and prints ratios."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+
+from . import against_numpy, against_peers, startup
+
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+
+
+def _with_huge_pages(ops: list[str]) -> None:
+    """Run the large comparison in a process where torch and JAX get huge pages, as NumPy does."""
+    print("\nWith huge pages for every library:", flush=True)
+    options = [f"--op={name}" for name in ops]
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks", "large", *options], env=os.environ | _HUGE_PAGES, check=True
+    )
+
+
+SECTIONS = {
+    "large": against_peers.large,
+    "huge-pages": _with_huge_pages,
+    "medium": against_peers.medium,
+    "products": against_peers.products,
+    "out": against_peers.with_out,
+    "small": against_numpy.small,
+    "layouts": against_numpy.layouts,
+    "fuse": against_numpy.fused,
+    "dask": against_numpy.on_dask,
+    "startup": startup.report,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
+    arguments = parser.parse_args()
+    ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift"}
+    if unknown := (set(arguments.sections) - SECTIONS.keys()) | (set(arguments.op) - ops):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](arguments.op)
+
+
+main()

@@ -1,0 +1,119 @@
+"""The op decorator. It finds the formula for a call's types, and names the op in errors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ..backends import Proxy, backend_of
+from ..backends.registry import is_array
+from ..backends.shapes import AxisError
+from ..fusion.cache import BoundedCache
+from ..fusion.settings import LARGE
+from .formula import Definition, Formula
+from .operands import Domain, resolve, weight
+from .signature import Signature
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+#: As ``fuse_from``: for an op whose formula takes so many passes that a kernel is quicker at any size.
+ALWAYS = 1
+#: As ``fuse_from``: for an op that only takes views.
+NEVER = math.inf
+
+
+def op(
+    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None
+) -> Callable[[Body], Body]:
+    """Make an op of a function over the array API namespace.
+
+    The annotations say what each parameter is: ``Array``, ``Operand`` and ``Mask`` are arrays (the first may
+    be a ``Sequence`` of them), ``Weight`` is a scalar factor, and the rest are options. The body gets arrays
+    of one backend and one dtype, and never sees ``out``.
+
+    Parameters
+    ----------
+    domain : str
+        ``"any"`` if it only moves data, ``"arithmetic"`` if integers stay integers, ``"floating"`` if they
+        become floats, and ``"real"`` if complex numbers are refused too.
+    fuse_from : float
+        The number of elements from which the CPU's kernels take over.
+    expands : bool
+        Whether the result can be as large as the product of the first two operands' sizes.
+    needs : str, optional
+        A primitive beyond the standard. Where a library lacks it, kernels take over at any size.
+    """
+
+    def decorate(body: Body) -> Body:
+        signature = Signature(body)
+        definition = Definition(body.__name__, signature.unsorted(), domain, fuse_from, expands, needs)
+        return cast(Body, signature.entry(_Op(definition, signature).call))
+
+    return decorate
+
+
+def _compiling(operands: Sequence[Any]) -> bool:
+    for x in operands:
+        if is_array(x):
+            return backend_of(x).compiling()
+    return False
+
+
+class _Op:
+    def __init__(self, definition: Definition, signature: Signature) -> None:
+        self.definition, self.signature = definition, signature
+        self.variadic = signature.variadic
+        self.formulas: BoundedCache[Any, Formula] = BoundedCache(256)
+
+    def call(
+        self, types: Any, operands: Any, weights: tuple[Any, ...], options: tuple[Any, ...], out: Any
+    ) -> Any:
+        try:
+            if self.variadic:
+                types = self._types_of_sequence(types, operands)
+            cached = type(operands[0]) is np.ndarray or not _compiling(operands)
+            formula = self.formulas.get(types) if cached else None
+            if formula is None or (formula.by_default and not formula.still_holds(operands[0])):
+                formula, operands, weights = self._resolve(
+                    types if cached else None, operands, weights, options
+                )
+            return formula.run(operands, weights, options, out)
+        except (TypeError, ValueError, IndexError) as error:
+            if type(error) in (TypeError, ValueError, IndexError, AxisError) and len(error.args) == 1:
+                prefix = f"{self.definition.name}: "
+                error.args = (prefix + str(error).removeprefix(prefix),)
+            raise
+
+    def _types_of_sequence(self, types: Any, arrays: Any) -> Any:
+        if not isinstance(arrays, (list, tuple)):
+            raise TypeError(
+                f"{self.signature.operands[0]} must be a list or tuple, got {type(arrays).__name__}"
+            )
+        if not arrays:
+            raise ValueError(f"{self.signature.operands[0]} is empty")
+        return (types, *[(type(x), getattr(x, "dtype", None)) for x in arrays])
+
+    def _resolve(
+        self, types: Any, operands: Sequence[Any], weights: tuple[Any, ...], options: tuple[Any, ...]
+    ) -> tuple[Formula, list[Any], tuple[Any, ...]]:
+        """Check and convert the arguments. The formula is kept if it follows from their types alone."""
+        signature = self.signature
+        names = signature.operands
+        if self.variadic:
+            names = [f"{names[0]}[{place}]" for place in range(len(operands))]
+        given = {
+            name: x
+            for name, x in zip(names, operands, strict=True)
+            if x is not None or name not in signature.optional
+        }
+        scalars = tuple([weight(name, w) for name, w in zip(signature.weights, weights, strict=True)])
+        typing, arrays = resolve(self.definition.domain, given, signature.masks, scalars)
+        converted = [arrays.get(name) for name in names]
+        formula = Formula(self.definition, typing, converted, options, remember=types is not None)
+        unchanged = all(a is b for a, b in zip([*operands, *weights], [*converted, *scalars], strict=True))
+        # Integer weights promote booleans or not by their value. Lazy arrays are checked one by one.
+        general = not typing.backend.lazy and not (weights and "bool" in formula.dtypes)
+        if types is not None and unchanged and general and not any(isinstance(x, Proxy) for x in converted):
+            self.formulas.keep(types, formula)
+        return formula, converted, scalars

@@ -1,0 +1,168 @@
+"""An op for operands of particular dtypes: its casts, its ``out``, and the choice of who runs it."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends import Proxy, array_namespace, backend_of
+from ..backends.dtypes import BITS, KIND, wrap_integer
+from ..backends.registry import is_array
+from ..fusion.cache import BoundedCache
+from ..fusion.execute import Runner, largest, runner_for
+from ..fusion.settings import DEFAULT, SETTINGS, Settings
+from ..tracing.recording import record
+from ..tracing.trace import innermost
+from .operands import Domain, Typing
+
+Scalars = tuple[Any, ...]
+
+#: What ran each recent large call, and whether it gave a tuple. None stands for the body as written.
+_runners: BoundedCache[Any, tuple[Runner | None, bool]] = BoundedCache(1024)
+_shape_of = operator.attrgetter("shape")
+_PLAIN_OPTIONS = (bool, int, float, str, tuple, type(None))
+
+
+class Definition(NamedTuple):
+    """An op's body, as a function of ``(operands, weights, options)``, and the arguments of its decorator."""
+
+    name: str
+    body: Callable[..., Any]
+    domain: Domain
+    fuse_from: float
+    expands: bool
+    needs: str | None
+
+
+class Formula:
+    """An op's body, with the casts for operands like these. An operand that was not given is None."""
+
+    def __init__(
+        self, op: Definition, typing: Typing, operands: Sequence[Any], options: Scalars, remember: bool
+    ) -> None:
+        self.op, self.typing, self.by_default = op, typing, typing.by_default
+        self.backend = backend = typing.backend
+        self.places = [place for place, x in enumerate(operands) if x is not None]
+        self.count = len(operands)
+        self.dtypes = [backend.dtype_name(operands[place].dtype) for place in self.places]
+        changes = zip(self.places, self.dtypes, typing.casts, strict=True)
+        self.casts = [(place, backend.dtypes[to]) for place, dtype, to in changes if to != dtype]
+        self.wraps = KIND[typing.working] in "iu"
+        #: The body as written, with its casts.
+        self.apply = self._cast if self.casts or self.wraps or typing.result != typing.working else op.body
+        self.traced = any(isinstance(x, Proxy) for x in operands)
+        self.compiling = not remember
+        #: NumPy arrays have one device, and their types say all that the executor needs to know.
+        self.numpy = backend.name == "numpy"
+        lacking = op.needs is not None and op.needs not in backend.natives
+        self.fuse_from = 0 if backend.lazy else 1 if lacking else op.fuse_from
+        if op.domain == "any":  # what counts in a copy is bytes
+            self.fuse_from *= 32 / BITS[typing.result]
+        self.identity = None
+        if remember and all(isinstance(option, _PLAIN_OPTIONS) for option in options):
+            self.identity = repr((backend.name, typing.result, self.places, self.dtypes, *map(type, options)))
+
+    def still_holds(self, like: Any) -> bool:
+        """Whether the backend's default dtype is still the one that this formula took."""
+        result = self.typing.result
+        return KIND[result] != "c" and self.backend.default_dtype(KIND[result], like) == result
+
+    def _cast(self, operands: Sequence[Any], weights: Scalars, options: Scalars) -> Any:
+        operands, typing = list(operands), self.typing
+        for place, dtype in self.casts:
+            operands[place] = array_namespace(operands[place]).astype(operands[place], dtype)
+        if self.wraps and weights:  # so that beta=-1 subtracts unsigned integers too
+            weights = tuple([w if w in (0, 1) else wrap_integer(w, typing.working) for w in weights])
+        result = self.op.body(operands, weights, options)
+        if typing.result != typing.working:
+            return array_namespace(result).astype(result, self.backend.dtypes[typing.result])
+        return result
+
+    def _with_gaps(self, arrays: Sequence[Any]) -> list[Any]:
+        given = dict(zip(self.places, arrays, strict=True))
+        return [given.get(place) for place in range(self.count)]
+
+    def run(self, operands: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
+        """Carry out a call. Every line here is on the path of the smallest calls."""
+        backend = self.backend
+        arrays = operands if len(self.places) == self.count else [x for x in operands if x is not None]
+        if self.traced or (out is not None and isinstance(out, Proxy)):
+            return self._hand_to_trace(arrays, weights, options, out)
+        if not self.numpy:
+            backend.check(arrays)
+        if out is not None:
+            self._check_out(out, arrays[0])
+        if not self.compiling:
+            settings = SETTINGS.get()
+            size_of = backend.size
+            size = size_of(arrays[0]) * size_of(arrays[1]) if self.op.expands else sum(map(size_of, arrays))
+            wanted = size >= self.fuse_from if settings is DEFAULT else settings.wants(size, self.fuse_from)
+            if wanted and (self.numpy or backend.executor(arrays)):
+                key = (self.op.body, self.identity, settings.fuse, weights, options, *map(_shape_of, arrays))
+                try:
+                    runner, several = _runners[key]
+                except (KeyError, TypeError):
+                    runner, several = self._plan(key, arrays, weights, options, settings)
+                if runner is not None:
+                    if out is None:
+                        results = runner.run(arrays, settings)
+                        return tuple(results) if several else results[0]
+                    _check_out_shape(out, runner.result_shape)
+                    runner.run_into(arrays, settings, out)
+                    return out
+            if settings.log is not None:
+                settings.note(f"on {backend.name}: {self.op.name}, as written")
+        result = backend.quietly(self.apply, operands, weights, options)
+        if out is None:
+            return result if type(result) is tuple else backend.finish(result)
+        _check_out_shape(out, result.shape)
+        backend.write(out, result)
+        return out
+
+    def _plan(
+        self, key: Any, arrays: Sequence[Any], weights: Scalars, options: Scalars, settings: Settings
+    ) -> tuple[Runner | None, bool]:
+        backend, shapes = self.backend, tuple([tuple(x.shape) for x in arrays])
+        graph, scalars, several = record(
+            lambda *xs: self.apply(self._with_gaps(xs), weights, options), backend, arrays
+        )
+        runner = None
+        if not self.op.expands or settings.wants(largest(graph, shapes), self.fuse_from):
+            runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
+        return (runner, several) if self.identity is None else _runners.keep(key, (runner, several))
+
+    def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
+        def direct(*values: Any, out: Any = None) -> Any:
+            operands = self._with_gaps([self.backend.adopt(x) for x in values])
+            return Formula(self.op, self.typing, operands, options, True).run(operands, weights, options, out)
+
+        def formula(*tracers: Any) -> Any:
+            return self.apply(self._with_gaps(tracers), weights, options)
+
+        direct.__name__ = self.op.name
+        trace = innermost([*arrays, out])
+        assert trace is not None
+        if out is None:
+            return trace.call_op(direct, formula, arrays, self.op.expands)
+        trace.on_backend(direct, arrays, {"out": out}, pure=False)
+        return out
+
+    def _check_out(self, out: Any, like: Any) -> None:
+        backend = self.backend
+        if not is_array(out) or isinstance(out, np.generic):
+            raise TypeError(f"out must be an array, got {type(out).__name__}")
+        if backend.writable and backend_of(out) is not backend:
+            raise TypeError(
+                f"out is a {backend_of(out).name} array, but the operands are {backend.name} arrays"
+            )
+        backend.check_out(out)
+        backend.check([like, out])
+        if (dtype := backend.dtype_name(out.dtype)) != self.typing.result:
+            raise TypeError(f"out has dtype {dtype}, but the result has dtype {self.typing.result}")
+
+
+def _check_out_shape(out: Any, shape: Sequence[int]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
