@@ -182,6 +182,10 @@ class MemoryBackend(Backend):
         """Allocate an array with dense, positive strides, given in bytes."""
         raise NotImplementedError
 
+    def product(self, a: Any, b: Any, shape: Shape) -> Any:
+        """Multiply stacks of matrices into a new array, whose shape is given."""
+        return self.xp.matmul(a, b)
+
     def written(self, x: Any) -> None:
         """Tell the library that a kernel has changed ``x``."""
 

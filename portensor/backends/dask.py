@@ -29,13 +29,24 @@ def _known(x: Any) -> bool:
     return not any(map(math.isnan, x.shape))
 
 
+def filled(like: Any, shape: Shape, dtype: Any, value: Any) -> Any:
+    """Return a constant array whose chunks are of the same library as those of ``like``."""
+    chunks = "auto" if all(shape) else tuple((size,) for size in shape)
+    return da.full(
+        shape,
+        value,
+        dtype=dtype,
+        chunks=chunks,
+        meta=np.empty_like(like._meta, dtype=dtype, shape=(0,) * len(shape)),
+    )
+
+
 def without_empty_chunks(x: Any) -> Any:
     """Drop empty chunks, on which Dask's ``max``, ``reshape`` and broadcasting fail."""
     if not _known(x) or not any(0 in sizes and len(sizes) > 1 for sizes in x.chunks):
         return x
     if 0 in x.shape:
-        chunks = tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks)
-        return da.empty_like(x._meta, shape=x.shape, chunks=chunks)
+        return filled(x, x.shape, x.dtype, 0)
     return x.rechunk(tuple(tuple(filter(None, sizes)) for sizes in x.chunks))
 
 
@@ -55,9 +66,27 @@ def _extreme(function: Any, x: Any, /, *, axis: Axes = None, keepdims: bool = Fa
     return function(without_empty_chunks(x), axis=axis, keepdims=keepdims)
 
 
+def _chunk_product(a: Any, b: Any) -> Any:
+    return array_namespace(a, b).matmul(a, b)[..., None, :]
+
+
 def _matmul(a: Any, b: Any, /) -> Any:
-    # Dask widens integer products to 64 bits.
-    return da.matmul(a, b).astype(np.result_type(a.dtype, b.dtype))
+    # Dask's own widens integers to 64 bits, and fails on some batch axes that broadcast.
+    a, b = da.asarray(a), da.asarray(b)
+    dtype = np.result_type(a.dtype, b.dtype)
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        return da.matmul(a, b).astype(dtype)
+    batch = tuple(map(str, range(max(a.ndim, b.ndim) - 2)))
+    parts = da.blockwise(
+        _chunk_product,
+        (*batch, "i", "k", "j"),
+        *(a, (*batch[len(batch) + 2 - a.ndim :], "i", "k")),
+        *(b, (*batch[len(batch) + 2 - b.ndim :], "k", "j")),
+        adjust_chunks={"k": 1},
+        meta=np.empty_like(a._meta, shape=(0,) * (len(batch) + 3), dtype=dtype),
+        token="matmul",
+    )
+    return _sum(parts, axis=-2).astype(dtype)
 
 
 def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
@@ -65,7 +94,7 @@ def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
         return compat.reshape(x, shape, copy=copy)
     x = without_empty_chunks(x)
     if 0 in x.shape and -1 not in shape and 0 in shape:
-        return da.empty_like(x._meta, shape=shape, chunks=-1)
+        return filled(x, shape, x.dtype, 0)
     try:
         return x.reshape(shape)
     except NotImplementedError:  # Dask only merges axes or splits them, so (4, 6) cannot become (3, 8).

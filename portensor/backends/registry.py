@@ -60,7 +60,7 @@ def _find(x: Any) -> Backend:
 
 def is_array(x: Any) -> bool:
     """Whether ``x`` is an array of some library, or a NumPy scalar. Tracers are not."""
-    if type(x) in _by_type:
+    if type(x) in _by_type or isinstance(x, np.ndarray):
         return True
     return not isinstance(x, (Proxy, type)) and bool(compat.is_array_api_obj(x))
 

@@ -21,7 +21,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 def _ask_for_huge_pages(x: torch.Tensor) -> None:
     # Faulting in a fresh result 4 KiB at a time takes several times longer than computing it. NumPy
     # gives the same advice for its own arrays.
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -x.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(x.data_ptr() + skip), ctypes.c_size_t(x.nbytes - skip)
         ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)
@@ -38,6 +38,15 @@ def _watched() -> bool:
     )
 
 
+def _with_scalars(general: Callable[..., Any], clamp: Callable[..., Any]) -> Callable[..., Any]:
+    # array-api-compat makes a tensor of the scalar, in a way that is slow and that torch.compile cannot follow.
+    def extreme(a: Any, b: Any, /) -> Any:
+        a, b = (b, a) if isinstance(a, float) else (a, b)
+        return clamp(a, b) if isinstance(b, float) and a.is_floating_point() else general(a, b)
+
+    return extreme
+
+
 class Torch(MemoryBackend):
     """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
 
@@ -45,7 +54,10 @@ class Torch(MemoryBackend):
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
     def repairs(self) -> dict[str, Any]:
-        return {}
+        return {
+            "maximum": _with_scalars(compat.maximum, torch.clamp_min),
+            "minimum": _with_scalars(compat.minimum, torch.clamp_max),
+        }
 
     def size(self, x: Any) -> float:
         size: int = x.numel()
@@ -119,9 +131,13 @@ class Torch(MemoryBackend):
         size = BITS[dtype] // 8
         steps = [stride // size for stride in strides]
         x = torch.empty_strided(shape, steps, dtype=self.dtypes[dtype], device="cpu")
-        if x.nbytes >= 2 * _HUGE_PAGE:
-            _ask_for_huge_pages(x)
+        _ask_for_huge_pages(x)
         return x
+
+    def product(self, a: Any, b: Any, shape: Shape) -> Any:
+        result = torch.empty(shape, dtype=a.dtype, device="cpu")
+        _ask_for_huge_pages(result)
+        return torch.matmul(a.detach(), b.detach(), out=result)
 
     def written(self, x: Any) -> None:
         # Without this, a backward pass that saved x would silently use the new values.

@@ -12,9 +12,9 @@ from ..backends.dtypes import BITS, KIND, wrap_integer
 from ..backends.registry import is_array
 from ..fusion.cache import BoundedCache
 from ..fusion.execute import Runner, largest, runner_for
-from ..fusion.settings import DEFAULT, SETTINGS, Settings
+from ..fusion.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
 from ..tracing.recording import record
-from ..tracing.trace import innermost
+from ..tracing.trace import NotRecordable, innermost
 from .operands import Domain, Typing
 
 Scalars = tuple[Any, ...]
@@ -98,13 +98,17 @@ class Formula:
             settings = SETTINGS.get()
             size_of = backend.size
             size = size_of(arrays[0]) * size_of(arrays[1]) if self.op.expands else sum(map(size_of, arrays))
-            wanted = size >= self.fuse_from if settings is DEFAULT else settings.wants(size, self.fuse_from)
+            fuse_from = self.fuse_from if out is None else min(self.fuse_from, LARGE_TRACED)
+            wanted = size >= fuse_from if settings is DEFAULT else settings.wants(size, fuse_from)
+            # Dask mishandles arrays with no elements, so its executor takes them even when fusion is off.
+            wanted = wanted or (backend.lazy and not all(map(size_of, arrays)))
             if wanted and (self.numpy or backend.executor(arrays)):
                 key = (self.op.body, self.identity, settings.fuse, weights, options, *map(_shape_of, arrays))
                 try:
-                    runner, several = _runners[key]
-                except (KeyError, TypeError):
-                    runner, several = self._plan(key, arrays, weights, options, settings)
+                    found = _runners.get(key)
+                except TypeError:  # an option that cannot be hashed
+                    found = key = None
+                runner, several = found or self._plan(key, arrays, weights, options, settings)
                 if runner is not None:
                     if out is None:
                         results = runner.run(arrays, settings)
@@ -125,13 +129,20 @@ class Formula:
         self, key: Any, arrays: Sequence[Any], weights: Scalars, options: Scalars, settings: Settings
     ) -> tuple[Runner | None, bool]:
         backend, shapes = self.backend, tuple([tuple(x.shape) for x in arrays])
-        graph, scalars, several = record(
-            lambda *xs: self.apply(self._with_gaps(xs), weights, options), backend, arrays
-        )
+        try:
+            graph, scalars, several = record(
+                lambda *xs: self.apply(self._with_gaps(xs), weights, options), backend, arrays
+            )
+        except NotRecordable:
+            return None, False
         runner = None
-        if not self.op.expands or settings.wants(largest(graph, shapes), self.fuse_from):
+        if backend.lazy or not self.op.expands or settings.wants(largest(graph, shapes), self.fuse_from):
             runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
-        return (runner, several) if self.identity is None else _runners.keep(key, (runner, several))
+        return (
+            (runner, several)
+            if key is None or self.identity is None
+            else _runners.keep(key, (runner, several))
+        )
 
     def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
         def direct(*values: Any, out: Any = None) -> Any:

@@ -54,11 +54,9 @@ def _result_dtype(
     backend: Backend, domain: Domain, dtypes: Sequence[str], weak: Sequence[str], like: Any
 ) -> tuple[str, bool]:
     """Promote the arrays' dtypes. Scalars, lists and weights raise the kind, never the width."""
-    dtype = promote(dtypes)
     least = max([RANK[kind] for kind in weak] + [RANK["f"] if domain in ("floating", "real") else 0])
-    by_default = RANK[KIND[dtype]] < min(least, RANK["f"])
-    if by_default:
-        dtype = backend.default_dtype("i" if least == RANK["i"] else "f", like)
+    by_default = max([RANK[KIND[dtype]] for dtype in dtypes]) < min(least, RANK["f"])
+    dtype = backend.default_dtype("i" if least == RANK["i"] else "f", like) if by_default else promote(dtypes)
     if least == RANK["c"]:
         dtype = promote([dtype, "complex64"])
     if domain == "real" and KIND[dtype] == "c":

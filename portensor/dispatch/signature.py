@@ -35,7 +35,7 @@ class Signature:
         self._sorted = f"{operands}, {_as_tuple(self.weights)}, {_as_tuple(self.options)}"
 
     def _define(self, source: str, **names: Any) -> Any:
-        scope = {"__name__": self.body.__module__, **names}
+        scope = dict(names)
         exec(compile(source, f"<op {self.body.__name__}>", "exec"), scope)
         return scope["function"]
 

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from ..backends import Backend, common_backend
-from ..backends.dask import without_empty_chunks
+from ..backends.dask import filled, without_empty_chunks
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import BROADCAST_TO, INPUT, SCALAR
 from .execute import Runner, runner_for
@@ -101,7 +101,11 @@ class _Builder:
         return tuple(_common_refinement(choices.get(axis, [(size,)])) for axis, size in enumerate(shape))
 
     def _across_chunks(self, index: int, node: Node) -> Any:
-        if node.primitive.kind == "reduction" and 0 not in self.shapes[node.args[0]]:
+        # Dask mishandles arrays with no elements, and what follows from them needs no computing.
+        if 0 in self.shapes[index] or all(0 in self.shapes[arg] for arg in node.args):
+            value = node.primitive.name in ("prod", "all")
+            return filled(self.like, self.shapes[index], self.backend.dtypes[node.dtype], value)
+        if node.primitive.kind == "reduction":
             axes, (source,) = node.params[0], node.args
             graph, inputs = self._block(source)
             folded = Node(node.primitive, graph.outputs, node.dtype, (axes, True))

@@ -1,17 +1,20 @@
 """``fuse`` and ``explain``: fusion for a user's own function."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from ..backends import LITERALS, Proxy, backend_of, common_backend
+import numpy as np
+
+from ..backends import Proxy, backend_of, common_backend
 from ..backends.registry import is_array
 from ..tracing.trace import ACTIVE
-from .settings import LARGE, SETTINGS, changed
+from .cache import BoundedCache
+from .settings import DEFAULT, SETTINGS, changed
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_SIMPLE = (str, int, float, type(None))
 
 
 def fuse(function: Callable[P, R], /) -> Callable[P, R]:
@@ -33,9 +36,11 @@ def fuse(function: Callable[P, R], /) -> Callable[P, R]:
     if not callable(function):
         raise TypeError(f"fuse: expected a function, got {type(function).__name__}")
 
+    small: BoundedCache[Any, None] = BoundedCache(256)
+
     @functools.wraps(function)
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _call(function, args, kwargs)
+        result: R = _call(function, args, kwargs, small)
         return result
 
     return fused
@@ -43,47 +48,53 @@ def fuse(function: Callable[P, R], /) -> Callable[P, R]:
 
 def _arrays_in(value: Any) -> list[Any]:
     if is_array(value) or isinstance(value, Proxy):
-        return [] if isinstance(value, LITERALS) else [value]
-    if value is None or isinstance(value, (str, int, float)):
+        return [] if isinstance(value, np.generic) else [value]
+    if isinstance(value, _SIMPLE):
         return []
     import optree
 
-    return [
-        x
-        for x in optree.tree_leaves(value)
-        if (is_array(x) or isinstance(x, Proxy)) and not isinstance(x, LITERALS)
-    ]
+    leaves = optree.tree_leaves(value)
+    return [] if len(leaves) == 1 and leaves[0] is value else [x for leaf in leaves for x in _arrays_in(leaf)]
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    found = [_arrays_in(value) for value in (*args, *kwargs.values())]
+def _call(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    small: BoundedCache[Any, None],
+) -> Any:
+    """Call ``function``. ``small`` holds the shapes and options for which a trace found nothing to fuse."""
+    values = (*args, *kwargs.values())
+    found = list(map(_arrays_in, values))
     arrays = [x for each in found for x in each]
-    if not arrays or any(isinstance(x, Proxy) for x in arrays):
-        return function(*args, **kwargs)
     try:
-        backend = common_backend(arrays)
+        backend = common_backend(arrays) if arrays else None
     except TypeError:  # The function may well convert them.
         backend = None
-    if backend is not None and backend.compiling():
+    if (backend is not None and backend.compiling()) or ACTIVE.get() is not None:
         return function(*args, **kwargs)
 
     settings = SETTINGS.get()
-    if backend is None:
-        reason = "the arguments come from several libraries"
+    key = (
+        *[x.shape for x in arrays],
+        *[x for x in values if isinstance(x, _SIMPLE) and type(x) is not float],
+    )
+    if backend is None or any([isinstance(x, Proxy) for x in arrays]):
+        reason = "its arguments are not arrays of one library"
     elif settings.fuse == "never":
         reason = "fusion is turned off"
-    elif ACTIVE.get() is not None:
-        return function(*args, **kwargs)
-    # An input can broadcast against itself, as in pairwise distances.
-    elif not backend.lazy and not settings.wants(max([math.prod(x.shape) for x in arrays]) ** 2, 16 * LARGE):
+    elif not backend.lazy and settings is DEFAULT and key in small:
         reason = "the arrays are small"
     elif (executor := backend.executor(arrays)) is None:
         reason = f"no executor takes these {backend.name} arrays"
     else:
         from .pending import PendingTrace
 
-        like = next(x for x in arrays if backend_of(x) is backend)
-        return _traced(PendingTrace(backend, executor, like), function, args, kwargs, found)
+        trace = PendingTrace(backend, executor, next(x for x in arrays if backend_of(x) is backend))
+        result = _traced(trace, function, args, kwargs, found)
+        if trace.nothing_to_fuse and not backend.lazy:
+            small.keep(key, None)
+        return result
     settings.note(f"run as written, as {reason}")
     return function(*args, **kwargs)
 
@@ -91,7 +102,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 def _traced(trace: Any, function: Callable[..., Any], args: Any, kwargs: Any, found: list[list[Any]]) -> Any:
     import optree
 
-    from ..tracing.recording import GraphTracer
+    from ..tracing.recording import value_of
 
     tracers = {id(x): trace.argument(x) for each in found for x in each if backend_of(x) is trace.backend}
     values, containers = [], []
@@ -117,7 +128,7 @@ def _traced(trace: Any, function: Callable[..., Any], args: Any, kwargs: Any, fo
                 f"fuse: the function changed a {type(container).__name__} of arrays that it was given, "
                 "which is a copy under fuse; return the new value instead"
             )
-    return optree.tree_map(lambda x: x.term.value if isinstance(x, GraphTracer) else x, result)
+    return optree.tree_map(value_of, result)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

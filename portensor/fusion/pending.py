@@ -1,5 +1,6 @@
 """The trace behind ``fuse``: it records until a value is needed, runs what is pending, and goes on."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,15 +9,14 @@ from typing import Any
 import numpy as np
 import optree
 
-from ..backends import LITERALS, Backend, Executor, backend_of
+from ..backends import LITERALS, Backend, Executor, Shape, backend_of
 from ..backends.dtypes import BITS
 from ..backends.registry import is_array
-from ..tracing.graph import scalar_operand
-from ..tracing.primitives import INPUT, SCALAR, Primitive
-from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph
+from ..tracing.primitives import INPUT, Primitive
+from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph, value_of
 from ..tracing.trace import NotRecordable, Scalar, Traced
 from .execute import runner_for
-from .settings import SETTINGS
+from .settings import LARGE_TRACED, SETTINGS
 
 # A captured array up to this size is copied, as it may change before its use is evaluated.
 _COPY_LIMIT = 1 << 16
@@ -29,8 +29,10 @@ class PendingTrace(GraphTrace):
 
     def __init__(self, backend: Backend, executor: Executor, like: Any) -> None:
         super().__init__(backend, like)
-        self.executor, self.like = executor, like
+        self.executor = executor
         self.open = True
+        #: Whether the arrays have all been small, and the function's path has not depended on their values.
+        self.nothing_to_fuse = True
         self._tracers: list[weakref.ref[GraphTracer]] = []
         self._inside_op = 0
         self._terms = self._bytes = 0
@@ -45,7 +47,8 @@ class PendingTrace(GraphTrace):
         for x in [*args[0], *args[1:]] if isinstance(args[0], (list, tuple)) else args:
             if isinstance(x, GraphTracer) and x.term.args:
                 return True
-            shapes.append(getattr(x, "shape", ()))
+            if isinstance(x, GraphTracer) or is_array(x):
+                shapes.append(x.shape)
         # Small work on known values is left to the host, exactly as if it were not traced.
         return SETTINGS.get().wants(_broadcast_size(shapes), LARGE_TRACED)
 
@@ -91,38 +94,19 @@ class PendingTrace(GraphTrace):
         term = self.term(primitive, args, dtype, params)
         view = primitive.kind == "view"
         if view:
-            args[0].sharing = "shared"  # type: ignore[union-attr]
+            args[0].share()  # type: ignore[union-attr]
         tracer = self._tracer(term, "shared" if view else "own")
-        if (
-            self.executor == "cpu"
-            and not any([arg.args for arg in term.args])
-            and (view or self._small(term))
-        ):
-            self._run_now(term)
-            term.borrowed = view and args[0].term.borrowed  # type: ignore[union-attr]
+        if view and self.executor == "cpu" and not (base := term.args[0]).args:
+            term.settle(primitive.run(self.backend, [base.value], dtype, *params))
+            term.borrowed = base.borrowed
             return tracer
+        self.nothing_to_fuse = False
         term.args = [self._held(arg) for arg in term.args]
         term.borrowed = any([arg.borrowed for arg in term.args])
         self._terms += 1
         if not self._inside_op:
             self._keep_bounded([term])
         return tracer
-
-    def _small(self, term: Term) -> bool:
-        size = max([math.prod(each.shape) for each in (term, *term.args)])
-        return not self._inside_op and not SETTINGS.get().wants(size)
-
-    def _run_now(self, term: Term) -> None:
-        backend, primitive = self.backend, term.primitive
-        values = [
-            scalar_operand(backend, primitive, place, arg.value, arg.dtype, self.like)
-            if arg.primitive is SCALAR
-            else arg.value
-            for place, arg in enumerate(term.args)
-        ]
-        if primitive.kind != "view":
-            SETTINGS.get().note(f"on {backend.name}: {primitive}, as the arrays are small")
-        term.settle(backend.finish(backend.quietly(primitive.run, backend, values, term.dtype, *term.params)))
 
     def _held(self, term: Term) -> Term:
         """Return an operand in a form that can wait."""
@@ -150,9 +134,8 @@ class PendingTrace(GraphTrace):
             tracers: list[Any] = [self.lift(x) for x in operands]
         except NotRecordable:
             return self.on_backend(direct, operands, {})
-        known = self.executor == "cpu" and not any([x.term.args for x in tracers])
-        small = not expands and not SETTINGS.get().wants(max([math.prod(x.shape) for x in tracers]))
-        if not self.recording() or (known and small and not self._inside_op):
+        size = math.prod([math.prod(x.shape) for x in tracers[:2]]) if expands else 0
+        if not self.records(tracers) and not (self.open and SETTINGS.get().wants(size, LARGE_TRACED)):
             return self.on_backend(direct, operands, {})
         self._inside_op += 1
         try:
@@ -207,38 +190,39 @@ class PendingTrace(GraphTrace):
     def _expose(self) -> None:
         """Note that untraced code may now write to the memory of any tracer, since they may be views."""
         for tracer in self._alive():
-            tracer.term.borrowed, tracer.sharing = not self.backend.lazy, "shared"
+            tracer.term.borrowed = not self.backend.lazy
+            tracer.share()
 
     def export(self, x: Any, convert: Callable[[Any], Any]) -> Any:
+        self.nothing_to_fuse = False
         self.flush()
         self._expose()
-        return convert(x.term.value)
+        return convert(value_of(x))
 
     def on_backend(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
     ) -> Any:
-        leaves, structure = optree.tree_flatten((tuple(args), kwargs))  # type: ignore[arg-type]
+        leaves, structure = optree.tree_flatten((tuple(args), kwargs), _is_numbers)  # type: ignore[arg-type]
         tracers = [x for x in leaves if isinstance(x, GraphTracer)]
         for trace in {self, *(x.trace for x in tracers)}:
             if isinstance(trace, PendingTrace):
                 trace.evaluate([x.term for x in tracers if x.trace is trace]) if pure else trace.flush()
-        args, kwargs = structure.unflatten(
-            [x.term.value if isinstance(x, GraphTracer) else x for x in leaves]
-        )  # type: ignore[assignment,misc]
-        if tracers and self.open:
+        args, kwargs = structure.unflatten(map(value_of, leaves))  # type: ignore[assignment,misc]
+        if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
-            SETTINGS.get().note(f"on {self.backend.name}: {name}, which needs the values")
+            reason = "on its values" if self.records(tracers) else "as it is small"
+            SETTINGS.get().note(f"on {self.backend.name}: {name}, {reason}")
         result = function(*args, **kwargs)
         if not self.open:
             return result
         for x in tracers:
-            if x.sharing == "own":
-                x.sharing = "shared"
+            x.share()
             if not pure:  # its very shape may have changed
                 x.shape = x.term.shape = tuple(x.term.value.shape)
+        self.nothing_to_fuse &= not _sized_by_values(function, tracers)
         # The result may be a view of anything that went in.
         outside = any(x.term.borrowed if isinstance(x, GraphTracer) else _has_memory(x) for x in leaves)
-        return optree.tree_map(lambda x: self._result(x, tracers, outside, pure), result)
+        return optree.tree_map(lambda x: self._result(x, tracers, outside, pure), result, is_leaf=_is_numbers)
 
     def _result(self, x: Any, operands: Sequence[GraphTracer], borrowed: bool, pure: bool) -> Any:
         for operand in operands:
@@ -247,8 +231,10 @@ class PendingTrace(GraphTrace):
         if isinstance(x, np.generic) and self.backend.scalar_results and self.accepts(np.asarray(x)):
             return self._known(np.asarray(x), "scalar")
         if not isinstance(x, np.generic) and self.accepts(x):
+            self.nothing_to_fuse &= math.prod(x.shape) < LARGE_TRACED
             sharing = "shared" if operands or borrowed or not x.shape else "own"
             return self._known(x, sharing, borrowed and not self.backend.lazy)
+        self.nothing_to_fuse &= x is None or not operands
         if not pure and _has_memory(x):
             self._expose()
         return x
@@ -258,7 +244,7 @@ class PendingTrace(GraphTrace):
     ) -> Any:
         if self.backend.lazy or target.sharing == "scalar":
             return binary(target, other)
-        if target.sharing == "own" and self.recording():
+        if target.sharing == "own" and self.records((target, other)):
             result = binary(target, other)
             if isinstance(result, GraphTracer) and (result.shape, result.dtype) == (
                 target.shape,
@@ -267,6 +253,26 @@ class PendingTrace(GraphTrace):
                 target.term = result.term
                 return target
         return self.on_backend(in_place, (target, other), {}, pure=False)
+
+
+def _broadcast_size(shapes: Sequence[Shape]) -> int:
+    """Return a bound on the size of what arrays of these shapes broadcast to."""
+    return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
+
+
+def _is_numbers(x: Any) -> bool:
+    """Whether ``x`` is a nested list of numbers, which may be too long to search for tracers."""
+    inner = x
+    while type(inner) is list and inner:
+        inner = inner[0]
+    return inner is not x and isinstance(inner, (int, float, complex)) and len(x) > 16
+
+
+def _sized_by_values(function: Callable[..., Any], operands: Sequence[GraphTracer]) -> bool:
+    """Whether the size of a call's result may depend on the values of its operands."""
+    name = getattr(function, "__name__", "")
+    masked = name == "getitem" and any(x.dtype_name == "bool" for x in operands)
+    return masked or any(word in name for word in ("nonzero", "unique", "repeat", "select", "compress"))
 
 
 def _has_memory(x: Any) -> bool:

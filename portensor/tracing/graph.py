@@ -42,7 +42,8 @@ class Graph(NamedTuple):
             source = self.nodes[arg]
             if source.primitive is SCALAR:
                 value = scalars[source.params[0]]
-                args.append(scalar_operand(backend, node.primitive, position, value, source.dtype, like))
+                as_it_is = position == 1 and node.primitive in _TAKES_PYTHON_SCALAR
+                args.append(value if as_it_is else backend.asarray(value, source.dtype, like))
             else:
                 args.append(values[arg])
         return backend.finish(node.primitive.run(backend, args, node.dtype, *node.params))
@@ -69,12 +70,3 @@ class Graph(NamedTuple):
             for index, node in enumerate(self.nodes)
         ]
         return "\n".join([*lines, "return " + ", ".join(f"%{index}" for index in self.outputs)])
-
-
-def scalar_operand(
-    backend: Backend, user: Primitive, position: int, value: Any, dtype: str, like: Any
-) -> Any:
-    """Return a scalar in the form that keeps its dtype when the backend runs ``user`` on it."""
-    if position == 1 and user in _TAKES_PYTHON_SCALAR:
-        return value
-    return backend.asarray(value, dtype, like)

@@ -63,6 +63,18 @@ class GraphTracer(Tracer):
         #: "own" if nothing else can see its memory, "scalar" if the host's value would be immutable.
         self.sharing = sharing
 
+    def share(self) -> None:
+        """Note that something else may see this tracer's memory."""
+        if self.sharing == "own":
+            self.sharing = "shared"
+
+
+def value_of(x: Any) -> Any:
+    """Return what an evaluated tracer stands for, and anything else as it is."""
+    if not isinstance(x, GraphTracer):
+        return x
+    return x.term.value[()] if x.sharing == "scalar" else x.term.value
+
 
 def ancestors(roots: Sequence[Term]) -> list[Term]:
     """Return the roots and all that they depend on, operands first."""

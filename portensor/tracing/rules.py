@@ -187,15 +187,12 @@ def _reduce(
     dtype = result_dtype(trace, host, (x,)) if dtype is None else _dtype_name(trace, dtype)
     axes = some_axes(axis, x.shape)
     empty = name in ("max", "min") and any(x.shape[each] == 0 for each in axes)
-    if (
-        options
-        or empty
-        or not axes
-        or (name in ("all", "any")) != (dtype == "bool")
-        and name not in ("max", "min")
-    ):
+    if options or empty or (name in ("sum", "prod") and dtype == "bool"):
         raise NotRecordable
-    return trace.apply(p.REDUCTIONS[name], (cast(trace, x, _computable(dtype)),), dtype, axes, bool(keepdims))
+    if not axes:
+        return trace.apply(p.ASTYPE, (x,), dtype)
+    x = cast(trace, x, _computable(dtype))
+    return trace.apply(p.REDUCTIONS[name], (x,), dtype, axes, bool(keepdims))
 
 
 RULES.update({name: partial(_reduce, name) for name in p.REDUCTIONS})

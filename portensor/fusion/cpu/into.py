@@ -10,7 +10,7 @@ from ...tracing.primitives import INPUT
 from ..planner import carve
 from ..settings import Settings
 from .program import Program, program_for
-from .steps import HostStep, KernelStep, Scalars
+from .steps import KernelStep, Scalars
 
 # Work that needs temporaries is done in at most this many slabs, of at least this many bytes.
 _SLABS, _SLAB_BYTES = 8, 1 << 19
@@ -40,7 +40,7 @@ def _overlaps(backend: MemoryBackend, inputs: Sequence[Any], out: Any) -> dict[i
 
 def _writes_directly(program: Program, overlaps: dict[int, bool]) -> bool:
     last = program.steps[-1]
-    if isinstance(last, HostStep):
+    if not last.writes_into:
         return False
     nodes = program.graph.nodes
     for read in last.reads:
@@ -119,6 +119,10 @@ def run_into(
     """Put a program's one result in ``out``, as if it had been computed first."""
     backend = program.backend
     overlaps = _overlaps(backend, inputs, out)
+    # A small operand inside out, such as one of its rows, is cheaper to copy than the result is.
+    small = [position for position in overlaps if 4 * backend.size(inputs[position]) <= backend.size(out)]
+    inputs = [backend.snapshot(x) if position in small else x for position, x in enumerate(inputs)]
+    overlaps = {position: same for position, same in overlaps.items() if position not in small}
     direct = _writes_directly(program, overlaps)
     frugal = direct and not _has_large_temporary(program, math.prod(out.shape))
     if whole or frugal or not _run_in_slabs(program, inputs, scalars, settings, out, overlaps):

@@ -7,13 +7,13 @@ from typing import Any
 from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import HALVES, KIND
 from ...tracing.graph import Graph, Node
-from ...tracing.primitives import INPUT, MATMUL, RESHAPE
+from ...tracing.primitives import CONCAT, INPUT, MATMUL, RESHAPE
 from ..codegen.expressions import can_emit
 from ..kernel import Kernel
 from ..planner import Join, plan
 from ..settings import Settings
 from .jit import CONVERTS_FLOAT16
-from .steps import HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
+from .steps import HostJoinStep, HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
 
 
 def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> bool:
@@ -24,6 +24,12 @@ def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> boo
         converts = CONVERTS_FLOAT16 or "float16" not in (node.dtype, *operand_dtypes)
         return converts and can_emit(name, node.dtype, operand_dtypes)
     return KIND[node.dtype] != "c" and not (kind == "reduction" and node.dtype in HALVES)
+
+
+def _host_step(node: Node, shape: Shape) -> type[HostStep]:
+    if node.primitive is RESHAPE and KIND[node.dtype] != "c" and 0 not in shape:
+        return ReshapeStep
+    return HostJoinStep if node.primitive is CONCAT else HostStep
 
 
 class Program:
@@ -43,13 +49,8 @@ class Program:
             elif isinstance(step, Join):
                 self.steps.append(JoinStep(backend, graph, self.shapes, step))
             else:
-                node = graph.nodes[step.node]
-                copies = (
-                    node.primitive is RESHAPE and KIND[node.dtype] != "c" and 0 not in self.shapes[step.node]
-                )
-                self.steps.append(
-                    (ReshapeStep if copies else HostStep)(backend, graph, self.shapes, step.node)
-                )
+                kind = _host_step(graph.nodes[step.node], self.shapes[step.node])
+                self.steps.append(kind(backend, graph, self.shapes, step.node))
         last_use = {node: step for step in self.steps for node in step.reads if node not in graph.outputs}
         self.finished: dict[Step, list[int]] = {step: [] for step in self.steps}
         for node, step in last_use.items():

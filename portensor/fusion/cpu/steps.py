@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import starmap
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import KIND, wrap_integer
 from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Graph
-from ...tracing.primitives import RESHAPE, SCALAR
+from ...tracing.primitives import MATMUL, RESHAPE, SCALAR
 from ..cache import BoundedCache
 from ..kernel import Expr, Kernel
 from ..planner import Join
@@ -45,6 +45,8 @@ class Step:
     results: Sequence[int]
     #: Whether the result may share memory with what the step reads.
     is_view = False
+    #: Whether ``run`` honours ``into``.
+    writes_into = True
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
         """Run the step. A step with one result can be asked to put it ``into`` an array."""
@@ -106,6 +108,12 @@ class KernelStep(Step):
             settings.note(f"  {launch}")
 
 
+def _places(whole: Any, axis: int, shapes: Sequence[Shape]) -> list[Any]:
+    """Return the views of a concatenation that its pieces go in."""
+    bounds = accumulate([shape[axis] for shape in shapes], initial=0)
+    return [whole[(*[slice(None)] * axis, slice(start, stop))] for start, stop in pairwise(bounds)]
+
+
 class JoinStep(Step):
     """A concatenation whose pieces are computed in place."""
 
@@ -130,17 +138,16 @@ class JoinStep(Step):
         if into is None:
             strides = dense_strides(self.shape, self._order(values), self.dtype)
             into = self.backend.empty(self.shape, self.dtype, strides)
-        start = 0
-        for piece in self.pieces:
-            stop = start + piece.types[0][0][self.axis]
-            place = into[(*[slice(None)] * self.axis, slice(start, stop))]
-            piece.run({node: values[node] for node in piece.reads}, scalars, settings, place)
-            start = stop
+        places = _places(into, self.axis, [piece.types[0][0] for piece in self.pieces])
+        for piece, place in zip(self.pieces, places, strict=True):
+            piece.call([values[node] for node in piece.reads], scalars, settings, place)
         values[self.results[0]] = into
 
 
 class HostStep(Step):
     """One primitive, run by the array library."""
+
+    writes_into = False
 
     def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
         self.backend, self.graph, self.node, self.shape = backend, graph, graph.nodes[index], shapes[index]
@@ -159,6 +166,10 @@ class HostStep(Step):
             )
             reason = reason if all(self.shape) else ", as it is empty"
             settings.note(f"{'view' if kind == 'view' else 'on ' + self.backend.name}: {name}{reason}")
+        if self.node.primitive is MATMUL:
+            return self.backend.quietly(
+                self.backend.product, *[values[arg] for arg in self.reads], self.shape
+            )
         arguments = self.results[0], self.backend, values, scalars.values, values[self.reads[0]]
         return self.backend.quietly(self.graph.run_node, *arguments)
 
@@ -169,6 +180,21 @@ class HostStep(Step):
                 f"{self.backend.name}'s {self.node.primitive} gave {result.dtype}{list(result.shape)}, "
                 f"where {self.node.dtype}{list(self.shape)} was planned"
             )
+
+
+class HostJoinStep(HostStep):
+    """A concatenation of pieces that are too many, or of a dtype that kernels lack."""
+
+    writes_into = True
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        if into is None:
+            super().run(values, scalars, settings)
+            return
+        pieces, (axis,) = [values[node] for node in self.reads], self.node.params
+        for piece, place in zip(pieces, _places(into, axis, [x.shape for x in pieces]), strict=True):
+            self.backend.write(place, piece)
+        values[self.results[0]] = into
 
 
 class ReshapeStep(HostStep):
@@ -194,5 +220,5 @@ class ReshapeStep(HostStep):
             dense = self.backend.empty(
                 x.shape, self.node.dtype, dense_strides(x.shape, range(x.ndim), self.node.dtype)
             )
-            self.copy.run({self.reads[0]: x}, scalars, settings, dense)
+            self.copy.call([x], scalars, settings, dense)
             return self.backend.xp.reshape(dense, self.shape)

@@ -14,6 +14,7 @@ _LANE_FOLD, _ROW_FOLD = 1 << 17, 1 << 10
 # Rows shorter than this may be run together as one.
 _SHORT = 64
 _CACHE_LINE = 64
+_VAST = 1 << 28
 
 
 class Tiling(NamedTuple):
@@ -50,6 +51,8 @@ def _cost(nest: Nest, sweeps: int, lanes: int, rows: int | None, flat: bool) -> 
         cost += (12 + 24 * bool(width % 8) + 28 * sweeps * (lanes in nest.reduced)) / width
     if len(nest.reduced) > 1:
         cost += 4 / (width if lanes in nest.reduced else height)
+    elif rows in nest.reduced and height > _ROW_FOLD:
+        cost += 0.03  # for the partial results
     total = math.prod(sizes)
     for access in (*nest.loads, *nest.stores):
         steps = {dim: abs(stride) for dim, stride in enumerate(access.strides) if stride}
@@ -102,13 +105,15 @@ def choose_tiling(nest: Nest) -> Tiling:
     )
 
     least_height = min(height, 128 if across else 1)
-    if folded == lanes and not partial:
-        lane_block = width
+    # Where partial results would take much memory, tiles hold as long a stretch as they can sum accurately.
+    vast = partial and math.prod(sizes) > _VAST
+    if folded == lanes and (vast or not partial):
+        lane_block = _even_block(width, _LANE_FOLD, _CACHE_LINE)
         row_block = _even_block(height, max(budget // width, min(least_height, _LANE_FOLD // width, 16)))
     elif folded is not None and folded == rows:
         if partial:
             lane_block = _even_block(width, 128 if across else 2048, _CACHE_LINE)
-            row_block = _even_block(height, 128 if across or width > 512 else 512, 8)
+            row_block = _even_block(height, _ROW_FOLD if vast else 128 if across or width > 512 else 512, 8)
         else:
             lane_block = _even_block(width, max(budget // height, 32 if across else 128), _CACHE_LINE // 2)
             row_block = height

@@ -1,0 +1,255 @@
+"""The checks. Each holds any spec, on any backend, to some of the promises that ops make."""
+
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import portensor as pt
+from portensor.fusion import forced
+
+from .oracle import assert_matches, reference, result_dtype
+from .spec import Call, Expected, Spec
+from .strategies import choosers
+from .targets import TARGETS, Target
+
+
+class Effort(NamedTuple):
+    """How many examples each property gets, and the seed that draws them."""
+
+    examples: int = 40
+    seed: int = 0
+
+
+Check = Callable[[Spec, Target, Effort], None]
+CHECKS: dict[str, Check] = {}
+
+
+def _check(function: Check) -> Check:
+    CHECKS[function.__name__] = function
+    return function
+
+
+def _for_all(
+    spec: Spec, target: Target, effort: Effort, share: float, dtypes: list[str] | None = None
+) -> Callable[[Callable[[Call, random.Random], None]], None]:
+    """Run the decorated function on calls whose arrays mostly have one dtype, and sometimes several."""
+    choices = st.sampled_from(dtypes or ["float32", *target.dtypes])
+    calls = st.one_of(choices.flatmap(lambda dtype: spec.calls(st.just(dtype))), spec.calls(choices))
+    configured = hypothesis.settings(
+        max_examples=max(3, round(effort.examples * share * target.pace)),
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    return lambda test: hypothesis.seed(effort.seed)(configured(hypothesis.given(calls, choosers())(test)))()
+
+
+def _ways(spec: Spec, target: Target) -> Iterator[Callable[..., Any]]:
+    """Yield the op as written, and where the backend has an executor, fused alone and inside ``fuse``."""
+
+    def within(context: Callable[[], Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with target.calling(), context():
+            return function(*args, **kwargs)
+
+    yield functools.partial(within, pt.plain, spec.op)
+    if target.fuses:
+        yield functools.partial(within, forced, spec.op)
+        yield functools.partial(within, forced, pt.fuse(spec.op))
+
+
+def _several(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Expected, ...], dtype: Any) -> None:
+    for actual, each in zip(_several(result), expected, strict=True):
+        assert target.is_native(actual), f"the result is a {type(actual).__name__}, or on another device"
+        assert_matches(target.numpy(actual), each, dtype, spec.ulps)
+
+
+def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -> None:
+    for x, original in zip(arrays, originals, strict=True):
+        np.testing.assert_array_equal(target.numpy(x), original, err_msg="an input was changed")
+
+
+@_check
+def values(spec: Spec, target: Target, effort: Effort) -> None:
+    """Fused and plain runs agree with the reference for any dtypes, layouts and chunks, and stay lazy."""
+
+    @_for_all(spec, target, effort, 1)
+    def _(call: Call, choose: random.Random) -> None:
+        originals, dtype = call.arrays(), result_dtype(spec, target, call)
+        arrays = [target.awkward(x, choose, place == 0) for place, x in enumerate(originals)]
+        if dtype is None:
+            with pytest.raises(TypeError, match=f"^{spec.name}: "):
+                call.on(spec.op, arrays)
+            return
+        expected = reference(spec, call, dtype)
+        for way in _ways(spec, target):
+            _verify(spec, target, call.on(way, arrays), expected, dtype)
+        _assert_unchanged(target, arrays, originals)
+
+
+@_check
+def lists(spec: Spec, target: Target, effort: Effort) -> None:
+    """Lists and scalars may stand beside an array, and do not widen it."""
+    call, dtype = spec.example.map(lambda x: x.astype(np.float32)), np.dtype(np.float32)
+    first, *others = call.arrays()
+    for way in _ways(spec, target):
+        result = call.on(way, [target.array(first), *(x.tolist() for x in others)])
+        _verify(spec, target, result, reference(spec, call, dtype), dtype)
+
+
+@_check
+def out(spec: Spec, target: Target, effort: Effort) -> None:
+    """``out`` gets the result as if it had been computed first, or is refused untouched."""
+    if "out" not in inspect.signature(spec.op).parameters:
+        with pytest.raises(TypeError, match="out"):
+            spec.example.on(spec.op, spec.example.arrays(), out=None)
+        return
+
+    @_for_all(spec, target, effort, 0.6 if target.writable else 0)
+    def _(call: Call, choose: random.Random) -> None:
+        originals, dtype = call.arrays(), result_dtype(spec, target, call)
+        hypothesis.assume(dtype is not None)
+        expected = reference(spec, call, dtype)
+        shape = np.shape(expected[0].value)
+        for way in _ways(spec, target):
+            arrays = [target.array(x) for x in originals]
+            other = np.float32 if dtype != np.float32 else np.int32
+            for wrong, error in [
+                (np.ones(shape, other), TypeError),
+                (np.ones((2, *shape), dtype), ValueError),
+            ]:
+                untouched = target.array(wrong)
+                with pytest.raises(error if target.writable else TypeError, match=f"^{spec.name}: out"):
+                    call.on(way, arrays, out=untouched)
+                _assert_unchanged(target, [untouched], [wrong])
+            if target.writable:
+                into = _overlapping(target, arrays, originals, shape, dtype, choose)
+                assert call.on(way, arrays, out=into) is into, "out was not returned"
+                _verify(spec, target, into, expected, dtype)
+
+
+def _overlapping(
+    target: Target, arrays: list[Any], originals: list[Any], shape: Any, dtype: Any, choose: random.Random
+) -> Any:
+    """Return an ``out`` that is an operand, or shares memory with one, or is apart. May replace an operand."""
+    place = choose.randrange(len(arrays))
+    original, size = originals[place], int(np.prod(shape))
+    if original.dtype != dtype or choose.random() < 0.2:
+        return target.array(np.ones(shape, dtype))
+    if original.shape == shape and choose.random() < 0.6:
+        return arrays[place]
+    shift = choose.randrange(3)
+    memory = target.array(np.concatenate([original.ravel(), np.ones(size + shift, dtype)]))
+    xp = pt.array_namespace(memory)
+    arrays[place] = xp.reshape(memory[: original.size], original.shape)
+    return xp.reshape(memory[shift : shift + size], shape)
+
+
+@_check
+def edges(spec: Spec, target: Target, effort: Effort) -> None:
+    """Fixed calls give fixed values."""
+    for call, result in spec.edges:
+        dtype = result.dtype if isinstance(result, np.ndarray) else result_dtype(spec, target, call)
+        if all(x.dtype.name in target.dtypes for x in call.arrays()):
+            expected = np.asarray(result, object if dtype.kind in "biu" else float)
+            for way in _ways(spec, target):
+                actual = call.on(way, [target.array(x) for x in call.arrays()])
+                _verify(spec, target, actual, (Expected(expected, 16 * abs(expected)),), dtype)
+
+
+@_check
+def refusals(spec: Spec, target: Target, effort: Effort) -> None:
+    """Bad calls get an error that names the op and the cause. So do mixed libraries and masked arrays."""
+    for call, error, pattern in spec.refusals:
+        for way in _ways(spec, target):
+            with pytest.raises(error, match=f"^{spec.name}: .*{pattern}"):
+                call.on(way, [target.array(x) for x in call.arrays()])
+    call = spec.example.map(lambda x: x.astype(np.float32))
+    *arrays, last = [target.array(x) for x in call.arrays()]
+    values = target.numpy(last)
+    intruders = [(np.ma.masked_array(values), "masked|cannot mix"), ("1.0", "must be an array")]
+    if arrays:
+        intruders.append(
+            (TARGETS["numpy" if target.name == "strict" else "strict"]().array(values), "cannot mix")
+        )
+    for intruder, pattern in intruders:
+        with pytest.raises(TypeError, match=f"^{spec.name}: .*({pattern})"):
+            call.on(spec.op, [*arrays, intruder])
+
+
+@_check
+def laws(spec: Spec, target: Target, effort: Effort) -> None:
+    """The op's algebraic laws hold."""
+
+    def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = Call(*args, **kwargs)
+        with target.calling():
+            result = call.on(op, [target.array(x) for x in call.arrays()])
+        return tuple(map(target.numpy, result)) if isinstance(result, tuple) else target.numpy(result)
+
+    @_for_all(spec, target, effort, 0.25, ["float32"])
+    def _(call: Call, choose: random.Random) -> None:
+        rng = np.random.default_rng(choose.getrandbits(32))
+        tame = call.map(lambda x: np.asarray(rng.choice([-2, -1, -0.5, 0.5, 1, 2, 4], x.shape), x.dtype))
+        for law in spec.laws:
+            np.testing.assert_allclose(*law(run, tame), rtol=1e-5, atol=1e-5, err_msg=law.__name__)
+
+
+@_check
+def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
+    """A second call gives the same bits. On Dask, a leading axis that the op leaves alone keeps its chunks."""
+    call = spec.example.map(lambda x: x.astype(np.float32))
+    first, *others = call.arrays()
+    arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]
+    for way in _ways(spec, target):
+        for once, again in zip(_several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True):
+            assert target.numpy(once).tobytes() == target.numpy(again).tobytes()
+            if target.name == "dask":
+                assert once.chunks[0] == arrays[0].chunks[0], (
+                    f"chunks {arrays[0].chunks} became {once.chunks}"
+                )
+
+
+@_check
+def machinery(spec: Spec, target: Target, effort: Effort) -> None:
+    """The op works inside the backend's own compiler, and its autograd agrees with finite differences."""
+    call, dtype = spec.example.map(lambda x: x.astype(np.float32)), np.dtype(np.float32)
+    originals, expected = call.arrays(), reference(spec, call, dtype)
+
+    def last_result(*arrays: Any) -> Any:
+        return _several(call.on(spec.op, arrays))[-1]
+
+    with forced():
+        for transform in {"as it is": lambda f: f, **target.machinery()}.values():
+            _verify(spec, target, transform(last_result)(*map(target.array, originals)), expected[-1:], dtype)
+        weights = np.cos(np.arange(np.size(expected[-1].value), dtype=dtype)).reshape(
+            np.shape(expected[-1].value)
+        )
+        gradients = target.gradients(
+            lambda *xs: (last_result(*xs) * target.array(weights)).sum(), [target.array(x) for x in originals]
+        )
+    for place, gradient in enumerate(gradients or []):
+        direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
+        slope = np.sum(_directional_difference(spec, call, place, direction) * weights)
+        np.testing.assert_allclose(np.sum(target.numpy(gradient) * direction), slope, rtol=1e-4, atol=1e-4)
+
+
+def _directional_difference(spec: Spec, call: Call, place: int, direction: Any) -> Any:
+    """Return the slope of the reference's last result as one operand moves along ``direction``."""
+    ends = []
+    for step in (1e-6, -1e-6):
+        arrays = [x.astype(float) for x in call.arrays()]
+        arrays[place] += step * direction
+        ends.append(reference(spec, call.on(Call, arrays), np.dtype(float))[-1].value)
+    return (ends[0] - ends[1]) / 2e-6

@@ -1,0 +1,75 @@
+"""What a call should give: its dtype, its reference value, and the comparison with what it gave."""
+
+from typing import Any
+
+import array_api_strict as strict
+import numpy as np
+
+from .spec import Call, Expected, Spec
+from .targets import Target
+
+
+def _scalars(call: Call) -> list[Any]:
+    return [call.kwargs[name] for name in ("alpha", "beta") if name in call.kwargs]
+
+
+def result_dtype(spec: Spec, target: Target, call: Call) -> Any:
+    """Return the dtype that the call must give, or None if it must be refused."""
+    dtypes = [x.dtype for x in call.arrays()]
+    inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
+    integers = [getattr(strict, dtype.name) for dtype in dtypes if dtype.kind in "iu"]
+    if inexact:
+        dtype = np.result_type(*inexact)
+        return None if dtype.kind == "c" and spec.domain == "real" else dtype
+    if spec.domain != "any" or any(isinstance(weight, float) for weight in _scalars(call)):
+        return np.dtype(target.default_float)
+    if not integers:
+        return np.dtype(
+            bool if all(weight in (0, 1) for weight in _scalars(call)) else target.default_integer
+        )
+    try:
+        return np.dtype(str(strict.result_type(*integers)).rpartition(".")[2])
+    except TypeError:
+        return None
+
+
+def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Expected, ...]:
+    """Run the spec's reference on the operands as the op's arithmetic sees them."""
+
+    def widen(x: Any) -> Any:
+        if dtype.kind in "biu":
+            return x.astype(np.uint8 if x.dtype == bool else x.dtype).astype(object)
+        return x.astype(np.promote_types(dtype, np.float32)).astype(np.promote_types(dtype, np.float64))
+
+    with np.errstate(all="ignore"):
+        found = call.on(spec.reference, [widen(x) for x in call.arrays()])
+    return (found,) if isinstance(found, Expected) else found
+
+
+def assert_matches(actual: Any, expected: Expected, dtype: Any, ulps: float) -> None:
+    """Raise unless a NumPy array has the right dtype, shape and values."""
+    exact = np.asarray(expected.value)
+    assert actual.dtype == dtype, f"the dtype is {actual.dtype}, not {dtype}"
+    assert actual.shape == exact.shape, f"the shape is {actual.shape}, not {exact.shape}"
+    if dtype.kind in "biu":
+        wrapped = [value != 0 if dtype.kind == "b" else value % 2**64 for value in exact.flat]
+        np.testing.assert_array_equal(
+            actual, np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
+        )
+        return
+    stored, working = np.finfo(dtype), np.finfo(np.promote_types(dtype, np.float32))
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(dtype)
+        # Some backends flush subnormal numbers to zero, so an error that small is always allowed.
+        allowed = ulps * float(working.eps) * np.asarray(expected.magnitude, float) + float(
+            stored.smallest_normal
+        )
+        allowed = allowed + (stored.bits < working.bits) * float(stored.eps) * abs(exact)
+        finite = np.isfinite(rounded)
+        same = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
+        same |= (dtype.kind == "c") & ~finite & ~np.isfinite(actual)  # libraries differ on which part is NaN
+        wrong = ~same & ~(finite & (abs(actual - exact) <= allowed))
+    assert not wrong.any(), (
+        f"got {actual[wrong][:4]} where {exact[wrong][:4]} was expected, "
+        f"within {np.broadcast_to(allowed, wrong.shape)[wrong][:4]}, at {np.argwhere(wrong)[:4].tolist()}"
+    )

@@ -1,0 +1,91 @@
+"""A spec is data: what to call an op with, what it must give, and what it must refuse."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from hypothesis.strategies import SearchStrategy
+
+
+class Call:
+    """The arguments of one call, with NumPy arrays wherever the op takes arrays."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def map(self, function: Callable[[Any], Any]) -> "Call":
+        """Return the call with ``function`` applied to each array, in order."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, list):
+                return [visit(item) for item in value]
+            return function(value) if isinstance(value, np.ndarray) else value
+
+        args = [visit(value) for value in self.args]
+        return Call(*args, **{name: visit(value) for name, value in self.kwargs.items()})
+
+    def arrays(self) -> list[Any]:
+        """Return the arrays, in order."""
+        found: list[Any] = []
+        self.map(found.append)
+        return found
+
+    def on(self, function: Callable[..., Any], arrays: Sequence[Any], **more: Any) -> Any:
+        """Call ``function`` with other arrays in place of this call's."""
+        remaining = iter(arrays)
+        call = self.map(lambda _: next(remaining))
+        return function(*call.args, **call.kwargs, **more)
+
+    def __repr__(self) -> str:
+        return f"Call({', '.join([*map(repr, self.args), *(f'{k}={v!r}' for k, v in self.kwargs.items())])})"
+
+
+class Expected(NamedTuple):
+    """A reference result, and the size of the terms that its rounding error grows with."""
+
+    value: Any
+    magnitude: Any
+
+
+class Edge(NamedTuple):
+    """A call with a fixed result. Its dtype counts, unless it is given as a list."""
+
+    call: Call
+    result: Any
+
+
+class Refusal(NamedTuple):
+    """A call that must raise, and a pattern that the message must contain."""
+
+    call: Call
+    error: type[Exception]
+    pattern: str
+
+
+#: Given a way to run ops on NumPy arguments, and a call of exact numbers, returns two results that must agree.
+Law = Callable[[Callable[..., Any], Call], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that the checks know about one op."""
+
+    op: Callable[..., Any]
+    #: The dtypes it works in: as they come, with at least floats, or with at least floats and no complex.
+    domain: Literal["any", "floating", "real"]
+    #: Given a strategy for the dtype of each array, returns a strategy for calls.
+    calls: Callable[[SearchStrategy[str]], SearchStrategy[Call]]
+    #: Takes the op's arguments, with arrays of exact integers or of 64-bit floats. Never the op's own body.
+    reference: Callable[..., Expected | tuple[Expected, ...]]
+    #: The error allowed, in units of the dtype's epsilon times the reference's magnitude.
+    ulps: float
+    #: A typical call on finite floats, which leaves the first array's leading axis alone.
+    example: Call
+    laws: Sequence[Law]
+    edges: Sequence[Edge]
+    refusals: Sequence[Refusal]
+
+    @property
+    def name(self) -> str:
+        return self.op.__name__

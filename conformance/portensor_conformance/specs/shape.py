@@ -1,0 +1,120 @@
+"""Specs of the ops that join, fold and split axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+import portensor as pt
+
+from .. import strategies as some
+from ..spec import Call, Edge, Expected, Refusal, Spec
+from .building import f32, ones, sample
+
+
+@st.composite
+def _joins(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    shape = draw(some.shapes(1))
+    axis = draw(some.axis_of(shape))
+    sizes = [shape[axis], *draw(st.lists(some.SIZES, max_size=2))]
+    place = axis % len(shape)
+    return Call([draw(some.arrays(dtypes, (*shape[:place], n, *shape[place + 1 :]))) for n in sizes], axis)
+
+
+@st.composite
+def _merges(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    shape = draw(some.shapes(2, 4))
+    pair = draw(
+        st.lists(some.axis_of(shape), min_size=2, max_size=2, unique_by=lambda axis: axis % len(shape))
+    )
+    leading, axis = sorted(pair, key=lambda axis: axis % len(shape))
+    return Call(draw(some.arrays(dtypes, shape)), axis, leading_axis=leading)
+
+
+@st.composite
+def _splits(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    shape = draw(some.shapes(1))
+    axis = draw(some.axis_of(shape))
+    size = shape[axis]
+    counts = st.sampled_from([count for count in range(1, 6) if size % count == 0])
+    cuts = st.lists(st.integers(-size - 1, size + 1), max_size=3).map(tuple)
+    return Call(draw(some.arrays(dtypes, shape)), draw(st.one_of(counts, cuts)), axis)
+
+
+def _merged(x: Any, axis: int, leading_axis: int = 0) -> Expected:
+    slices = list(np.moveaxis(x, leading_axis, 0))
+    place = axis % x.ndim - 1
+    nothing = np.delete(x.shape, leading_axis)
+    nothing[place] = 0
+    return Expected(np.concatenate([np.empty(nothing, x.dtype), *slices], place), 0)
+
+
+def _splitting_undoes_joining(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    arrays, axis = call.args
+    return run(pt.split, run(pt.concatenate, arrays, axis), [arrays[0].shape[axis]], axis)[0], arrays[0]
+
+
+def _joining_undoes_splitting(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    x, how, axis = call.args
+    how = how if isinstance(how, int) else sorted(map(abs, how))
+    return run(pt.concatenate, list(run(pt.split, x, how, axis)), axis), x
+
+
+def _values_are_kept(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    return np.sort(run(pt.merge, *call.args, **call.kwargs), None), np.sort(call.args[0], None)
+
+
+SPECS = [
+    Spec(
+        pt.concatenate,
+        "any",
+        _joins,
+        lambda arrays, axis=0: Expected(np.concatenate(arrays, axis), 0),
+        ulps=0,
+        example=Call([sample(4, 3), sample(4, 2)], 1),
+        laws=[_splitting_undoes_joining],
+        edges=[Edge(Call([np.int8([-1]), np.uint8([255])]), np.int16([-1, 255]))],
+        refusals=[
+            Refusal(Call([]), ValueError, "arrays is empty"),
+            Refusal(Call(ones(2, 2)), TypeError, "list or tuple"),
+            Refusal(Call([ones(2), None]), TypeError, r"arrays\[1\] must be an array"),
+            Refusal(
+                Call([ones(2, 3), ones(2)]), ValueError, r"arrays\[1\] is \(2,\) and arrays\[0\] is \(2, 3\)"
+            ),
+            Refusal(Call([ones(2, 3), ones(2, 4)]), ValueError, r"\(2, 4\).*\(2, 3\)"),
+            Refusal(Call([ones(2, 3)], -3), ValueError, r"axis -3 is out of range for shape \(2, 3\)"),
+        ],
+    ),
+    Spec(
+        pt.merge,
+        "any",
+        _merges,
+        _merged,
+        ulps=0,
+        example=Call(sample(4, 2, 3, 2), 3, leading_axis=1),
+        laws=[_values_are_kept],
+        edges=[Edge(Call(f32([[[1, 2], [3, 4]], [[5, 6], [7, 8]]]), 2), f32([[1, 2, 5, 6], [3, 4, 7, 8]]))],
+        refusals=[
+            Refusal(
+                Call(ones(2, 3), 0), ValueError, r"leading_axis 0 must come before axis 0 \(x is \(2, 3\)\)"
+            ),
+            Refusal(Call(ones(2, 3), 1, leading_axis=2), ValueError, "leading_axis 2 is out of range"),
+        ],
+    ),
+    Spec(
+        pt.split,
+        "any",
+        _splits,
+        lambda x, how, axis=0: tuple(Expected(piece, 0) for piece in np.split(x, how, axis)),
+        ulps=0,
+        example=Call(sample(4, 6), 3, 1),
+        laws=[_joining_undoes_splitting],
+        edges=[Edge(Call(f32([1, 2]), ()), f32([1, 2]))],
+        refusals=[
+            Refusal(Call(ones(2, 5), 2, 1), ValueError, r"\(2, 5\), does not divide into 2"),
+            Refusal(Call(ones(4), 0), ValueError, "into 0"),
+            Refusal(Call(ones(4), (1.5,)), TypeError, "must be an integer"),
+        ],
+    ),
+]

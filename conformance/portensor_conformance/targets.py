@@ -1,0 +1,265 @@
+"""The backends under test, and how NumPy arrays get to them and back."""
+
+import contextlib
+import functools
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import portensor as pt
+
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+STANDARD = ("float32", "float64", *INTEGERS, "bool", "complex64", "complex128")
+
+
+class Unavailable(Exception):
+    """A backend cannot run on this machine."""
+
+
+def _strided(x: Any, choose: random.Random, backwards: bool) -> Any:
+    """Return an equal array with its axes in some order in memory, and perhaps gaps or backward steps."""
+    order = choose.sample(range(x.ndim), x.ndim) if choose.random() < 0.5 else list(range(x.ndim))
+    steps = [choose.choice([1, 1, 1, 2, -1] if backwards else [1, 1, 2]) for _ in order]
+    room = np.zeros([x.shape[axis] * abs(steps[axis]) for axis in order], x.dtype).transpose(
+        np.argsort(order)
+    )
+    view = room[(*[slice(None, None, step) for step in steps], ...)]
+    view[...] = x
+    return view
+
+
+class Target:
+    """One backend on one device. This class is NumPy's."""
+
+    name = "numpy"
+    dtypes: tuple[str, ...] = (*STANDARD, "float16")
+    default_float, default_integer = "float64", "int64"
+    #: Whether it has an executor, so that fused and plain runs differ.
+    fuses = True
+    writable = True
+    #: The share of the usual examples to run, for backends that compile each operation.
+    pace = 1.0
+
+    def array(self, x: Any) -> Any:
+        """Return a copy of a NumPy array on this backend."""
+        return x.copy()
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        """Return a copy in one of the less usual forms that the backend's arrays take."""
+        form = choose.choice(
+            ["strided", "strided", "strided", "read-only", "big-endian", "unaligned", "mapped"]
+        )
+        if form == "big-endian":
+            return x.astype(x.dtype.newbyteorder(">"))
+        if form in ("unaligned", "mapped") and x.size:
+            with tempfile.TemporaryFile() as file:
+                memory = np.memmap(file, np.uint8, "w+", shape=x.nbytes + 1)
+            moved = memory[1:] if form == "unaligned" else memory[:-1]
+            moved = moved.view(x.dtype).reshape(x.shape)
+            moved[...] = x
+            return np.asarray(moved) if form == "unaligned" else moved
+        view = _strided(x, choose, backwards=True)
+        view.flags.writeable = form != "read-only"
+        return view
+
+    def numpy(self, x: Any) -> Any:
+        """Return an array's values."""
+        return np.asarray(x)
+
+    def is_native(self, x: Any) -> bool:
+        """Whether ``x`` is one of this backend's arrays, on the right device."""
+        return type(x) in (np.ndarray, np.memmap)
+
+    def calling(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context that ops are called in."""
+        return contextlib.nullcontext()
+
+    def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
+        """Return the backend's own transforms that must leave a function's values as they are."""
+        return {}
+
+    def gradients(self, function: Callable[..., Any], arrays: list[Any]) -> list[Any] | None:
+        """Differentiate a scalar function with the backend's own machinery, if it has any."""
+        return None
+
+
+class Strict(Target):
+    """array-api-strict, on its second device, which catches a missing ``device=``."""
+
+    name, dtypes, fuses = "strict", STANDARD, False
+
+    def __init__(self) -> None:
+        import array_api_strict
+
+        self.xp = array_api_strict
+        self.device = array_api_strict.Device("device1")
+
+    def array(self, x: Any) -> Any:
+        return self.xp.asarray(x, device=self.device, copy=True)
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        return self.array(x)
+
+    def numpy(self, x: Any) -> Any:
+        return np.from_dlpack(x.to_device(self.xp.Device("CPU_DEVICE")))
+
+    def is_native(self, x: Any) -> bool:
+        return pt.array_namespace(x).__name__ == self.xp.__name__ and x.device == self.device
+
+
+class Torch(Target):
+    name, default_float, device = "torch", "float32", "cpu"
+
+    def __init__(self) -> None:
+        import torch
+
+        self.torch = torch
+
+    def array(self, x: Any) -> Any:
+        return self.torch.from_numpy(x.copy()).to(self.device)
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        return self.torch.from_numpy(_strided(x, choose, backwards=False)).to(self.device)
+
+    def numpy(self, x: Any) -> Any:
+        return x.numpy(force=True)
+
+    def is_native(self, x: Any) -> bool:
+        return type(x) is self.torch.Tensor and x.device.type == self.device
+
+    def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
+        torch = self.torch
+
+        def batched(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *xs: torch.vmap(function)(*[torch.stack([x, x]) for x in xs])[1]
+
+        torch.compiler.reset()
+        return {
+            "compile": functools.partial(torch.compile, backend="aot_eager", fullgraph=True),
+            "vmap": batched,
+        }
+
+    def gradients(self, function: Callable[..., Any], arrays: list[Any]) -> list[Any] | None:
+        return list(self.torch.autograd.grad(function(*[x.requires_grad_() for x in arrays]), arrays))
+
+
+class TorchCuda(Torch):
+    name, device, fuses = "torch-cuda", "cuda", False
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not self.torch.cuda.is_available():
+            raise Unavailable("torch has no CUDA device")
+
+
+class CuPy(Target):
+    name, fuses = "cupy", False
+
+    def __init__(self) -> None:
+        import cupy
+
+        self.cupy = cupy
+        if not cupy.cuda.is_available():
+            raise Unavailable("CuPy has no CUDA device")
+
+    def array(self, x: Any) -> Any:
+        return self.cupy.array(x)
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        return self.cupy.array(x, order=choose.choice("CF"))
+
+    def numpy(self, x: Any) -> Any:
+        return x.get()
+
+    def is_native(self, x: Any) -> bool:
+        return isinstance(x, self.cupy.ndarray)
+
+
+class Jax(Target):
+    """JAX as it comes, without 64-bit dtypes."""
+
+    name, default_float, default_integer = "jax", "float32", "int32"
+    dtypes = ("float32", "float16", "int8", "int32", "uint8", "uint16", "bool", "complex64")
+    fuses = writable = False
+    pace = 0.25
+
+    def __init__(self) -> None:
+        import jax
+
+        self.jax = jax
+
+    def array(self, x: Any) -> Any:
+        return self.jax.numpy.array(x)
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        return self.array(x)
+
+    def is_native(self, x: Any) -> bool:
+        return isinstance(x, self.jax.Array)
+
+    def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
+        return {"jit": self.jax.jit}
+
+    def gradients(self, function: Callable[..., Any], arrays: list[Any]) -> list[Any] | None:
+        return list(self.jax.grad(function, range(len(arrays)))(*arrays))
+
+
+class Dask(Target):
+    name, writable, pace = "dask", False, 0.6
+
+    def __init__(self) -> None:
+        import dask.array
+
+        self.dask = dask
+
+    def array(self, x: Any) -> Any:
+        return self.dask.array.from_array(x, chunks=tuple(max(1, (size + 1) // 2) for size in x.shape))
+
+    def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
+        """Chunk it raggedly, with some chunks empty. Later operands may stay NumPy arrays."""
+        if not first and choose.random() < 0.3:
+            return x.copy()
+        cuts = [
+            sorted(choose.randint(0, size) for _ in range(choose.choice([0, 1, 1, 2]))) for size in x.shape
+        ]
+        chunks = tuple(
+            tuple(np.diff([0, *each, size]).tolist()) for each, size in zip(cuts, x.shape, strict=True)
+        )
+        return self.dask.array.from_array(x, chunks=chunks)
+
+    def numpy(self, x: Any) -> Any:
+        if not self.is_native(x):
+            return x
+        with np.errstate(all="ignore"):
+            values = np.asarray(x.compute(scheduler="synchronous"))
+        assert (values.shape, values.dtype) == (x.shape, x.dtype), f"{x} computed to {values!r}"
+        return values
+
+    def is_native(self, x: Any) -> bool:
+        return isinstance(x, self.dask.array.Array)
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise AssertionError("a Dask array was computed during the call")
+
+        with self.dask.config.set(scheduler=refuse):
+            yield
+
+
+def _loader(kind: type[Target]) -> Callable[[], Target]:
+    @functools.cache
+    def load() -> Target:
+        try:
+            return kind()
+        except ModuleNotFoundError as error:
+            raise Unavailable(f"{error.name} is not installed") from None
+
+    return load
+
+
+#: Each gives a target, or raises ``Unavailable``.
+TARGETS = {kind.name: _loader(kind) for kind in (Target, Strict, Torch, Dask, Jax, CuPy, TorchCuda)}

@@ -1,0 +1,44 @@
+"""The checks fail when an op is wrong."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+import portensor as pt
+from portensor_conformance import CHECKS, SPECS, TARGETS, Effort
+
+
+def slightly_off(result, a):
+    return np.asarray(result * 1.0001, result.dtype)
+
+
+def widened(result, a):
+    return result.astype(np.promote_types(result.dtype, np.float64))
+
+
+def scalar(result, a):
+    return result[()]
+
+
+def mutating(result, a):
+    if isinstance(a, np.ndarray) and a.flags.writeable:
+        a[...] = 0
+    return result
+
+
+def computing(result, a):
+    a.compute()
+    return result
+
+
+@pytest.mark.parametrize("fault", [slightly_off, widened, scalar, mutating, computing])
+def test_a_faulty_op_is_caught(fault):
+    @functools.wraps(pt.erf)
+    def faulty(x):
+        return fault(pt.erf(x), x)
+
+    target = TARGETS["dask" if fault is computing else "numpy"]()
+    with pytest.raises(AssertionError):
+        CHECKS["values"](dataclasses.replace(SPECS["erf"], op=faulty), target, Effort())

@@ -1,0 +1,98 @@
+"""Task counts, chunks and laziness on Dask."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.special
+from distributed import Client, LocalCluster
+
+import portensor as pt
+
+VALUES = np.random.default_rng(0).standard_normal((400, 300), np.float32)
+
+
+def network(x):
+    y = pt.mul_and_shift(pt.nn.layer_norm(x, VALUES[0]), VALUES[:300, :20], VALUES[1, :20])
+    return pt.nn.softmax(np.sin(pt.nn.gelu(y)) * 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pt.nn.softmax,
+        pt.nn.layer_norm,
+        pt.nn.gelu,
+        lambda x: pt.logsumexp(x, 1),
+        lambda x: pt.multiply_broadcast(x, x, c=x, beta=2),
+        lambda x: pt.outer(x, x),
+        pt.fuse(lambda x: pt.nn.softmax((x * 2).T, 0).T[:, None, :] + 1),
+    ],
+)
+def test_chunk_local_work_is_one_task_for_each_chunk(function):
+    x = da.from_array(VALUES[:, :30], chunks=((100, 50, 250), -1))
+    result = function(x)
+    assert len(result.dask) == len(x.dask) + 3
+    assert result.chunks[0] == x.chunks[0]
+    np.testing.assert_allclose(result.compute(), function(VALUES[:, :30]), rtol=1e-5, atol=1e-6)
+
+
+def test_a_whole_network_is_one_layer_of_tasks():
+    x = da.from_array(VALUES, chunks=(100, -1))
+    assert pt.explain(network, x).startswith("1 layer(s)")
+    np.testing.assert_allclose(pt.fuse(network)(x).compute(), network(VALUES), rtol=1e-3, atol=1e-5)
+
+
+def test_equal_calls_share_their_tasks_and_unequal_ones_do_not():
+    x = da.from_array(VALUES, chunks=100)
+    assert len({pt.add_dim(x, x[0], 1, beta=beta).name for beta in (2, 2, 3)}) == 2
+
+
+def test_unknown_sizes_are_refused_with_the_remedy():
+    x = da.from_array(np.asarray([4.0, -1, 9, 2]), chunks=2)
+    with pytest.raises(ValueError, match=r"softmax: .*compute_chunk_sizes\(\)"):
+        pt.nn.softmax(x[x > 0])
+    assert pt.fuse(lambda x: x[x > 0].mean())(x).compute() == 5
+
+
+def test_a_numpy_operand_may_change_after_the_call():
+    b = np.ones(300, np.float32)
+    results = pt.add_dim(da.zeros((4, 300)), b, 1), pt.fuse(lambda x: x + b)(da.zeros((4, 300)))
+    b[:] = 9
+    assert [result.max().compute() for result in results] == [1, 1]
+
+
+def test_chunks_whose_dtype_was_misdeclared_are_not_misread():
+    x = da.from_array(VALUES, chunks=(200, -1)).map_blocks(lambda chunk: chunk, dtype=np.float64)
+    np.testing.assert_allclose(pt.erf(x).compute(), scipy.special.erf(VALUES.astype(float)), rtol=1e-12)
+
+
+def test_masked_chunks_are_refused():
+    with pytest.raises(TypeError, match="masked"):
+        pt.erf(da.ma.masked_less(da.ones(4), 0))
+
+
+def test_truth_of_a_traced_dask_array_is_an_error():
+    with pytest.raises(TypeError, match="lazy"):
+        pt.fuse(lambda x: x if x.sum() > 0 else -x)(da.ones(4))
+
+
+def test_captured_dask_arrays_meet_tracers():
+    x = da.from_array(VALUES[:4, :4], chunks=2)
+    result = pt.fuse(lambda t: x @ (t + 1) + x * t)(x)
+    np.testing.assert_allclose(result.compute(), (x @ (x + 1) + x * x).compute(), rtol=1e-5)
+
+
+def test_repairs():
+    xp = pt.array_namespace(da.ones(1))
+    x = da.from_array(np.arange(24, dtype=np.int8).reshape(4, 6), chunks=((1, 0, 3), 4))
+    np.testing.assert_array_equal(xp.reshape(x, (3, 8)), np.arange(24).reshape(3, 8))
+    assert xp.max(x, axis=0).compute().tolist() == [18, 19, 20, 21, 22, 23]
+    np.testing.assert_array_equal(xp.matmul(x, x.T).compute(), x.compute() @ x.compute().T, strict=True)
+    assert xp.sum(da.ones((5000, 2), dtype=xp.float16), axis=0).compute().tolist() == [5000, 5000]
+
+
+def test_tasks_run_on_a_cluster_from_zarr(tmp_path):
+    da.from_array(VALUES, chunks=(100, 300)).to_zarr(tmp_path / "x.zarr")
+    result = pt.nn.softmax(da.from_zarr(tmp_path / "x.zarr"), 0)
+    with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster):
+        np.testing.assert_allclose(result.compute(), scipy.special.softmax(VALUES, 0), rtol=1e-5)

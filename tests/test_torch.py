@@ -1,0 +1,120 @@
+"""Kernels on torch tensors, and the cases in which raw memory is not the whole story."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import portensor as pt
+from portensor_conformance import SPECS
+
+close = torch.testing.assert_close
+
+
+@pytest.fixture
+def x():
+    return torch.randn(600, 500, generator=torch.Generator().manual_seed(0))
+
+
+def test_large_tensors_take_the_kernels(x):
+    assert pt.explain(pt.nn.softmax, x.T).startswith("1 kernel")
+    with torch.no_grad():
+        assert pt.explain(pt.nn.softmax, torch.nn.Parameter(x)).startswith("1 kernel")
+    with torch.inference_mode():
+        close(pt.add_dim(x, x[0], 1, out=torch.empty_like(x)), x + x[0])
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_meta_tensors_stay_on_their_device(name):
+    call = SPECS[name].example
+    result = call.on(SPECS[name].op, [torch.tensor(x, device="meta") for x in call.arrays()])
+    assert all(each.is_meta for each in (result if isinstance(result, tuple) else [result]))
+
+
+def test_mixed_devices_are_refused(x):
+    with pytest.raises(TypeError, match="add_dim: .*different devices, cpu and meta"):
+        pt.add_dim(x, x[0].to("meta"), 1)
+    with pytest.raises(TypeError, match="different devices"):
+        pt.add_dim(x, x[0], 1, out=x.to("meta"))
+
+
+def test_the_negative_bit_is_kept(x):
+    negated = torch.complex(x, x).conj().imag
+    assert negated.is_neg()
+    close(pt.erf(negated), torch.erf(-x))
+    close(pt.add_dim(x, x[0], 1, out=negated).resolve_neg(), x + x[0])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_keeps_its_tangent(x):
+    with forward_ad.dual_level():
+        result = pt.multiply_broadcast(forward_ad.make_dual(x, torch.ones_like(x)), x)
+        close(forward_ad.unpack_dual(result).tangent, x)
+
+
+def test_graph_capture_sees_the_op(x):
+    close(make_fx(lambda x: pt.nn.softmax(x))(x)(x * 2), torch.softmax(x * 2, -1))
+
+
+def test_subclasses_come_back(x):
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(pt.nn.gelu(x.as_subclass(Tagged))) is Tagged
+
+
+def test_fuse_keeps_the_gradient_of_a_captured_parameter(x):
+    w = torch.ones(500, requires_grad=True)
+    pt.fuse(lambda x: pt.multiply_dim(x * 2, w, 1) + x * w)(x).sum().backward()
+    close(w.grad, 3 * x.sum(0), rtol=1e-4, atol=1e-4)
+
+
+def test_writing_out_invalidates_a_backward_pass_that_saved_it(x):
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    pt.add_dim(x, x[0].clone(), 1, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_out_is_refused_under_autograd(x):
+    out, needy = torch.zeros_like(x), x.clone().requires_grad_()
+    for operand, target in [(needy, out), (x, needy)]:
+        with pytest.raises(TypeError, match="gradient"):
+            pt.add_dim(operand, x[0], 1, out=target)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_floats_accumulate_in_float32(x, dtype):
+    half = x.to(dtype)
+    close(pt.nn.layer_norm(half, axis=0), pt.nn.layer_norm(half.float(), axis=0).to(dtype))
+    special = torch.tensor([np.nan, np.inf, -0.0, 1e-40, 3.4e38, 65520, 1 + 2**-8, 1 + 3 * 2**-8]).repeat(
+        40_000
+    )
+    cast = pt.fuse(lambda x: pt.array_namespace(x).astype(x, dtype))
+    close(cast(special), special.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_integers_follow_the_default_dtype():
+    ints = torch.arange(3)
+    assert pt.erf(ints).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert pt.erf(ints).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_very_first_call_may_be_under_torch_compile():
+    script = """
+import torch, portensor as pt
+f = torch.compile(pt.fuse(lambda x: pt.nn.softmax(pt.add_dim(x, x[0], 1))), backend="eager", fullgraph=True)
+for rows in (5, 6, 7):
+    x = torch.randn(rows, 4)
+    torch.testing.assert_close(f(x), torch.softmax(x + x[0], -1))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
