@@ -96,3 +96,9 @@ def test_tasks_run_on_a_cluster_from_zarr(tmp_path):
     result = pt.nn.softmax(da.from_zarr(tmp_path / "x.zarr"), 0)
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster):
         np.testing.assert_allclose(result.compute(), scipy.special.softmax(VALUES, 0), rtol=1e-5)
+
+
+def test_a_new_axis_may_be_broadcast_by_later_dask_code():
+    column = pt.fuse(lambda x: (x * 2)[:, None])(da.arange(4, chunks=2))
+    result = (column + da.arange(6, chunks=2)).sum(1)
+    assert result.compute().tolist() == [15, 27, 39, 51]

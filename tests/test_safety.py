@@ -54,16 +54,20 @@ def test_arrays_between_protected_pages():
                 page = ctypes.c_void_p(memory.ctypes.data + offset)
                 assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
             start = mmap.PAGESIZE + (inner - size) * at_end
-            x = memory[start : start + size].view(dtype)[::step].reshape(shape, order="F" if layout == "F" else "C")
+            x = memory[start : start + size].view(dtype)[::step]
+            x = x.reshape(shape, order="F" if layout == "F" else "C")
             x[...] = np.arange(x.size).reshape(shape) % 5
             return x
 
         calls = 0
-        shapes = [(1, n) for n in (1, 7, 8, 9, 31, 32, 33, 65)] + [(37, 3), (3, 37), (67, 66), (1031, 17), (2, 131_075)]
+        shapes = [(1, n) for n in (1, 7, 8, 9, 31, 32, 33, 65)]
+        shapes += [(37, 3), (3, 37), (67, 66), (1031, 17), (2, 131_075)]
         dtypes = ["float32", "float64", "float16", "int8", "int16", "bool"]
-        for shape, dtype, layout, at_end in itertools.product(shapes, dtypes, [1, "F", -1, 2, 3, 4, 5], [0, 1]):
+        layouts = [1, "F", -1, 2, 3, 4, 5]
+        for shape, dtype, layout, at_end in itertools.product(shapes, dtypes, layouts, [0, 1]):
             for axis in (0, 1):
-                x, out = guarded(shape, dtype, layout, at_end), guarded(shape, dtype, layout if axis else 1, at_end)
+                x = guarded(shape, dtype, layout, at_end)
+                out = guarded(shape, dtype, layout if axis else 1, at_end)
                 b = guarded((shape[axis],), dtype, 1, at_end)
                 with pt.plain():
                     product, spread = pt.multiply_dim(x, b, axis, c=x), pt.nn.softmax(x, axis)

@@ -36,7 +36,7 @@ def test_meta_tensors_stay_on_their_device(name):
 
 
 def test_mixed_devices_are_refused(x):
-    with pytest.raises(TypeError, match="add_dim: .*different devices, cpu and meta"):
+    with pytest.raises(TypeError, match=r"add_dim: .*different devices, cpu and meta"):
         pt.add_dim(x, x[0].to("meta"), 1)
     with pytest.raises(TypeError, match="different devices"):
         pt.add_dim(x, x[0], 1, out=x.to("meta"))

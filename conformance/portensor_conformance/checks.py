@@ -142,7 +142,7 @@ def out(spec: Spec, target: Target, effort: Effort) -> None:
 def _overlapping(
     target: Target, arrays: list[Any], originals: list[Any], shape: Any, dtype: Any, choose: random.Random
 ) -> Any:
-    """Return an ``out`` that is an operand, or shares memory with one, or is apart. May replace an operand."""
+    """Return an ``out`` that is an operand, overlaps one (which it replaces), or is apart."""
     place = choose.randrange(len(arrays))
     original, size = originals[place], int(np.prod(shape))
     if original.dtype != dtype or choose.random() < 0.2:
@@ -208,7 +208,7 @@ def laws(spec: Spec, target: Target, effort: Effort) -> None:
 
 @_check
 def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
-    """A second call gives the same bits. On Dask, a leading axis that the op leaves alone keeps its chunks."""
+    """A second call gives the same bits. On Dask, an axis that the op leaves alone keeps its chunks."""
     call = spec.example.map(lambda x: x.astype(np.float32))
     first, *others = call.arrays()
     arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]

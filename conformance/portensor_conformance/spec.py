@@ -63,7 +63,7 @@ class Refusal(NamedTuple):
     pattern: str
 
 
-#: Given a way to run ops on NumPy arguments, and a call of exact numbers, returns two results that must agree.
+#: Given a way to run ops on NumPy arguments, and a call, returns two results that must agree.
 Law = Callable[[Callable[..., Any], Call], tuple[Any, Any]]
 
 

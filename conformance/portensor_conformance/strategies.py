@@ -41,7 +41,7 @@ def broadcastable_to(draw: st.DrawFn, shape: Shape) -> Shape:
 
 @st.composite
 def arrays(draw: st.DrawFn, dtypes: st.SearchStrategy[str], shape: Shape, extreme: bool = False) -> Any:
-    """Draw an array. If ``extreme``, floats may have any scale or a large mean; else products stay in range."""
+    """Draw an array. If ``extreme``, floats may have any scale or a large mean."""
     dtype = np.dtype(draw(dtypes))
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     if dtype.kind == "b":

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import portensor as pt
-
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 STANDARD = ("float32", "float64", *INTEGERS, "bool", "complex64", "complex128")
 
@@ -23,7 +21,7 @@ def _strided(x: Any, choose: random.Random, backwards: bool) -> Any:
     """Return an equal array with its axes in some order in memory, and perhaps gaps or backward steps."""
     order = choose.sample(range(x.ndim), x.ndim) if choose.random() < 0.5 else list(range(x.ndim))
     steps = [choose.choice([1, 1, 1, 2, -1] if backwards else [1, 1, 2]) for _ in order]
-    room = np.zeros([x.shape[axis] * abs(steps[axis]) for axis in order], x.dtype).transpose(
+    room: Any = np.zeros([x.shape[axis] * abs(steps[axis]) for axis in order], x.dtype).transpose(
         np.argsort(order)
     )
     view = room[(*[slice(None, None, step) for step in steps], ...)]
@@ -107,7 +105,7 @@ class Strict(Target):
         return np.from_dlpack(x.to_device(self.xp.Device("CPU_DEVICE")))
 
     def is_native(self, x: Any) -> bool:
-        return pt.array_namespace(x).__name__ == self.xp.__name__ and x.device == self.device
+        return bool(x.__array_namespace__() is self.xp and x.device == self.device)
 
 
 class Torch(Target):

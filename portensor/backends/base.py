@@ -21,7 +21,7 @@ Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
 
 
 def _error_state_that_ignores_all() -> tuple[ContextVar[Any], Any]:
-    """Return the context variable behind ``np.errstate``, and a value for it. Setting it is three times quicker."""
+    """Return the context variable behind ``np.errstate``, which is quicker to set, and a value for it."""
     context = Context()
     context.run(np.seterr, all="ignore")
     ((variable, value),) = context.items()

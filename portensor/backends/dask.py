@@ -72,7 +72,7 @@ def _chunk_product(a: Any, b: Any) -> Any:
 
 def _matmul(a: Any, b: Any, /) -> Any:
     # Dask's own widens integers to 64 bits, and fails on some batch axes that broadcast.
-    a, b = da.asarray(a), da.asarray(b)
+    a, b = without_empty_chunks(da.asarray(a)), without_empty_chunks(da.asarray(b))
     dtype = np.result_type(a.dtype, b.dtype)
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
         return da.matmul(a, b).astype(dtype)

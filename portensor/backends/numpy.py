@@ -20,7 +20,7 @@ from .types import Axes, Shape
 # (PyArray_DATA is an inline read of it), and reading it is ten times quicker than x.ctypes.data.
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
-_add_up = np.add.reduce
+_add_up: Any = np.add.reduce
 
 
 def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
@@ -39,7 +39,15 @@ def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = Fa
     return _add_up(x, axis, dtype, None, keepdims)
 
 
-def _extreme(ufunc: np.ufunc, general: Any) -> Any:
+def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
+    # It inherits the fault of NumPy's sum.
+    if type(x) is not np.ndarray or x.size <= BLOCK or x.dtype not in (np.float32, np.float64):
+        return compat.mean(x, axis=axis, keepdims=keepdims)
+    total = _sum(x, axis=axis, keepdims=keepdims)
+    return total / (x.size // total.size)
+
+
+def _extreme(ufunc: Any, general: Any) -> Any:
     def extreme(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
         if type(x) is np.ndarray:  # np.max spends longer in Python than a small reduction takes
             return ufunc.reduce(x, axis, None, None, keepdims)
@@ -49,7 +57,7 @@ def _extreme(ufunc: np.ufunc, general: Any) -> Any:
 
 
 def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
-    return x.reshape(shape) if copy is None else np.reshape(x, shape, copy=copy)
+    return x.reshape(shape) if copy is None and type(x) is np.ndarray else np.reshape(x, shape, copy=copy)
 
 
 def _matmul(a: Any, b: Any, /) -> Any:
@@ -83,8 +91,8 @@ class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
     scalar_results = True
-    size = staticmethod(operator.attrgetter("size"))
-    strides = staticmethod(operator.attrgetter("strides"))
+    size = staticmethod(operator.attrgetter("size"))  # type: ignore[assignment]
+    strides = staticmethod(operator.attrgetter("strides"))  # type: ignore[assignment]
 
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
@@ -93,6 +101,7 @@ class NumPy(MemoryBackend):
         return {
             **super().repairs(),
             "sum": _sum,
+            "mean": _mean,
             "max": _extreme(np.maximum, compat.max),
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,

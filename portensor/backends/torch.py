@@ -39,7 +39,7 @@ def _watched() -> bool:
 
 
 def _with_scalars(general: Callable[..., Any], clamp: Callable[..., Any]) -> Callable[..., Any]:
-    # array-api-compat makes a tensor of the scalar, in a way that is slow and that torch.compile cannot follow.
+    # array-api-compat makes a tensor of the scalar, which is slow and which torch.compile cannot follow.
     def extreme(a: Any, b: Any, /) -> Any:
         a, b = (b, a) if isinstance(a, float) else (a, b)
         return clamp(a, b) if isinstance(b, float) and a.is_floating_point() else general(a, b)

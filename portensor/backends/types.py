@@ -53,6 +53,7 @@ class Namespace(Generic[Array]):
     min: Callable[..., Array]
     minimum: Callable[..., Array]
     permute_dims: Callable[..., Array]
+    reciprocal: Callable[..., Array]
     reshape: Callable[..., Array]
     sqrt: Callable[..., Array]
     squeeze: Callable[..., Array]

@@ -121,4 +121,5 @@ def multiply_broadcast(
            [3., 3.]])
     """
     check_expands("b", b.shape, a.shape, "the shape of a")
-    return accumulate(a * b, c, beta, "beta")
+    product: Array = a * b
+    return accumulate(product, c, beta, "beta")

@@ -99,7 +99,7 @@ def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     """
     index = one_axis(axis, x.shape)
     size = x.shape[index]
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "shape", None):
         cuts = [integer(cut, "each of indices_or_sections") for cut in indices_or_sections]  # type: ignore[union-attr]
     else:
         count = integer(indices_or_sections, "indices_or_sections")

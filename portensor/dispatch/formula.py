@@ -1,6 +1,5 @@
 """An op for operands of particular dtypes: its casts, its ``out``, and the choice of who runs it."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -103,7 +102,14 @@ class Formula:
             # Dask mishandles arrays with no elements, so its executor takes them even when fusion is off.
             wanted = wanted or (backend.lazy and not all(map(size_of, arrays)))
             if wanted and (self.numpy or backend.executor(arrays)):
-                key = (self.op.body, self.identity, settings.fuse, weights, options, *map(_shape_of, arrays))
+                key: Any = (
+                    self.op.body,
+                    self.identity,
+                    settings.fuse,
+                    weights,
+                    options,
+                    *map(_shape_of, arrays),
+                )
                 try:
                     found = _runners.get(key)
                 except TypeError:  # an option that cannot be hashed

@@ -9,7 +9,7 @@ from ..backends import LITERALS, Backend, Proxy, common_backend
 from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 from ..backends.registry import is_array
 
-#: What an op does with its operands: moves them, adds and multiplies them, needs fractions, or needs real ones.
+#: What an op does with its operands: moves them, adds and multiplies, needs floats, or needs real floats.
 Domain: TypeAlias = Literal["any", "arithmetic", "floating", "real"]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.layers import ArrayChunkShapeDep
 
 from ..backends import Backend, common_backend
 from ..backends.dask import filled, without_empty_chunks
@@ -32,7 +33,7 @@ class Task:
         return repr(self)
 
     def __call__(self, *blocks: Any) -> Any:
-        chunks = [_only(block) for block in blocks]
+        chunks = [_only(block) for block in blocks[:-1]]
         backend = common_backend(chunks)
         # A Dask array's dtype is only a promise about its chunks, and a kernel must be sure.
         dtypes = [node.dtype for node in self.graph.nodes if node.primitive is INPUT]
@@ -81,7 +82,8 @@ class _Builder:
                 if chunks is None:
                     self.arrays[index] = self._across_chunks(index, node)
             if chunks is None:
-                chunks = without_empty_chunks(self.arrays[index]).chunks
+                self.arrays[index] = without_empty_chunks(self.arrays[index])
+                chunks = self.arrays[index].chunks
             self.chunks.append(chunks)
 
     def _local_chunks(self, index: int, node: Node) -> Chunks | None:
@@ -139,15 +141,17 @@ class _Builder:
                 f"whole{len(cuts) - axis}" if cut is None else f"cut{cut}" for axis, cut in enumerate(cuts)
             )
 
-        operands = []
+        operands: list[Any] = []
         for node, cuts in block.inputs:
-            x = without_empty_chunks(self.arrays[node])
+            x = self.arrays[node]
             wanted = tuple(
                 (size,) if cut is None else grid[cut] for size, cut in zip(x.shape, cuts, strict=True)
             )
             operands += [x if x.chunks == wanted else x.rechunk(wanted), labels(cuts)]
         result = labels(tuple(axis if len(sizes) > 1 else None for axis, sizes in enumerate(grid)))
-        given = {label for each in operands[1::2] for label in each}
+        # This operand names the result's axes. With blockwise's new_axes instead, Dask's optimiser would drop
+        # chunks from a later operation that broadcasts along one of them.
+        operands += [ArrayChunkShapeDep(chunks), result]
         dtype = self.backend.dtypes[block.graph.nodes[-1].dtype]
         array = da.blockwise(
             Task(block.graph, self.scalars, Settings(self.settings.fuse, threaded=False)),
@@ -155,9 +159,6 @@ class _Builder:
             *operands,
             token="fused",
             align_arrays=False,
-            new_axes={
-                label: sizes for label, sizes in zip(result, chunks, strict=True) if label not in given
-            },
             adjust_chunks=dict(zip(result, chunks, strict=True)),
             meta=np.empty_like(self.like._meta, shape=(0,) * len(chunks), dtype=dtype),
         )

@@ -79,7 +79,7 @@ def _call(
         *[x.shape for x in arrays],
         *[x for x in values if isinstance(x, _SIMPLE) and type(x) is not float],
     )
-    if backend is None or any([isinstance(x, Proxy) for x in arrays]):
+    if backend is None or any(isinstance(x, Proxy) for x in arrays):
         reason = "its arguments are not arrays of one library"
     elif settings.fuse == "never":
         reason = "fusion is turned off"

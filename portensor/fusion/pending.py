@@ -102,7 +102,7 @@ class PendingTrace(GraphTrace):
             return tracer
         self.nothing_to_fuse = False
         term.args = [self._held(arg) for arg in term.args]
-        term.borrowed = any([arg.borrowed for arg in term.args])
+        term.borrowed = any(arg.borrowed for arg in term.args)
         self._terms += 1
         if not self._inside_op:
             self._keep_bounded([term])
@@ -168,7 +168,7 @@ class PendingTrace(GraphTrace):
         if not roots:
             return
         needed = ancestors(list(roots))
-        # A named value that is about to be computed a second time is kept, or a loop would take quadratic time.
+        # A named value is kept the second time that it is computed, or a loop would take quadratic time.
         again = {term for term in needed if term.visited and term.args and term.primitive.kind != "view"}
         if again:
             roots.update((x.term, None) for x in self._alive() if x.term in again)
@@ -207,7 +207,7 @@ class PendingTrace(GraphTrace):
         for trace in {self, *(x.trace for x in tracers)}:
             if isinstance(trace, PendingTrace):
                 trace.evaluate([x.term for x in tracers if x.trace is trace]) if pure else trace.flush()
-        args, kwargs = structure.unflatten(map(value_of, leaves))  # type: ignore[assignment,misc]
+        args, kwargs = structure.unflatten(map(value_of, leaves))  # type: ignore[assignment]
         if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
             reason = "on its values" if self.records(tracers) else "as it is small"

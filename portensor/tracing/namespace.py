@@ -13,10 +13,10 @@ from .trace import ACTIVE, NotRecordable, Trace, Traced, innermost
 _DTYPE_QUERIES = frozenset(("can_cast", "finfo", "iinfo", "isdtype", "result_type"))
 # The standard's functions that have no rule. Unlike a library's own, they write to no argument.
 _PURE = frozenset(
-    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes conj count_nonzero cumulative_prod "
-    "cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin linspace meshgrid nonzero ones "
-    "real repeat roll searchsorted sort take take_along_axis tensordot tile tril triu unique_all unique_counts "
-    "unique_inverse unique_values unstack vecdot zeros".split()
+    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes conj count_nonzero "
+    "cumulative_prod cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin linspace "
+    "meshgrid nonzero ones real repeat roll searchsorted sort take take_along_axis tensordot tile tril triu "
+    "unique_all unique_counts unique_inverse unique_values unstack vecdot zeros".split()
 )
 
 

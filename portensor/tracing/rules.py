@@ -66,13 +66,10 @@ def _comparison(primitive: p.Primitive, trace: Trace, host: Function, a: Any, b:
     return trace.apply(primitive, [cast(trace, x, dtype) for x in operands], "bool")
 
 
-for _names, _general in [
-    (p.UNARY, _unary),
-    (p.BINARY, _binary),
-    (p.PREDICATES, _predicate),
-    (p.COMPARISONS, _comparison),
-]:
-    RULES.update({name: partial(_general, p.primitive(name)) for name in _names})
+RULES.update({name: partial(_unary, p.primitive(name)) for name in p.UNARY})
+RULES.update({name: partial(_binary, p.primitive(name)) for name in p.BINARY})
+RULES.update({name: partial(_predicate, p.primitive(name)) for name in p.PREDICATES})
+RULES.update({name: partial(_comparison, p.primitive(name)) for name in p.COMPARISONS})
 
 
 @_rule

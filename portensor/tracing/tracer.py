@@ -47,7 +47,7 @@ class Tracer(Traced):
 
     @property
     def size(self) -> Any:
-        return self.__getattr__("size") if callable(self.trace.array_type.size) else math.prod(self.shape)  # type: ignore[attr-defined]
+        return self.__getattr__("size") if callable(self.trace.array_type.size) else math.prod(self.shape)
 
     @property
     def T(self) -> Any:
@@ -111,7 +111,8 @@ class Tracer(Traced):
         return self.trace.on_backend(getattr(ufunc, method), args, kwargs, pure=False)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if self.trace.backend.name in ("numpy", "dask") and getattr(np, function.__name__, None) is function:
+        top_level = vars(np).get(function.__name__) is function
+        if top_level and self.trace.backend.name in ("numpy", "dask"):
             return native_call(self.trace, function.__name__, function, args, kwargs)
         return self.trace.on_backend(function, args, kwargs, pure=False)
 

@@ -108,8 +108,14 @@ SPECS = [
             Edge(Call(f32([2]), f32([3]), 0, c=f32([NAN]), alpha=0), f32([6])),
             Edge(Call(f32([2]), np.float64(3), 0, c=f32([1]), alpha=np.sqrt(4)), f32([8])),
             Edge(
-                Call(np.float16([300]), np.float16([300]), 0, c=np.float16([6e4]), alpha=-1),
-                np.float16([3e4]),
+                Call(
+                    np.array([300], "float16"),
+                    np.array([300], "float16"),
+                    0,
+                    c=np.array([6e4], "float16"),
+                    alpha=-1,
+                ),
+                np.array([3e4], "float16"),
             ),
         ],
         refusals=[*_BAD_AXES, *_BAD_ADDENDS],
@@ -122,7 +128,12 @@ SPECS = [
         ulps=4,
         example=_EXAMPLE,
         laws=[_division_undoes_multiplication],
-        edges=[Edge(Call(np.int8([1, -1, 0, 3]), np.int8([0, 0, 0, 2]), 0), [INF, -INF, NAN, 1.5])],
+        edges=[
+            Edge(
+                Call(np.array([1, -1, 0, 3], "int8"), np.array([0, 0, 0, 2], "int8"), 0),
+                [INF, -INF, NAN, 1.5],
+            )
+        ],
         refusals=[*_BAD_AXES, *_BAD_ADDENDS],
     ),
     Spec(
@@ -134,10 +145,10 @@ SPECS = [
         example=Call(sample(4, 3), sample(3), 1, beta=-2),
         laws=[_opposite_weights_cancel],
         edges=[
-            Edge(Call(np.int8([100]), np.asarray(100, np.int32), 0), np.int32([200])),
-            Edge(Call(np.uint8([5]), np.uint8([3]), 0, beta=-1), np.uint8([2])),
+            Edge(Call(np.array([100], "int8"), np.asarray(100, np.int32), 0), np.array([200], "int32")),
+            Edge(Call(np.array([5], "uint8"), np.array([3], "uint8"), 0, beta=-1), np.array([2], "uint8")),
         ],
-        refusals=[*_BAD_AXES, Refusal(Call(np.int8([1]), 1000, 0), ValueError, "does not fit int8")],
+        refusals=[*_BAD_AXES, Refusal(Call(np.array([1], "int8"), 1000, 0), ValueError, "does not fit int8")],
     ),
     Spec(
         pt.multiply_broadcast,

@@ -17,7 +17,7 @@ from .building import INF, NAN, f32, ones, sample
 
 
 @st.composite
-def _elements(draw: st.DrawFn, dtypes: st.SearchStrategy[str], **choices: list[Any]) -> Call:
+def _elements(draw: st.DrawFn, /, dtypes: st.SearchStrategy[str], **choices: list[Any]) -> Call:
     options = {name: draw(st.sampled_from(each)) for name, each in choices.items()}
     return Call(draw(some.arrays(dtypes, draw(some.shapes()), extreme=True)), **options)
 
@@ -49,7 +49,7 @@ def _reflection_differs_by_x(run: Callable[..., Any], call: Call) -> tuple[Any, 
     return run(pt.nn.gelu, x, **call.kwargs) - run(pt.nn.gelu, np.asarray(-x), **call.kwargs), x
 
 
-_COMPLEX = Refusal(Call(np.complex64([1])), TypeError, "expected real input")
+_COMPLEX = Refusal(Call(np.array([1], "complex64")), TypeError, "expected real input")
 _LIMITS = f32([-INF, -3e38, 0, 3e38, INF, NAN])
 
 SPECS = [

@@ -120,7 +120,7 @@ SPECS = [
         example=Call(sample(4, 3), sample(4, 2)),
         laws=[_swapping_operands_transposes],
         edges=[
-            Edge(Call(np.int8([7, -8]), np.int8([3])), np.int8([[21], [-24]])),
+            Edge(Call(np.array([7, -8], "int8"), np.array([3], "int8")), np.array([[21], [-24]], "int8")),
             Edge(Call(np.asarray([True, False]), np.asarray([True])), np.asarray([[True], [False]])),
         ],
         refusals=_bad_outers(),
@@ -147,7 +147,10 @@ SPECS = [
         edges=[
             Edge(Call(f32([[1, 2]]), f32([[3], [4]]), c=f32(NAN), beta=0), f32([[11]])),
             Edge(Call(ones(1, 0), ones(0, 2)), f32([[0, 0]])),
-            Edge(Call(np.ones((1, 3000), np.float16), np.ones((3000, 1), np.float16)), np.float16([[3000]])),
+            Edge(
+                Call(np.ones((1, 3000), np.float16), np.ones((3000, 1), np.float16)),
+                np.array([[3000]], "float16"),
+            ),
         ],
         refusals=[
             *_bad_products(),

@@ -149,7 +149,7 @@ def _log_of_softmax(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
 _BAD = [
     Refusal(Call(ones(2, 3), axis=2), ValueError, r"axis 2 is out of range for shape \(2, 3\)"),
     Refusal(Call(ones(2, 3), axis=(1, -1)), ValueError, "twice"),
-    Refusal(Call(np.complex64([1])), TypeError, "expected real input, got complex64"),
+    Refusal(Call(np.array([1], "complex64")), TypeError, "expected real input, got complex64"),
 ]
 _BAD_MASKS = [
     Refusal(Call(ones(3), where=ones(3)), TypeError, "where must be boolean, got float32"),
@@ -185,7 +185,7 @@ SPECS = [
         example=Call(sample(4, 5)),
         laws=[_shift_changes_nothing(pt.nn.softmax)],
         edges=[
-            Edge(Call(np.uint8([0, 1])), [1 / (1 + math.e), 1 / (1 + 1 / math.e)]),
+            Edge(Call(np.array([0, 1], "uint8")), [1 / (1 + math.e), 1 / (1 + 1 / math.e)]),
             Edge(Call(ones(2, 0), 1), ones(2, 0)),
             Edge(Call(f32([[-INF, -INF], [3e38, -3e38], [0, -INF]])), f32([[NAN, NAN], [1, 0], [1, 0]])),
             Edge(_MASKED, f32([[0, 0.5, 0.5], [0, 0, 0]])),
@@ -221,7 +221,7 @@ SPECS = [
                 Call(f32([[3e38, -3e38], [3e38, 3e38], [1e8, 1e8 + 1024]])), f32([[1, -1], [0, 0], [-1, 1]])
             ),
             Edge(Call(f32([1e-30, -1e-30]), eps=0), f32([1, -1])),
-            Edge(Call(np.float16([200, -200, 200, -200])), np.float16([1, -1, 1, -1])),
+            Edge(Call(np.array([200, -200, 200, -200], "float16")), np.array([1, -1, 1, -1], "float16")),
         ],
         refusals=[
             *_BAD,

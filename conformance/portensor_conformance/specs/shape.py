@@ -74,7 +74,7 @@ SPECS = [
         ulps=0,
         example=Call([sample(4, 3), sample(4, 2)], 1),
         laws=[_splitting_undoes_joining],
-        edges=[Edge(Call([np.int8([-1]), np.uint8([255])]), np.int16([-1, 255]))],
+        edges=[Edge(Call([np.array([-1], "int8"), np.array([255], "uint8")]), np.array([-1, 255], "int16"))],
         refusals=[
             Refusal(Call([]), ValueError, "arrays is empty"),
             Refusal(Call(ones(2, 2)), TypeError, "list or tuple"),

@@ -49,7 +49,7 @@ def softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
     total = xp.sum(terms, axis=axes, keepdims=True)
     if where is None:
         return terms * xp.reciprocal(total)
-    return xp.where(where, terms * xp.reciprocal(xp.where(total == 0, 1.0, total)), 0.0)
+    return xp.where(where, terms * xp.reciprocal(xp.where(xp.equal(total, 0.0), 1.0, total)), 0.0)
 
 
 @op("real", fuse_from=ALWAYS)

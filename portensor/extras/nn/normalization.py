@@ -14,7 +14,7 @@ _SCALE_LIMIT = {32: 2.0**100, 64: 2.0**1000}
 
 
 def _laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> Array:
-    """Reshape a weight or bias with the shape of the normalised axes, so that it broadcasts along them."""
+    """Reshape a weight or a bias so that it broadcasts along the normalised axes."""
     wanted = tuple([x.shape[axis] for axis in axes])
     laid = tuple([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
     if parameter.shape in ((), laid):
@@ -37,7 +37,7 @@ def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> Array:
     scale = xp.reciprocal(xp.minimum(reach, limit))
     x = (x - shift) * scale
     count = float(math.prod([x.shape[axis] for axis in axes]))
-    centred = x - xp.sum(x, axis=axes, keepdims=True) / count
+    centred: Array = x - xp.sum(x, axis=axes, keepdims=True) / count
     variance = xp.sum(centred * centred, axis=axes, keepdims=True) / count
     return centred * xp.reciprocal(xp.sqrt(variance + xp.square(scale * math.sqrt(eps))))
 

@@ -19,7 +19,10 @@ _EXP = {
          2.5109029688631856e-08, 2.087621990432235e-09),
 }
 # One term fewer is enough where 1 is added.
-_EXP_BESIDE_ONE = _EXP | {32: (0.4999923005941714, 0.16667124154246665, 0.04189030823870295, 0.008311885775349323)}
+_EXP_BESIDE_ONE = {
+    32: (0.4999923005941714, 0.16667124154246665, 0.04189030823870295, 0.008311885775349323),
+    64: _EXP[64],
+}
 # (2 * atanh(s) / s - 2) / s**2 as a polynomial in s**2, for |s| <= 3 - 2 * sqrt(2).
 _LOG = {
     32: (0.6666677691638399, 0.3997746792094947, 0.2987394350045097),
@@ -35,7 +38,7 @@ _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.90
 
 
 def _split_exponential(x: Value, offset: int) -> tuple[Value, Value, Value]:
-    """Write ``x`` as ``k * ln(2) + r``. Return ``k``, an integer whose low bits are ``k + offset``, and ``r``."""
+    """Write ``x`` as ``k * ln(2) + r``. Return ``k``, an integer that ends in ``k + offset``, and ``r``."""
     bits = BITS[x.dtype]
     # Adding this much rounds to a whole number, which is left in the low bits.
     shifter = 1.5 * 2 ** _MANTISSA[bits] + offset
@@ -48,6 +51,12 @@ def _power_of_two(biased: Value, dtype: str) -> Value:
     return (biased << _MANTISSA[BITS[dtype]]).view(dtype)
 
 
+def _near_one(r: Value) -> Value:
+    """Return ``exp(r)`` for a reduced argument."""
+    result: Value = polynomial(r, (1, 1, *_EXP_BESIDE_ONE[BITS[r.dtype]]))
+    return result
+
+
 def exp(x: Value) -> Value:
     code, bits = x.code, BITS[x.dtype]
     bias = _BIAS[bits]
@@ -56,20 +65,14 @@ def exp(x: Value) -> Value:
     _, exponent, r = _split_exponential(x, 2 * bias)
     # Scaling in two halves reaches the subnormals and infinity with one rounding.
     half = exponent >> 1
-    return (
-        polynomial(r, (1, 1, *_EXP_BESIDE_ONE[bits]))
-        * _power_of_two(half, x.dtype)
-        * _power_of_two(exponent - half, x.dtype)
-    )
+    return _near_one(r) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
 
 
 def exp_of_negative(x: Value) -> Value:
     """Return ``exp(x)`` for an ``x`` from 0 down to just past where that underflows. NaN gives any number."""
     bits = BITS[x.dtype]
     _, exponent, r = _split_exponential(x, 80)
-    scaled = polynomial(r, (1, 1, *_EXP_BESIDE_ONE[bits])).view(exponent.dtype) + (
-        exponent << _MANTISSA[bits]
-    )
+    scaled = _near_one(r).view(exponent.dtype) + (exponent << _MANTISSA[bits])
     return scaled.view(x.dtype) * 2.0**-80
 
 

@@ -39,7 +39,7 @@ def compile_copy(item: int, transposes: bool, step: int | None) -> Compiled:
         done = Variable(code.where(i < (outer & -side), inner & -side, 0) if transposes else code.constant(0))
         if step is not None:
             lanes = min(16, VECTOR_BYTES // item)
-            # A vector reads the gap after its last element too, so the final element is left to the loop below.
+            # A vector reads the gap after its last element too, so the final one is left to the loop below.
             done.set((inner - (step > 1)) & -lanes)
             first, picks = min(0, step * (lanes - 1)), range(0, step * lanes, step)
             with code.loop(0, done.get(), lanes) as j:

@@ -7,7 +7,6 @@ from queue import SimpleQueue
 
 from .runtime import MAX_THREADS, Pool, runtime
 
-
 # Read once, as OpenMP reads it. It may be a list, whose first entry is for the outermost level.
 _ASKED = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
 _LIMIT = min(MAX_THREADS, (int(_ASKED) if _ASKED.isdecimal() else 0) or MAX_THREADS)

@@ -43,14 +43,14 @@ class Program:
         }
         self.inputs = [positions[position] for position in range(len(input_shapes))]
         self.steps: list[Step] = []
-        for step in plan(graph, self.shapes, lambda node, dtypes: _emits(backend, node, dtypes)):
-            if isinstance(step, Kernel):
-                self.steps.append(KernelStep(backend, graph, self.shapes, step))
-            elif isinstance(step, Join):
-                self.steps.append(JoinStep(backend, graph, self.shapes, step))
+        for planned in plan(graph, self.shapes, lambda node, dtypes: _emits(backend, node, dtypes)):
+            if isinstance(planned, Kernel):
+                self.steps.append(KernelStep(backend, graph, self.shapes, planned))
+            elif isinstance(planned, Join):
+                self.steps.append(JoinStep(backend, graph, self.shapes, planned))
             else:
-                kind = _host_step(graph.nodes[step.node], self.shapes[step.node])
-                self.steps.append(kind(backend, graph, self.shapes, step.node))
+                kind = _host_step(graph.nodes[planned.node], self.shapes[planned.node])
+                self.steps.append(kind(backend, graph, self.shapes, planned.node))
         last_use = {node: step for step in self.steps for node in step.reads if node not in graph.outputs}
         self.finished: dict[Step, list[int]] = {step: [] for step in self.steps}
         for node, step in last_use.items():

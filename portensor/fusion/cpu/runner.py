@@ -22,9 +22,9 @@ class CpuRunner(Runner):
         self.program = program_for(backend, graph, shapes)
         self.packed = Scalars(graph, scalars)
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
-        step, *others = self.program.steps or [None]
-        alone = isinstance(step, KernelStep) and not others and tuple(step.results) == graph.outputs
-        self.kernel = step if alone and isinstance(step, KernelStep) else None
+        steps = self.program.steps
+        alone = len(steps) == 1 and tuple(steps[0].results) == graph.outputs
+        self.kernel = steps[0] if alone and isinstance(steps[0], KernelStep) else None
         self.reads = [self.program.inputs.index(node) for node in self.kernel.reads] if self.kernel else []
 
     def run(self, inputs: Sequence[Any], settings: Settings) -> list[Any]:

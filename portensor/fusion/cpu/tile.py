@@ -40,11 +40,11 @@ class CompiledTile(NamedTuple):
 
 
 class _Spot(NamedTuple):
-    """A run of lanes. In the tail of a row, ``count`` says how many are left."""
+    """A run of lanes. In the tail of a row, ``left`` says how many remain."""
 
     start: Value
     lanes: int
-    count: Value | None = None
+    left: Value | None = None
 
 
 def _in_memory(dtype: str) -> str:
@@ -58,21 +58,21 @@ def _masked(action: str, spot: _Spot, dtype: str) -> tuple[str, Value, Value]:
 
 
 def _mask(spot: _Spot) -> Value:
-    assert spot.count is not None
+    assert spot.left is not None
     steps = ", ".join(f"i32 {lane}" for lane in range(spot.lanes))
-    return Value(spot.start.code, f"<{steps}>", "int32", spot.lanes) < spot.count
+    return Value(spot.start.code, f"<{steps}>", "int32", spot.lanes) < spot.left
 
 
 def _read(row: Value, dtype: str, spot: _Spot | None) -> Value:
     raw = _in_memory(dtype)
     if spot is None:
         value = row.load(raw)
-    elif spot.count is None:
+    elif spot.left is None:
         value = (row + spot.start * (BITS[raw] // 8)).load(raw, spot.lanes)
     else:
         name, *options = _masked("load", spot, raw)
         args = [row + spot.start * (BITS[raw] // 8), *options, row.code.constant(0, raw, spot.lanes)]
-        value = row.code.call(name, args, raw, spot.lanes)  # type: ignore[arg-type]
+        value = row.code.call(name, args, raw, spot.lanes)
     return value.view(dtype) if dtype in HALVES else astype(value, dtype)
 
 
@@ -83,15 +83,15 @@ def _write(row: Value, value: Value, spot: _Spot | None) -> None:
         row.store(value)
         return
     address, value = row + spot.start * (BITS[raw] // 8), value.splat(spot.lanes)
-    if spot.count is None:
+    if spot.left is None:
         address.store(value)
         return
     # Masked stores are slow on some processors, so they are kept for the very end of a row.
-    with row.code.when(spot.count >= spot.lanes):
+    with row.code.when(spot.left >= spot.lanes):
         address.store(value)
-    with row.code.when(spot.count < spot.lanes):
+    with row.code.when(spot.left < spot.lanes):
         name, *options = _masked("store", spot, raw)
-        row.code.call(name, [value, address, *options])  # type: ignore[list-item]
+        row.code.call(name, [value, address, *options])
 
 
 class _Loops:

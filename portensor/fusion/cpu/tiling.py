@@ -109,7 +109,7 @@ def choose_tiling(nest: Nest) -> Tiling:
     vast = partial and math.prod(sizes) > _VAST
     if folded == lanes and (vast or not partial):
         lane_block = _even_block(width, _LANE_FOLD, _CACHE_LINE)
-        row_block = _even_block(height, max(budget // width, min(least_height, _LANE_FOLD // width, 16)))
+        row_block = _even_block(height, max(1, budget // width, min(least_height, _LANE_FOLD // width, 16)))
     elif folded is not None and folded == rows:
         if partial:
             lane_block = _even_block(width, 128 if across else 2048, _CACHE_LINE)

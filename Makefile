@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint demo bench docs check-install
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Each marker file records that the extra of its name is installed.
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+test: .venv/dev.installed
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/dask.installed
+	$(BIN)/python examples/demo.py
+
+bench: .venv/dev.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/dev.installed
+	$(BIN)/python tools/write_reference.py > docs/reference.md
+
+check-install: .venv/dev.installed
+	$(BIN)/python tools/check_install.py

@@ -1,0 +1,39 @@
+"""Print the reference page, made from the public functions' signatures and docstrings."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from types import ModuleType
+
+import portensor as pt
+
+
+def _markdown(docstring: str) -> str:
+    text, *sections = re.split(r"\n(\w+)\n-{3,}\n", docstring.replace("``", "`"))
+    parts = [text.strip()]
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        if title == "Examples":
+            parts.append(f"```pycon\n{body.strip()}\n```")
+        else:
+            entries = re.findall(r"^(\S.*?) : (.*)((?:\n .*)*)", body, re.MULTILINE)
+            lines = [
+                f"- `{name}` ({kind})" + (meaning and ": " + " ".join(meaning.split()))
+                for name, kind, meaning in entries
+            ]
+            parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def _entries(module: ModuleType, prefix: str) -> Iterator[str]:
+    values = {name: getattr(module, name) for name in module.__all__}
+    for name, value in sorted(values.items(), key=lambda item: inspect.ismodule(item[1])):
+        if inspect.ismodule(value):
+            yield from _entries(value, f"{prefix}.{name}")
+            continue
+        bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+        yield f"## {prefix}.{name}\n\n`{name}{inspect.Signature(bare)}`\n\n{_markdown(inspect.getdoc(value) or '')}"
+
+
+if __name__ == "__main__":
+    print("# Reference\n\n`make docs` generates this page from the docstrings.\n")
+    print("\n\n".join(_entries(pt, "pt")))
