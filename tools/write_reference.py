@@ -31,7 +31,8 @@ def _entries(module: ModuleType, prefix: str) -> Iterator[str]:
             yield from _entries(value, f"{prefix}.{name}")
             continue
         bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
-        yield f"## {prefix}.{name}\n\n`{name}{inspect.Signature(bare)}`\n\n{_markdown(inspect.getdoc(value) or '')}"
+        text = _markdown(inspect.getdoc(value) or "")
+        yield f"## {prefix}.{name}\n\n`{name}{inspect.Signature(bare)}`\n\n{text}"
 
 
 if __name__ == "__main__":

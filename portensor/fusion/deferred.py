@@ -140,7 +140,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     --------
     >>> print(pt.explain(pt.nn.softmax, np.zeros((512, 512), np.float32)))
     1 kernel(s), 1 pass(es) over the data
-    kernel: max, subtract, exp, sum, divide, multiply -> float32[512, 512]
+    kernel: max, subtract, exp, sum, reciprocal, multiply -> float32[512, 512]
       pass over 512 x 512: 16 tile(s) of 32 x 512
     """
     log: list[str] = []

@@ -21,7 +21,8 @@ def _laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> 
         return parameter
     if parameter.shape != wanted:
         raise ValueError(
-            f"{name} is {tuple(parameter.shape)}, but the normalised axes of x are {wanted} (x is {tuple(x.shape)})"
+            f"{name} is {tuple(parameter.shape)}, but the normalised axes of x are {wanted} "
+            f"(x is {tuple(x.shape)})"
         )
     return array_namespace(parameter).reshape(parameter, laid)
 
