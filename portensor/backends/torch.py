@@ -14,14 +14,15 @@ from .dtypes import BITS
 from .spelling import torch_call
 from .types import Shape
 
-_HUGE_PAGE = 2 << 20
+# The allocator mostly reuses smaller blocks, whose pages are already there.
+_FRESH_BYTES = 16 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _ask_for_huge_pages(x: torch.Tensor) -> None:
     # Faulting in a fresh result 4 KiB at a time takes several times longer than computing it. NumPy
     # gives the same advice for its own arrays.
-    if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if x.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -x.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(x.data_ptr() + skip), ctypes.c_size_t(x.nbytes - skip)
         ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)

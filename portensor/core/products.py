@@ -76,7 +76,7 @@ def _product(a: Array, b: Array, transpose_a: bool, transpose_b: bool, names: st
     return xp.matmul(a, b)
 
 
-@op("arithmetic", expands=True)
+@op("arithmetic", fuse_from=1 << 16, expands=True)
 def matrix_mul(
     a: Array,
     b: Operand,
@@ -116,7 +116,7 @@ def matrix_mul(
     return accumulate(weighted(_product(a, b, transpose_a, transpose_b, "a and b"), alpha), c, beta, "beta")
 
 
-@op("arithmetic", expands=True)
+@op("arithmetic", fuse_from=1 << 16, expands=True)
 def mul_and_shift(
     x: Array,
     w: Operand,

@@ -47,7 +47,9 @@ def op(
 
     def decorate(body: Body) -> Body:
         signature = Signature(body)
-        definition = Definition(body.__name__, signature.unsorted(), domain, fuse_from, expands, needs)
+        definition = Definition(
+            body.__name__, signature.unsorted(), domain, fuse_from, expands, needs, bool(signature.weights)
+        )
         return cast(Body, signature.entry(_Op(definition, signature).call))
 
     return decorate

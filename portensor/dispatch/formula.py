@@ -33,6 +33,7 @@ class Definition(NamedTuple):
     fuse_from: float
     expands: bool
     needs: str | None
+    weighted: bool
 
 
 class Formula:
@@ -48,7 +49,7 @@ class Formula:
         self.dtypes = [backend.dtype_name(operands[place].dtype) for place in self.places]
         changes = zip(self.places, self.dtypes, typing.casts, strict=True)
         self.casts = [(place, backend.dtypes[to]) for place, dtype, to in changes if to != dtype]
-        self.wraps = KIND[typing.working] in "iu"
+        self.wraps = KIND[typing.working] in "iu" and op.weighted
         #: The body as written, with its casts.
         self.apply = self._cast if self.casts or self.wraps or typing.result != typing.working else op.body
         self.traced = any(isinstance(x, Proxy) for x in operands)
@@ -72,7 +73,7 @@ class Formula:
         operands, typing = list(operands), self.typing
         for place, dtype in self.casts:
             operands[place] = array_namespace(operands[place]).astype(operands[place], dtype)
-        if self.wraps and weights:  # so that beta=-1 subtracts unsigned integers too
+        if self.wraps:  # so that beta=-1 subtracts unsigned integers too
             weights = tuple([w if w in (0, 1) else wrap_integer(w, typing.working) for w in weights])
         result = self.op.body(operands, weights, options)
         if typing.result != typing.working:

@@ -38,6 +38,19 @@ class Kernel(NamedTuple):
     stores: tuple[tuple[int, Dims, int], ...]
 
 
+def side_by_side(first: Kernel, second: Kernel) -> Kernel:
+    """Return one kernel that does the work of two with the same loops."""
+    shift, loads = len(first.exprs), len(first.loads)
+    exprs = [
+        e._replace(args=tuple([a + (loads if e.op == "load" else shift) for a in e.args]))
+        for e in second.exprs
+    ]
+    stores = [(node, dims, index + shift) for node, dims, index in second.stores]
+    return first._replace(
+        exprs=(*first.exprs, *exprs), loads=first.loads + second.loads, stores=(*first.stores, *stores)
+    )
+
+
 def levels(exprs: Sequence[Expr]) -> list[int]:
     """Return how many folds, one after another, each expression waits for."""
     found: list[int] = []

@@ -12,7 +12,7 @@ from ..backends.dtypes import KIND
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import ARRANGE, BROADCAST_TO, CONCAT, INPUT, SCALAR
 from .codegen.costs import COSTLY, cost_of
-from .kernel import Dims, Expr, Kernel
+from .kernel import Dims, Expr, Kernel, side_by_side
 
 # A kernel's total cost is bounded, which bounds the time to compile it.
 _MAX_COST = 160
@@ -40,7 +40,7 @@ class OnHost(NamedTuple):
 
 
 class Join(NamedTuple):
-    """A concatenation, with one kernel that writes each piece in its place."""
+    """A concatenation, whose kernels write each piece in its place."""
 
     node: int
     pieces: tuple[Kernel, ...]
@@ -143,6 +143,23 @@ class _Nest:
             return None
         self.reduced = others
         return _spread(others, shape)
+
+
+def _paired(pieces: Sequence[Kernel]) -> tuple[Kernel, ...]:
+    """Give neighbouring pieces of one shape one kernel, so that the result is written in one pass."""
+    kernels: list[Kernel] = []
+    for piece in pieces:
+        last = kernels[-1] if kernels else piece
+        alike = (last.sizes, last.stores[0][1]) == (
+            piece.sizes,
+            piece.stores[0][1],
+        ) and not last.reduced + piece.reduced
+        cost = sum(cost_of(expr.op, expr.dtype) for expr in last.exprs + piece.exprs)
+        if kernels and alike and len(last.stores) < 4 and cost <= _MAX_COST // 2:
+            kernels[-1] = side_by_side(last, piece)
+        else:
+            kernels.append(piece)
+    return tuple(kernels)
 
 
 def _loops(dims: Dims) -> list[int]:
@@ -261,7 +278,7 @@ class _Planner:
             if not nests:
                 steps.append(OnHost(index))
             elif self.graph.nodes[index].primitive is CONCAT:
-                steps.append(Join(index, tuple(nest.kernel() for nest in nests)))
+                steps.append(Join(index, _paired([nest.kernel() for nest in nests])))
             else:
                 pending: set[int] = set()
                 for place in range(len(steps) - 1, max(len(steps) - 4, -1), -1):

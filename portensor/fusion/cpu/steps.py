@@ -76,17 +76,19 @@ class KernelStep(Step):
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
         if into is None and self.spare is not None:
             into = values[self.spare]
-        results = self.call([values[node] for node in self.reads], scalars, settings, into)
+        results = self.call(
+            [values[node] for node in self.reads], scalars, settings, () if into is None else [into]
+        )
         values.update(zip(self.results, results, strict=True))
 
     def call(
-        self, arrays: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None
+        self, arrays: Sequence[Any], scalars: Scalars, settings: Settings, into: Sequence[Any] = ()
     ) -> list[Any]:
         """Run the kernel on the arrays that it reads, and return its results."""
         backend = self.backend
-        key = (into is not None and backend.strides(into), *map(backend.strides, arrays))
+        key = (*map(backend.strides, (*arrays, *into) if into else arrays),)
         schedule = self.schedules.get(key) or self._schedule(key)
-        results = [into] if into is not None else list(starmap(backend.empty, schedule.results))
+        results = [*(into or starmap(backend.empty, schedule.results))]
         memory = np.empty(schedule.memory, np.uint8) if schedule.memory else None
         start = 0 if memory is None else NUMPY.address(memory)
         arguments = self.pack(start, *map(backend.address, (*arrays, *results))) + scalars.packed
@@ -97,8 +99,8 @@ class KernelStep(Step):
         return results
 
     def _schedule(self, key: tuple[Any, ...]) -> Schedule:
-        writes = [None] * len(self.results) if key[0] is False else [key[0]]
-        return self.schedules.keep(key, Schedule(self.kernel, self.slots, key[1:], writes))
+        reads, writes = key[: len(self.reads)], key[len(self.reads) :] or [None] * len(self.results)
+        return self.schedules.keep(key, Schedule(self.kernel, self.slots, reads, writes))
 
     def _describe(self, schedule: Schedule, settings: Settings) -> None:
         ops = dict.fromkeys(expr.op for expr in self.kernel.exprs if expr.op not in ("load", "astype"))
@@ -108,10 +110,10 @@ class KernelStep(Step):
             settings.note(f"  {launch}")
 
 
-def _places(whole: Any, axis: int, shapes: Sequence[Shape]) -> list[Any]:
-    """Return the views of a concatenation that its pieces go in."""
+def _places(axis: int, shapes: Sequence[Shape]) -> list[Any]:
+    """Return the index of each piece of a concatenation."""
     bounds = accumulate([shape[axis] for shape in shapes], initial=0)
-    return [whole[(*[slice(None)] * axis, slice(start, stop))] for start, stop in pairwise(bounds)]
+    return [(*[slice(None)] * axis, slice(start, stop)) for start, stop in pairwise(bounds)]
 
 
 class JoinStep(Step):
@@ -122,25 +124,36 @@ class JoinStep(Step):
         self.pieces = [KernelStep(backend, graph, shapes, piece) for piece in join.pieces]
         self.reads = [node for piece in self.pieces for node in piece.reads]
         self.results = [join.node]
-        (self.axis,) = graph.nodes[join.node].params
+        self.shapes = [shape for piece in self.pieces for shape, _ in piece.types]
+        self.places = _places(graph.nodes[join.node].params[0], self.shapes)
+        self.strides: BoundedCache[Any, Shape] = BoundedCache(8)
 
-    def _order(self, values: dict[int, Any]) -> list[int]:
-        """Return the order of axes in memory that the pieces share, or else the usual one."""
+    def _strides(self, layouts: tuple[Shape, ...]) -> Shape:
+        """Lay the result out as the pieces are, if they are copied and agree, or else in the usual way."""
         axes = list(range(len(self.shape)))
-        layouts = [
-            self.backend.strides(values[node]) for node in self.reads if values[node].ndim == len(axes)
-        ]
-        copies = all(piece.reads == piece.results and 1 not in piece.types[0][0] for piece in self.pieces)
-        orders = [sorted(axes, key=lambda axis: -abs(strides[axis])) for strides in layouts if copies]
-        return min(orders, default=axes)
+        copied = all(piece.reads == piece.results for piece in self.pieces)
+        telling = (
+            [each for each, shape in zip(layouts, self.shapes, strict=True) if 1 not in shape]
+            if copied
+            else []
+        )
+        order = min([sorted(axes, key=lambda axis: -abs(each[axis])) for each in telling], default=axes)
+        return self.strides.keep(layouts, dense_strides(self.shape, order, self.dtype))
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
         if into is None:
-            strides = dense_strides(self.shape, self._order(values), self.dtype)
-            into = self.backend.empty(self.shape, self.dtype, strides)
-        places = _places(into, self.axis, [piece.types[0][0] for piece in self.pieces])
-        for piece, place in zip(self.pieces, places, strict=True):
-            piece.call([values[node] for node in piece.reads], scalars, settings, place)
+            layouts = tuple([self.backend.strides(values[node]) for node in self.reads])
+            into = self.backend.empty(
+                self.shape, self.dtype, self.strides.get(layouts) or self._strides(layouts)
+            )
+        places = map(into.__getitem__, self.places)
+        for piece in self.pieces:
+            piece.call(
+                [values[node] for node in piece.reads],
+                scalars,
+                settings,
+                [next(places) for _ in piece.results],
+            )
         values[self.results[0]] = into
 
 
@@ -192,8 +205,8 @@ class HostJoinStep(HostStep):
             super().run(values, scalars, settings)
             return
         pieces, (axis,) = [values[node] for node in self.reads], self.node.params
-        for piece, place in zip(pieces, _places(into, axis, [x.shape for x in pieces]), strict=True):
-            self.backend.write(place, piece)
+        for piece, place in zip(pieces, _places(axis, [x.shape for x in pieces]), strict=True):
+            self.backend.write(into[place], piece)
         values[self.results[0]] = into
 
 
@@ -220,5 +233,5 @@ class ReshapeStep(HostStep):
             dense = self.backend.empty(
                 x.shape, self.node.dtype, dense_strides(x.shape, range(x.ndim), self.node.dtype)
             )
-            self.copy.call([x], scalars, settings, dense)
+            self.copy.call([x], scalars, settings, [dense])
             return self.backend.xp.reshape(dense, self.shape)

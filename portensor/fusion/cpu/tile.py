@@ -10,13 +10,17 @@ from typing import Literal, NamedTuple
 
 from ...backends.dtypes import BITS, HALVES
 from ..codegen.builder import Function, Value, Variable, suffix_of
-from ..codegen.costs import COSTLY, cost_of
+from ..codegen.costs import cost_of
 from ..codegen.expressions import astype, emit, identity
 from ..kernel import FOLDS, Expr, carried, levels, reachable, widths
 from .jit import VECTOR_BYTES, Compiled
 
 # How many terms a partial sum takes before it joins the total. Two levels keep long sums accurate.
 _LANE_RUN, _ROW_RUN = 64, 8
+# The most rows that are swept together, and the most elements, which fit the first-level cache.
+_GROUP, _GROUP_ELEMENTS = 16, 2048
+# The instructions that keeping a value between sweeps must save.
+_WORTH_KEEPING = 4
 
 
 class Tile(NamedTuple):
@@ -115,8 +119,8 @@ class _Loops:
         self.roots = {stage: [self.exprs[i].args[0] for i in folds] for stage, folds in self.folds.items()}
         self.roots[last] = [expr for expr, wide in tile.stores if wide]
         self.parked = self._park()
+        self.carried = carried(self.exprs, self.wide, [expr for expr, _ in tile.stores])
         if tile.along == "rows":
-            self.carried = carried(self.exprs, self.wide, [expr for expr, _ in tile.stores])
             for index in sorted({*self.carried, *(i for folds in self.folds.values() for i in folds)}):
                 self._hold(index, every_row=False)
 
@@ -129,16 +133,22 @@ class _Loops:
         self.buffers.append((BITS[self.exprs[index].dtype] // 8, every_row))
 
     def _park(self) -> dict[int, int]:
-        """Choose the costly values that a sweep keeps for later ones. Return the sweep of each."""
+        """Choose the values that a sweep keeps for later ones. Return the sweep of each."""
         parked: dict[int, int] = {}
+
+        def computed(roots: Sequence[int]) -> list[int]:
+            found = reachable(self.exprs, roots, [*self.narrow, *parked])
+            return [i for i in found if self.wide[i] and i not in parked and self.exprs[i].op != "load"]
+
         for stage, roots in self.roots.items():
-            later = [root for each, roots in self.roots.items() if each > stage for root in roots]
-            for index in reversed(reachable(self.exprs, roots, [*self.narrow, *parked])):
-                expr = self.exprs[index]
-                costly = self.wide[index] and index not in parked and cost_of(expr.op, expr.dtype) >= COSTLY
-                if costly and index in reachable(self.exprs, later, [*self.narrow, *parked]):
+            for index in reversed(computed(roots)):
+                uses = sum(index in computed(later) for each, later in self.roots.items() if each > stage)
+                if (
+                    uses
+                    and uses * sum(cost_of(*self.exprs[i][:2]) for i in computed([index])) >= _WORTH_KEEPING
+                ):
                     parked[index] = stage
-                    self._hold(index, every_row=self.tile.along == "rows")
+                    self._hold(index, every_row=True)
         return parked
 
     def _needs(self, stage: int) -> list[int]:
@@ -154,8 +164,11 @@ class _Loops:
         # Several registers at once hide latency, but multiply the time to compile.
         return min(64, register * (4 if cost <= 48 else 2)), min(8, register)
 
-    def _row(self, row: Value) -> list[Value]:
-        return [pointer + row * stride for pointer, stride in zip(self.pointers, self.strides, strict=True)]
+    def _row(self, number: Value, in_buffers: Value) -> list[Value]:
+        """Return the start of a row of each operand."""
+        arrays = self.first_store + len(self.tile.stores)
+        pairs = enumerate(zip(self.pointers, self.strides, strict=True))
+        return [start + (number if k < arrays else in_buffers) * stride for k, (start, stride) in pairs]
 
     def _evaluate(
         self, wanted: Iterable[int], known: dict[int, Value], row: Sequence[Value], spot: _Spot | None
@@ -212,22 +225,50 @@ class _Loops:
             body(_Spot(at, lanes, (self.lanes - at).convert("trunc", "int32")))
 
     def fold_along_lanes(self) -> None:
-        """Take one row at a time, so that it stays in cache for all its sweeps."""
-        with self.code.loop(0, self.rows) as number:
-            row = self._row(number)
-            known: dict[int, Value] = {}
-            for stage, roots in self.roots.items():
-                known = self._evaluate([i for i in self.narrow if self.level[i] < stage], known, row, None)
-                if roots:
-                    known |= self._sweep_row(stage, known, row)
-            self._store(False, known, row, None)
+        """Take a few rows at a time, so that they stay in cache for all their sweeps.
 
-    def _prefetch(self, stage: int, row: Sequence[Value], spot: _Spot) -> None:
+        Each sweep runs over the whole group, so the slow scalar work between sweeps overlaps between rows.
+        """
+        code, narrow_results = self.code, [index for index, wide in self.tile.stores if not wide]
+        folds = [fold for each in self.folds.values() for fold in each]
+        slots = {index: code.allocate(f"[{_GROUP} x i64]") for index in {*folds, *self.carried}}
+        size = self.rows
+        if folds:
+            size = code.at_most(code.at_least(code.constant(_GROUP_ELEMENTS) / self.lanes, 1), _GROUP)
+
+        def recall(
+            wanted: Iterable[int], ready: Iterable[int], row: list[Value], place: Value
+        ) -> dict[int, Value]:
+            needed = set(reachable(self.exprs, wanted, ready)).intersection(ready)
+            known = {i: _read(slots[i] + place * 8, self.exprs[i].dtype, None) for i in sorted(needed)}
+            return self._evaluate(wanted, known, row, None)
+
+        with code.loop(0, self.rows, size) as first:
+            count = code.at_most(self.rows - first, size)
+            for stage, roots in self.roots.items():
+                ready = [index for index in self.carried if self.level[index] < stage]
+                if roots:
+                    with code.loop(0, count) as place:
+                        row = self._row(first + place, place)
+                        known = recall([i for i in self._needs(stage) if not self.wide[i]], ready, row, place)
+                        for fold, total in self._sweep_row(stage, known, row, size).items():
+                            _write(slots[fold] + place * 8, total, None)
+                if self.folds[stage]:
+                    finished = [index for index in self.carried if self.level[index] == stage]
+                    results = [index for index in narrow_results if max(1, self.level[index]) == stage]
+                    with code.loop(0, count) as place:
+                        row = self._row(first + place, place)
+                        known = recall([*finished, *results], [*ready, *self.folds[stage]], row, place)
+                        for index in finished:
+                            _write(slots[index] + place * 8, known[index], None)
+                        self._store(False, {index: known[index] for index in results}, row, None)
+
+    def _prefetch(self, stage: int, row: Sequence[Value], spot: _Spot, ahead: Value) -> None:
         """Keep memory busy during the sweeps that find their operands in cache."""
         code, wanted = self.code, []
         if stage == 2:
             loads = [expr for i in self._needs(1) if (expr := self.exprs[i]).op == "load" and self.wide[i]]
-            wanted += [(row[x.args[0]] + self.strides[x.args[0]], x.dtype) for x in loads]
+            wanted += [(row[x.args[0]] + self.strides[x.args[0]] * ahead, x.dtype) for x in loads]
         if stage == len(self.roots) - 1:
             stores = enumerate(self.tile.stores, self.first_store)
             wanted += [(row[operand], self.exprs[index].dtype) for operand, (index, wide) in stores if wide]
@@ -237,7 +278,9 @@ class _Loops:
                 hints = [code.constant(hint, "int32") for hint in (0, 3, 1)]  # to read, into all caches, data
                 code.call("llvm.prefetch.p0", [start + (spot.start * item + offset), *hints])
 
-    def _sweep_row(self, stage: int, known: dict[int, Value], row: Sequence[Value]) -> dict[int, Value]:
+    def _sweep_row(
+        self, stage: int, known: dict[int, Value], row: Sequence[Value], group: Value
+    ) -> dict[int, Value]:
         code, folds = self.code, self.folds[stage]
         main, tail = self._vector_lanes(stage)
         whole = self.lanes & -main
@@ -246,7 +289,7 @@ class _Loops:
         with code.loop(0, whole, run) as first:
             partials = [Variable(self._identity(fold, main)) for fold in folds]
             with code.loop(first, code.at_most(first + run, whole), main) as at:
-                self._prefetch(stage, row, _Spot(at, main))
+                self._prefetch(stage, row, _Spot(at, main), group)
                 self._accumulate(stage, partials, self._step(stage, known, row, _Spot(at, main)))
             narrowed = [self._narrowed(fold, x.get(), tail) for fold, x in zip(folds, partials, strict=True)]
             self._accumulate(stage, totals, narrowed)
@@ -291,7 +334,7 @@ class _Loops:
         known = recall([index for index in self._needs(stage) if not self.wide[index]], {})
         partials = [Variable(self._identity(fold, spot.lanes)) for fold in folds]
         with code.loop(first, stop) as number:
-            self._accumulate(stage, partials, self._step(stage, known, self._row(number), spot))
+            self._accumulate(stage, partials, self._step(stage, known, self._row(number, number), spot))
         if not folds:
             return
         with code.when(first > 0):
