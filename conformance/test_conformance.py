@@ -5,7 +5,7 @@ import pytest
 import portensor as pt
 from portensor_conformance import CHECKS, SPECS
 
-NOT_OPS = {"array_namespace", "explain", "fuse", "plain"}
+NOT_OPS = {"array_namespace", "explain", "fuse", "plain", *pt.autodiff.__all__}
 
 
 def public_ops(module):

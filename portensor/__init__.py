@@ -2,6 +2,17 @@
 
 import sys
 
+from .autodiff import (
+    GradientError,
+    checkpoint,
+    custom_vjp,
+    grad,
+    hvp,
+    jacobian,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
 from .backends import array_namespace
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
 from .core.products import matrix_mul, mul_and_shift, outer, outer_dim
@@ -14,13 +25,19 @@ from .fusion import explain, fuse, plain
 sys.modules[f"{__name__}.nn"] = nn  # for ``from portensor.nn import softmax``
 
 __all__ = [
+    "GradientError",
     "add_dim",
     "array_namespace",
+    "checkpoint",
     "concatenate",
+    "custom_vjp",
     "div_dim",
     "erf",
     "explain",
     "fuse",
+    "grad",
+    "hvp",
+    "jacobian",
     "logsumexp",
     "matrix_mul",
     "merge",
@@ -32,4 +49,7 @@ __all__ = [
     "outer_dim",
     "plain",
     "split",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
 ]

@@ -30,9 +30,12 @@ def _entries(module: ModuleType, prefix: str) -> Iterator[str]:
         if inspect.ismodule(value):
             yield from _entries(value, f"{prefix}.{name}")
             continue
-        bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+        error = inspect.isclass(value) and issubclass(value, Exception)
+        parameters = [] if error else inspect.signature(value).parameters.values()
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        heading = f"{name}({value.__base__.__name__})" if error else f"{name}{signature}"
         text = _markdown(inspect.getdoc(value) or "")
-        yield f"## {prefix}.{name}\n\n`{name}{inspect.Signature(bare)}`\n\n{text}"
+        yield f"## {prefix}.{name}\n\n`{heading}`\n\n{text}"
 
 
 if __name__ == "__main__":

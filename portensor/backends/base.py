@@ -1,6 +1,7 @@
 """What portensor needs from an array library. The defaults serve any library that follows the standard."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import special
+from . import portable, special
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
@@ -16,6 +17,8 @@ from .types import Axes, Namespace, Shape
 
 #: Who can run a graph over some arrays: kernels on their memory, one task per chunk, or nobody.
 Executor: TypeAlias = Literal["cpu", "chunks"] | None
+#: From which arrays need a gradient, the results' cotangents and the arrays, to a gradient or None for each.
+Backward: TypeAlias = Callable[[tuple[bool, ...], Sequence[Any], Sequence[Any]], Sequence[Any]]
 #: A call in the standard's terms: a function's name, its arguments and its keywords.
 Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
 
@@ -40,13 +43,15 @@ class Backend:
     lazy = False
     #: Whether 0-d results are immutable scalars.
     scalar_results = False
+    #: Whether indexing down to one element gives a view.
+    element_views = False
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name
         self.source = source
-        self.xp: Namespace[Any] = Namespace(source, self.repairs() | self.natives)
+        self.xp: Namespace[Any] = Namespace(source, self.primitives() | self.repairs() | self.natives)
         self.dtypes: dict[str, Any] = self.find_dtypes()
         self.names: dict[Any, str] = {dtype: name for name, dtype in self.dtypes.items()}
 
@@ -54,13 +59,31 @@ class Backend:
         """Return the dtypes that the library has, by name."""
         return {name: getattr(self.source, name) for name in DTYPES if hasattr(self.source, name)}
 
-    def repairs(self) -> dict[str, Any]:
-        """Return the functions that our namespace adds to the library's, or replaces."""
+    def primitives(self) -> dict[str, Any]:
+        """Return the functions that our namespace adds to the standard, defined in its terms."""
         return {
             "erf": partial(self._special, special.erf),
             "erfc": partial(self._special, special.erfc),
-            "sum": self._sum,
+            "stop_gradient": lambda x: x,
+            "chunk_like": lambda x, like: x,
+            "with_item": self._with_item,
+            "getitem": operator.getitem,
+            "check_indices": lambda *args: portable.check_indices(self.xp, *args),
+            "scatter_reduce": lambda *args: portable.scatter_reduce(self.xp, *args),
         }
+
+    def repairs(self) -> dict[str, Any]:
+        """Return the functions that our namespace has in place of the library's, or of `primitives`."""
+        return {"sum": self._sum}
+
+    def function(self, name: str) -> Any:
+        """Return a function of the namespace by a name such as ``"linalg.solve"``."""
+        return getattr(self.xp, name) if "." not in name else operator.attrgetter(name)(self.xp)
+
+    def _with_item(self, x: Any, key: Any, value: Any, /) -> Any:
+        result = self.snapshot(self.finish(x))
+        result[key] = value
+        return result
 
     def _special(self, function: Callable[..., Any], x: Any, /) -> Any:
         name = self.dtype_name(x.dtype)
@@ -158,6 +181,22 @@ class Backend:
     def snapshot(self, x: Any) -> Any:
         """Return an array that later writes to ``x`` do not change."""
         return self.xp.asarray(x, copy=True)
+
+    def is_view(self, x: Any) -> bool:
+        """Whether ``x`` may share its memory with another array."""
+        return self.writable
+
+    def watching(self, arrays: Sequence[Any]) -> bool:
+        """Whether the library's own autograd follows these arrays, and `attach` can join in."""
+        return False
+
+    def fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:
+        """Whether an executor would take these arrays, but for the library's own autograd."""
+        return False
+
+    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
+        """Return ``forward(*arrays)``, a tuple, with ``backward`` as its derivative in that autograd."""
+        raise NotImplementedError
 
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         """Restate a call of one of the library's own functions or methods, if the standard has it."""

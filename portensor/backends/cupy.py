@@ -1,12 +1,14 @@
 """CuPy."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import array_api_compat.cupy as compat
 from cupyx.scipy import special
 
-from .base import Backend, check_distinct_elements
+from .base import Backend, Call, check_distinct_elements
 from .numpy import numpy_dtypes
+from .spelling import numpy_call
 
 
 class CuPy(Backend):
@@ -18,13 +20,29 @@ class CuPy(Backend):
         return numpy_dtypes()
 
     def repairs(self) -> dict[str, Any]:
-        return {}
+        return {"take": self._take, "take_along_axis": self._take_along_axis}
+
+    # CuPy wraps indices that are out of range.
+
+    def _take(self, x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+        return compat.take(
+            x, self.xp.check_indices(indices, x.size if axis is None else x.shape[axis]), axis=axis
+        )
+
+    def _take_along_axis(self, x: Any, indices: Any, /, *, axis: int = -1) -> Any:
+        return compat.take_along_axis(x, self.xp.check_indices(indices, x.shape[axis]), axis=axis)
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"
 
     def check_out(self, out: Any) -> None:
         check_distinct_elements(out.shape, out.strides)
+
+    def is_view(self, x: Any) -> bool:
+        return x.base is not None
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        return numpy_call(name, args, kwargs)
 
 
 BACKEND = CuPy("cupy", compat)

@@ -1,13 +1,30 @@
 """JAX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from .base import Backend
-from .dtypes import DTYPES
+from . import portable
+from .base import Backend, Backward, Call
+from .dtypes import DTYPES, KIND
+from .spelling import numpy_call
+
+
+def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
+    if reduce != "add":  # JAX cannot differentiate a product with duplicates.
+        return portable.scatter_reduce(BACKEND.xp, values, indices, size, axis, reduce)
+    total = jnp.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), values.dtype)
+    return total.at[(*[slice(None)] * axis, indices)].add(values)
+
+
+def _check_indices(indices: Any, size: int, /) -> Any:
+    if not isinstance(indices, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            return portable.check_indices(jnp, indices, size)
+    indices = indices.astype(int)
+    return jnp.where(indices < 0, indices + size, indices)
 
 
 class Jax(Backend):
@@ -20,7 +37,12 @@ class Jax(Backend):
         return {name: jnp.dtype(name) for name in DTYPES}
 
     def repairs(self) -> dict[str, Any]:
-        return {}
+        return {
+            "stop_gradient": jax.lax.stop_gradient,
+            "with_item": lambda x, key, value: x.at[key].set(value),
+            "scatter_reduce": _scatter_reduce,
+            "check_indices": _check_indices,
+        }
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return self.names[jax.dtypes.canonicalize_dtype(int if kind == "i" else float)]
@@ -42,6 +64,21 @@ class Jax(Backend):
                     f"operands are on different devices, {placed[0]} and {devices}; "
                     "move one with jax.device_put"
                 )
+
+    def snapshot(self, x: Any) -> Any:
+        return x
+
+    def watching(self, arrays: Sequence[Any]) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
+        needs = tuple([KIND[self.names[x.dtype]] in "fc" for x in arrays])
+        function = jax.custom_vjp(forward)
+        function.defvjp(lambda *xs: (function(*xs), xs), lambda xs, gs: tuple(backward(needs, gs, xs)))
+        return function(*arrays)
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        return numpy_call(name, args, kwargs)
 
 
 BACKEND = Jax("jax", jnp)

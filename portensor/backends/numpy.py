@@ -9,6 +9,7 @@ from typing import Any
 import array_api_compat.numpy as compat
 import numpy as np
 
+from . import portable
 from .base import Call, Executor, MemoryBackend, check_distinct_elements
 from .dtypes import DTYPES
 from .shapes import some_axes
@@ -68,6 +69,14 @@ def _matmul(a: Any, b: Any, /) -> Any:
     return np.matmul(a, b)
 
 
+def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
+    shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
+    total = np.full(shape, portable.identity(compat, reduce, values.dtype), values.dtype)
+    with np.errstate(invalid="ignore"):  # a NaN in a maximum
+        getattr(np, portable.COMBINERS[reduce]).at(total, (*[slice(None)] * axis, indices), values)
+    return total
+
+
 def check_plain_array(x: Any) -> None:
     """Refuse the ndarray subclasses whose meaning a plain array would silently lose."""
     if isinstance(x, np.matrix):
@@ -99,13 +108,13 @@ class NumPy(MemoryBackend):
 
     def repairs(self) -> dict[str, Any]:
         return {
-            **super().repairs(),
             "sum": _sum,
             "mean": _mean,
             "max": _extreme(np.maximum, compat.max),
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,
             "matmul": _matmul,
+            "scatter_reduce": _scatter_reduce,
         }
 
     def dtype_name(self, dtype: Any) -> str:
@@ -142,6 +151,12 @@ class NumPy(MemoryBackend):
             if type(x) not in (np.ndarray, np.memmap) or x.dtype not in self.names:
                 return None
         return "cpu"
+
+    def snapshot(self, x: Any) -> Any:
+        return x.copy("K")
+
+    def is_view(self, x: Any) -> bool:
+        return x.base is not None
 
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         return numpy_call(name, args, kwargs)

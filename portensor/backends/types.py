@@ -57,6 +57,7 @@ class Namespace(Generic[Array]):
     reshape: Callable[..., Array]
     sqrt: Callable[..., Array]
     squeeze: Callable[..., Array]
+    stop_gradient: Callable[..., Array]
     sum: Callable[..., Array]
     where: Callable[..., Array]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ..backends import Array, Axes, array_namespace
 from ..backends.shapes import some_axes
 from ..dispatch import ALWAYS, op
@@ -42,6 +44,7 @@ def logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     axes = some_axes(axis, x.shape)
     if 0 in x.shape:
         return xp.log(xp.sum(x, axis=axes, keepdims=keepdims))
-    top = xp.max(x, axis=axes, keepdims=True)
-    result = xp.where(xp.isfinite(top), top + log_sum_of_shifted(x - top, axes), top)
+    top = xp.max(xp.stop_gradient(x), axis=axes, keepdims=True)
+    shifted = xp.where(xp.equal(top, -math.inf), 0.0, x - top)  # A NaN here would spoil the gradient.
+    result = xp.where(xp.isfinite(top), top + log_sum_of_shifted(shifted, axes), top)
     return result if keepdims else xp.squeeze(result, axis=axes)

@@ -1,11 +1,13 @@
 """An op for operands of particular dtypes: its casts, its ``out``, and the choice of who runs it."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autodiff.whole_ops import in_host_autograd
 from ..backends import Proxy, array_namespace, backend_of
 from ..backends.dtypes import BITS, KIND, wrap_integer
 from ..backends.registry import is_array
@@ -13,7 +15,7 @@ from ..fusion.cache import BoundedCache
 from ..fusion.execute import Runner, largest, runner_for
 from ..fusion.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
 from ..tracing.recording import record
-from ..tracing.trace import NotRecordable, innermost
+from ..tracing.trace import NotRecordable, WholeOp, innermost
 from .operands import Domain, Typing
 
 Scalars = tuple[Any, ...]
@@ -123,6 +125,8 @@ class Formula:
                     _check_out_shape(out, runner.result_shape)
                     runner.run_into(arrays, settings, out)
                     return out
+            elif wanted and out is None and backend.fuses_under_autograd(arrays):
+                return in_host_autograd(backend, self._whole(weights, options, True), arrays)
             if settings.log is not None:
                 settings.note(f"on {backend.name}: {self.op.name}, as written")
         result = backend.quietly(self.apply, operands, weights, options)
@@ -151,21 +155,27 @@ class Formula:
             else _runners.keep(key, (runner, several))
         )
 
-    def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
+    def _whole(self, weights: Scalars, options: Scalars, large: bool) -> WholeOp:
         def direct(*values: Any, out: Any = None) -> Any:
-            operands = self._with_gaps([self.backend.adopt(x) for x in values])
+            adopted = [
+                x if isinstance(x, Proxy) else self.backend.adopt(backend_of(x).finish(x)) for x in values
+            ]
+            operands = self._with_gaps(adopted)
             return Formula(self.op, self.typing, operands, options, True).run(operands, weights, options, out)
 
         def formula(*tracers: Any) -> Any:
             return self.apply(self._with_gaps(tracers), weights, options)
 
         direct.__name__ = self.op.name
+        key = self.identity and (self.op.body, self.identity, repr((weights, options)))
+        return WholeOp(self.op.name, formula, direct, key, large, self.op.expands)
+
+    def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
+        sizes = [math.prod(x.shape) for x in arrays]
+        large = SETTINGS.get().wants(math.prod(sizes[:2]) if self.op.expands else sum(sizes), self.fuse_from)
         trace = innermost([*arrays, out])
         assert trace is not None
-        if out is None:
-            return trace.call_op(direct, formula, arrays, self.op.expands)
-        trace.on_backend(direct, arrays, {"out": out}, pure=False)
-        return out
+        return trace.call_op(self._whole(weights, options, large), arrays, out)
 
     def _check_out(self, out: Any, like: Any) -> None:
         backend = self.backend

@@ -10,7 +10,7 @@ import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
 from ..backends import Backend, common_backend
-from ..backends.dask import filled, without_empty_chunks
+from ..backends.dask.chunks import filled, without_empty_chunks
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import BROADCAST_TO, INPUT, SCALAR
 from .execute import Runner, runner_for

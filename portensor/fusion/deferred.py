@@ -4,17 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from ..backends import Proxy, backend_of, common_backend
-from ..backends.registry import is_array
+from ..tracing.arguments import SIMPLE, Copies, arrays_in, mapped
 from ..tracing.trace import ACTIVE
 from .cache import BoundedCache
 from .settings import DEFAULT, SETTINGS, changed
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_SIMPLE = (str, int, float, type(None))
 
 
 def fuse(function: Callable[P, R], /) -> Callable[P, R]:
@@ -46,15 +43,13 @@ def fuse(function: Callable[P, R], /) -> Callable[P, R]:
     return fused
 
 
-def _arrays_in(value: Any) -> list[Any]:
-    if is_array(value) or isinstance(value, Proxy):
-        return [] if isinstance(value, np.generic) else [value]
-    if isinstance(value, _SIMPLE):
-        return []
-    import optree
+_FUSED_CODE = fuse(print).__code__
 
-    leaves = optree.tree_leaves(value)
-    return [] if len(leaves) == 1 and leaves[0] is value else [x for leaf in leaves for x in _arrays_in(leaf)]
+
+def unfused(function: Any) -> Callable[..., Any] | None:
+    """Return what a function was made from, if `fuse` made it."""
+    made = getattr(function, "__code__", None) is _FUSED_CODE and not hasattr(function, "__self__")
+    return function.__wrapped__ if made else None
 
 
 def _call(
@@ -65,7 +60,7 @@ def _call(
 ) -> Any:
     """Call ``function``. ``small`` holds the shapes and options for which a trace found nothing to fuse."""
     values = (*args, *kwargs.values())
-    found = list(map(_arrays_in, values))
+    found = list(map(arrays_in, values))
     arrays = [x for each in found for x in each]
     try:
         backend = common_backend(arrays) if arrays else None
@@ -77,7 +72,7 @@ def _call(
     settings = SETTINGS.get()
     key = (
         *[x.shape for x in arrays],
-        *[x for x in values if isinstance(x, _SIMPLE) and type(x) is not float],
+        *[x for x in values if isinstance(x, SIMPLE) and type(x) is not float],
     )
     if backend is None or any(isinstance(x, Proxy) for x in arrays):
         reason = "its arguments are not arrays of one library"
@@ -100,19 +95,14 @@ def _call(
 
 
 def _traced(trace: Any, function: Callable[..., Any], args: Any, kwargs: Any, found: list[list[Any]]) -> Any:
-    import optree
-
     from ..tracing.recording import value_of
 
     tracers = {id(x): trace.argument(x) for each in found for x in each if backend_of(x) is trace.backend}
-    values, containers = [], []
-    for value, arrays in zip((*args, *kwargs.values()), found, strict=True):
-        if id(value) in tracers:
-            value = tracers[id(value)]
-        elif arrays:
-            value = optree.tree_map(lambda x: tracers.get(id(x), x), value)
-            containers.append((value, *optree.tree_flatten(value)))
-        values.append(value)
+    copies = Copies("fuse")
+    values = [
+        copies.with_tracers(value, lambda x: tracers.get(id(x), x)) if arrays else value
+        for value, arrays in zip((*args, *kwargs.values()), found, strict=True)
+    ]
     token = ACTIVE.set(trace)
     try:
         result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -121,14 +111,8 @@ def _traced(trace: Any, function: Callable[..., Any], args: Any, kwargs: Any, fo
     finally:
         trace.open = False
         ACTIVE.reset(token)
-    for container, leaves, structure in containers:
-        leaves_now, structure_now = optree.tree_flatten(container)
-        if structure_now != structure or any(a is not b for a, b in zip(leaves, leaves_now, strict=True)):
-            raise TypeError(
-                f"fuse: the function changed a {type(container).__name__} of arrays that it was given, "
-                "which is a copy under fuse; return the new value instead"
-            )
-    return optree.tree_map(value_of, result)
+    copies.check_unchanged()
+    return mapped(value_of, result)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -14,7 +14,7 @@ from ..backends.dtypes import BITS
 from ..backends.registry import is_array
 from ..tracing.primitives import INPUT, Primitive
 from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph, value_of
-from ..tracing.trace import NotRecordable, Scalar, Traced
+from ..tracing.trace import NotRecordable, Scalar, Traced, WholeOp
 from .execute import runner_for
 from .settings import LARGE_TRACED, SETTINGS
 
@@ -77,7 +77,7 @@ class PendingTrace(GraphTrace):
 
     def lift(self, x: Any) -> Traced:
         if isinstance(x, GraphTracer):
-            if x.trace is self:
+            if x.owner is self:
                 return x
             raise NotRecordable
         if self.backend.lazy and type(x) is np.ndarray:
@@ -127,19 +127,20 @@ class PendingTrace(GraphTrace):
             SETTINGS.get().note("evaluated at once, as it reads a large array that is not an argument:")
             self.evaluate(borrowing)
 
-    def call_op(
-        self, direct: Callable[..., Any], formula: Callable[..., Any], operands: Sequence[Any], expands: bool
-    ) -> Any:
+    def call_op(self, op: WholeOp, operands: Sequence[Any], out: Any = None) -> Any:
+        if out is not None:
+            self.on_backend(op.direct, operands, {"out": out}, pure=False)
+            return out
         try:
             tracers: list[Any] = [self.lift(x) for x in operands]
         except NotRecordable:
-            return self.on_backend(direct, operands, {})
-        size = math.prod([math.prod(x.shape) for x in tracers[:2]]) if expands else 0
+            return self.on_backend(op.direct, operands, {})
+        size = math.prod([math.prod(x.shape) for x in tracers[:2]]) if op.expands else 0
         if not self.records(tracers) and not (self.open and SETTINGS.get().wants(size, LARGE_TRACED)):
-            return self.on_backend(direct, operands, {})
+            return self.on_backend(op.direct, operands, {})
         self._inside_op += 1
         try:
-            result = formula(*tracers)
+            result = op.formula(*tracers)
         finally:
             self._inside_op -= 1
         results = result if isinstance(result, tuple) else (result,)
@@ -204,9 +205,9 @@ class PendingTrace(GraphTrace):
     ) -> Any:
         leaves, structure = optree.tree_flatten((tuple(args), kwargs), _is_numbers)  # type: ignore[arg-type]
         tracers = [x for x in leaves if isinstance(x, GraphTracer)]
-        for trace in {self, *(x.trace for x in tracers)}:
+        for trace in {self, *(x.owner for x in tracers)}:
             if isinstance(trace, PendingTrace):
-                trace.evaluate([x.term for x in tracers if x.trace is trace]) if pure else trace.flush()
+                trace.evaluate([x.term for x in tracers if x.owner is trace]) if pure else trace.flush()
         args, kwargs = structure.unflatten(map(value_of, leaves))  # type: ignore[assignment]
         if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
@@ -242,7 +243,7 @@ class PendingTrace(GraphTrace):
     def update(
         self, target: Any, binary: Callable[..., Any], in_place: Callable[..., Any], other: Any
     ) -> Any:
-        if self.backend.lazy or target.sharing == "scalar":
+        if target.immutable:
             return binary(target, other)
         if target.sharing == "own" and self.records((target, other)):
             result = binary(target, other)
@@ -271,7 +272,7 @@ def _is_numbers(x: Any) -> bool:
 def _sized_by_values(function: Callable[..., Any], operands: Sequence[GraphTracer]) -> bool:
     """Whether the size of a call's result may depend on the values of its operands."""
     name = getattr(function, "__name__", "")
-    masked = name == "getitem" and any(x.dtype_name == "bool" for x in operands)
+    masked = name in ("getitem", "_get_item") and any(x.dtype_name == "bool" for x in operands)
     return masked or any(word in name for word in ("nonzero", "unique", "repeat", "select", "compress"))
 
 

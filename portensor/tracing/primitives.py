@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any, Literal, TypeAlias
 
 from ..backends import Backend, Shape
+from ..backends.portable import as_slice
 from ..backends.shapes import broadcast
 
 #: For each axis of an operand, the axis of the result that it runs along. Numbers past the result's rank
@@ -180,7 +181,7 @@ RESHAPE = _define(
 
 
 def _slice(backend: Backend, args: Sequence[Any], dtype: str, ranges: tuple[range, ...]) -> Any:
-    return args[0][tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in ranges)]
+    return backend.xp.getitem(args[0], tuple(map(as_slice, ranges)))
 
 
 #: Takes a range of indices along each axis.

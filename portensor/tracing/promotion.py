@@ -7,7 +7,8 @@ import numpy as np
 
 from ..backends.dtypes import KIND, SCALAR_KINDS, integer_range
 from .primitives import ASTYPE
-from .trace import NotRecordable, Scalar, Trace, Traced
+from .trace import NotRecordable, Scalar, Traced
+from .trace import PrimitiveTrace as Trace
 
 _found: dict[tuple[Any, ...], str | None] = {}
 

@@ -1,13 +1,26 @@
 """The graph tracer: records primitives as terms, and turns terms into a ``Graph``."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backends import Backend, Shape
+from ..backends.spelling import LAID_OUT
 from .graph import Graph, Node
 from .primitives import INPUT, SCALAR, Primitive
-from .trace import NotRecordable, Scalar, Trace, Traced
+from .rules import RULES
+from .trace import ACTIVE, NotRecordable, PrimitiveTrace, Scalar, Traced, innermost
 from .tracer import Tracer
+
+# The namespace's functions that have no rule. Unlike a library's own, they write to no argument.
+_PURE = frozenset(
+    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes check_indices chunk_like conj "
+    "count_nonzero cumulative_prod cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin "
+    "linspace meshgrid nonzero ones real repeat roll scatter_reduce searchsorted sort take take_along_axis "
+    "tensordot tile tril triu unique_all unique_counts unique_inverse unique_values unstack vecdot with_item "
+    "zeros".split()
+)
+_NO_RULE_FITS = (NotRecordable, TypeError, ValueError, IndexError, OverflowError)
 
 
 class Term:
@@ -55,13 +68,27 @@ class GraphTracer(Tracer):
 
     __slots__ = ("__weakref__", "sharing", "term")
 
-    def __init__(self, trace: Trace, term: Term, sharing: str = "shared") -> None:
-        self.trace = trace
+    owner: PrimitiveTrace
+
+    def __init__(self, trace: PrimitiveTrace, term: Term, sharing: str = "shared") -> None:
+        self.owner = trace
         self.term = term
         self.shape = term.shape
         self.dtype_name = term.dtype
         #: "own" if nothing else can see its memory, "scalar" if the host's value would be immutable.
         self.sharing = sharing
+
+    @property
+    def device(self) -> Any:
+        return self.owner.device
+
+    @property
+    def array_type(self) -> Any:
+        return self.owner.array_type
+
+    @property
+    def immutable(self) -> bool:
+        return self.sharing == "scalar" or not self.backend.writable
 
     def share(self) -> None:
         """Note that something else may see this tracer's memory."""
@@ -109,11 +136,43 @@ def to_graph(terms: Sequence[Term], roots: Sequence[Term]) -> tuple[Graph, list[
     return Graph(tuple(nodes), tuple([index[root] for root in roots])), inputs, scalars
 
 
-class GraphTrace(Trace):
+class GraphTrace(PrimitiveTrace):
     """Records a function of which only the shapes and dtypes of the arguments are known."""
 
+    def records(self, args: Sequence[Any]) -> bool:
+        """Whether a call with these arguments should be reduced to primitives."""
+        return True
+
+    def call(self, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        rule = RULES.get(name)
+        if rule is not None and args and self.records(args) and innermost(args):
+            try:
+                return rule(self, host, *args, **kwargs)
+            except _NO_RULE_FITS:
+                pass
+        standard = rule is not None or name in _PURE or "." in name
+        pure = standard and "out" not in kwargs and len(args) <= getattr(host, "nin", len(args))
+        return self.on_backend(host, args, kwargs, pure=pure)
+
+    def native(self, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        wanted = args and name.lstrip(".") not in LAID_OUT and self.records(args)
+        standard = self.backend.standard_call(name, args, kwargs) if wanted else None
+        if standard is not None and standard[0] in RULES:
+            name, standard_args, options = standard
+            try:
+                return RULES[name](self, self.backend.function(name), *standard_args, **options)
+            except _NO_RULE_FITS:
+                pass
+        return self.on_backend(host, args, kwargs, pure=False)
+
+    def convert(self, host: Callable[..., Any], x: Any, *args: Any) -> Any:
+        return self.on_backend(host, (x, *args), {})
+
+    def set_item(self, target: Any, key: Any, value: Any) -> None:
+        self.on_backend(operator.setitem, (target, key, value), {}, pure=False)
+
     def lift(self, x: Any) -> Traced:
-        if isinstance(x, GraphTracer) and x.trace is self:
+        if isinstance(x, GraphTracer) and x.owner is self:
             return x
         raise NotRecordable
 
@@ -131,6 +190,10 @@ class GraphTrace(Trace):
     def on_backend(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
     ) -> Any:
+        """Call a function of the backend on the values behind any tracers, and trace its result.
+
+        A function that is not ``pure`` may write to its arguments, or hand out their memory.
+        """
         raise NotRecordable(getattr(function, "__name__", "a call"))
 
 
@@ -143,7 +206,11 @@ def record(
     """
     trace = GraphTrace(backend, arrays[0])
     leaves = [Term(INPUT, tuple(x.shape), backend.names[x.dtype]) for x in arrays]
-    result = function(*[GraphTracer(trace, leaf) for leaf in leaves])
-    roots = [x.term for x in (result if isinstance(result, tuple) else (result,))]
+    token = ACTIVE.set(trace)
+    try:
+        result = function(*[GraphTracer(trace, leaf) for leaf in leaves])
+    finally:
+        ACTIVE.reset(token)
+    roots = [trace.lift(x).term for x in (result if isinstance(result, tuple) else (result,))]  # type: ignore[attr-defined]
     graph, _, scalars = to_graph(ancestors([*leaves, *roots]), roots)
     return graph, scalars, isinstance(result, tuple)

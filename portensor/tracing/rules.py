@@ -15,7 +15,8 @@ from ..backends.dtypes import HALVES, KIND
 from ..backends.shapes import integer, one_axis, some_axes
 from . import primitives as p
 from .promotion import cast, operand, result_dtype
-from .trace import NotRecordable, Scalar, Trace, Traced
+from .trace import NotRecordable, Scalar, Traced
+from .trace import PrimitiveTrace as Trace
 
 Function = Callable[..., Any]
 RULES: dict[str, Function] = {}
@@ -70,6 +71,11 @@ RULES.update({name: partial(_unary, p.primitive(name)) for name in p.UNARY})
 RULES.update({name: partial(_binary, p.primitive(name)) for name in p.BINARY})
 RULES.update({name: partial(_predicate, p.primitive(name)) for name in p.PREDICATES})
 RULES.update({name: partial(_comparison, p.primitive(name)) for name in p.COMPARISONS})
+
+
+@_rule
+def _stop_gradient(trace: Trace, host: Function, x: Any, /) -> Traced:
+    return trace.lift(x)
 
 
 @_rule
@@ -307,7 +313,8 @@ def _broadcast_to(trace: Trace, host: Function, x: Any, /, shape: Shape) -> Trac
     return trace.apply(p.BROADCAST_TO, (x,), x.dtype_name, sizes)
 
 
-def getitem(trace: Trace, host: Function, x: Traced, key: Any, /) -> Traced:
+@_rule
+def _getitem(trace: Trace, host: Function, x: Traced, key: Any, /) -> Traced:
     """Record basic indexing: integers, slices, None and an ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not all(type(item) in (int, slice) or item is None or item is ... for item in items):

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from .namespace import namespace_for, perform
-from .rules import RULES, getitem
-from .trace import NotRecordable, Trace, Traced, innermost
+from .namespace import namespace_for
+from .trace import Traced, dispatch, innermost
 
 
-def native_call(trace: Trace, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-    """Take a call of one of the host's own functions or methods."""
-    standard = trace.backend.standard_call(name, args, kwargs) if args and trace.records(args) else None
-    if standard is not None and standard[0] in RULES:
-        name, standard_args, options = standard
-        try:
-            return RULES[name](trace, getattr(trace.backend.xp, name), *standard_args, **options)
-        except (NotRecordable, TypeError, ValueError, IndexError, OverflowError):
-            pass
-    return trace.on_backend(host, args, kwargs, pure=False)
+class _Size(int):
+    """The standard's ``size``, which can also be called as torch's method of that name."""
+
+    method: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.method(*args, **kwargs)
+
+
+def _native(name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = innermost((*args, *kwargs.values()))
+    return NotImplemented if trace is None else trace.native(name, host, args, kwargs)
 
 
 class Tracer(Traced):
@@ -31,15 +32,11 @@ class Tracer(Traced):
     __hash__ = object.__hash__
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
-        return namespace_for(self.trace.backend)
+        return namespace_for(self.owner.backend)
 
     @property
     def dtype(self) -> Any:
-        return self.trace.backend.dtypes[self.dtype_name]
-
-    @property
-    def device(self) -> Any:
-        return self.trace.device
+        return self.owner.backend.dtypes[self.dtype_name]
 
     @property
     def ndim(self) -> int:
@@ -47,7 +44,14 @@ class Tracer(Traced):
 
     @property
     def size(self) -> Any:
-        return self.__getattr__("size") if callable(self.trace.array_type.size) else math.prod(self.shape)
+        if not callable(self.array_type.size):
+            return math.prod(self.shape)
+        size = _Size(math.prod(self.shape))
+        size.method = lambda dim=None: self.shape if dim is None else self.shape[dim]
+        return size
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        return self.__array_namespace__().astype(self, self.dtype, copy=False, device=device)
 
     @property
     def T(self) -> Any:
@@ -56,6 +60,9 @@ class Tracer(Traced):
     @property
     def mT(self) -> Any:
         return self.__array_namespace__().matrix_transpose(self)
+
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
 
     def __len__(self) -> int:
         if not self.shape:
@@ -66,78 +73,85 @@ class Tracer(Traced):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return perform(self.trace, getitem, operator.getitem, (self, key), {})
+        return dispatch("getitem", self.backend.xp.getitem, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.trace.on_backend(operator.setitem, (self, key, value), {}, pure=False)
+        (innermost((self, key, value)) or self.owner).set_item(self, key, value)
 
     def __bool__(self) -> bool:
-        if self.trace.backend.lazy:  # array-api-compat's is_lazy_array probes with bool()
+        if self.backend.lazy:  # array-api-compat's is_lazy_array probes with bool()
             raise TypeError(
                 "the truth of a traced lazy array is not known; use xp.where, or compute it first"
             )
-        return bool(self.trace.on_backend(bool, (self,), {}))
+        return bool(self.owner.convert(bool, self))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in Traced.__slots__:
+        if name.startswith("__") or hasattr(type(self), name):
             raise AttributeError(name)
-        if not callable(getattr(self.trace.array_type, name)):
-            return self.trace.on_backend(operator.attrgetter(name), (self,), {}, pure=False)
+        if not callable(getattr(self.array_type, name)):
+            return self.owner.native(f".{name}", operator.attrgetter(name), (self,), {})
 
         def host(x: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(x, name)(*args, **kwargs)
 
         host.__name__ = name
-        return lambda *args, **kwargs: native_call(self.trace, name, host, (self, *args), kwargs)
+        return lambda *args, **kwargs: _native(f".{name}", host, (self, *args), kwargs)
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.__array_namespace__().astype(self, self.dtype)
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> Any:
+        return self.owner.export(self, lambda x: (operator.getitem, ([x], 0)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.trace.export(self, lambda x: np.array(x, dtype=dtype, copy=copy))
+        return self.owner.export(self, lambda x: np.array(x, dtype=dtype, copy=copy))
 
     def __dlpack__(self, /, **options: Any) -> Any:
-        return self.trace.export(self, lambda x: x.__dlpack__(**options))
+        return self.owner.export(self, lambda x: x.__dlpack__(**options))
 
     def __dlpack_device__(self) -> Any:
-        return self.trace.on_backend(operator.methodcaller("__dlpack_device__"), (self,), {})
+        return self.owner.convert(operator.methodcaller("__dlpack_device__"), self)
 
     def to_dask_array(self) -> Any:
         """Give Dask the value. Without this hook it would take a tracer for a scalar."""
         import dask.array as da
 
-        return self.trace.export(self, da.asarray)
+        return self.owner.export(self, da.asarray)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and getattr(np, ufunc.__name__, None) is ufunc:
             return self.__array_function__(ufunc, (), args, kwargs)
-        return self.trace.on_backend(getattr(ufunc, method), args, kwargs, pure=False)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _native(f"ufunc {name}", getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        top_level = vars(np).get(function.__name__) is function
-        if top_level and self.trace.backend.name in ("numpy", "dask"):
-            return native_call(self.trace, function.__name__, function, args, kwargs)
-        return self.trace.on_backend(function, args, kwargs, pure=False)
+        name = f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
+        own = self.owner.backend.name in ("numpy", "dask", "cupy")
+        return _native(name.removeprefix("numpy.") if own else name, function, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        trace = innermost(args) or innermost(list(kwargs.values()))
-        if trace is None:
-            return NotImplemented
-        if trace.backend.name == "torch":
-            return native_call(trace, getattr(function, "__name__", ""), function, args, kwargs)
-        return trace.on_backend(function, args, kwargs, pure=False)
+        trace, name = innermost((*args, *kwargs.values())), getattr(function, "__name__", "")
+        own = trace is not None and trace.backend.name == "torch"
+        return _native(name if own else f"torch.{name}", function, args, kwargs)
 
 
 def _add_operator(dunder: str, name: str) -> None:
-    host, rule = getattr(operator, f"__{dunder}__"), RULES[name]
+    host = getattr(operator, f"__{dunder}__")
 
     def forward(self: Tracer, *other: Any) -> Any:
-        return perform(self.trace, rule, host, (self, *other), {})
+        args = (self, *other)
+        return (innermost(args) or self.owner).call(name, host, args, {})
 
     def reflected(self: Tracer, other: Any) -> Any:
-        return perform(self.trace, rule, host, (other, self), {})
+        return dispatch(name, host, (other, self), {})
 
     def augmented(self: Tracer, other: Any) -> Any:
-        return self.trace.update(self, forward, getattr(operator, f"__i{dunder}__"), other)
+        trace = innermost((self, other)) or self.owner
+        return trace.update(self, forward, getattr(operator, f"__i{dunder}__"), other)
 
     setattr(Tracer, f"__{dunder}__", forward)
     if hasattr(operator, f"__i{dunder}__"):
@@ -146,7 +160,7 @@ def _add_operator(dunder: str, name: str) -> None:
 
 
 def _add_conversion(dunder: str, host: Callable[..., Any]) -> None:
-    setattr(Tracer, f"__{dunder}__", lambda self, *args: self.trace.on_backend(host, (self, *args), {}))
+    setattr(Tracer, f"__{dunder}__", lambda self, *args: self.owner.convert(host, self, *args))
 
 
 for _dunder, _name in {
@@ -164,5 +178,5 @@ for _dunder, _name in {
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
 }.items():
     _add_operator(_dunder, _name)
-for _host in (float, int, complex, operator.index, operator.contains, divmod, format, repr, round, str):
+for _host in (float, int, complex, operator.index, operator.contains, format, repr, round, str):
     _add_conversion(_host.__name__, _host)

@@ -19,7 +19,7 @@ def _below_maximum(x: Array, axes: tuple[int, ...], where: Mask | None) -> Array
         x = xp.where(where, x, -math.inf)
     if 0 in x.shape:
         return x
-    shifted = x - xp.max(x, axis=axes, keepdims=True)
+    shifted = x - xp.max(xp.stop_gradient(x), axis=axes, keepdims=True)
     return shifted if where is None else xp.where(where, shifted, -math.inf)
 
 
@@ -96,7 +96,8 @@ def gelu(x: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
         return x * 0.5 * xp.erfc(x * -math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
     slope = math.sqrt(8 / math.pi)
-    logit = x * (x * x * (0.044715 * slope) + slope)
+    near = xp.minimum(40.0, x)  # An infinite cube would make the gradient NaN.
+    logit = near * (near * near * (0.044715 * slope) + slope)
     negative = x < 0
     small = xp.exp(xp.where(negative, logit, logit * -1))
     return xp.where(negative, x * small, x) / (small + 1)

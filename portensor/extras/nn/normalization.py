@@ -29,7 +29,8 @@ def _laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> 
 
 def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> Array:
     xp = array_namespace(x)
-    low, high = xp.min(x, axis=axes, keepdims=True), xp.max(x, axis=axes, keepdims=True)
+    fixed = xp.stop_gradient(x)
+    low, high = xp.min(fixed, axis=axes, keepdims=True), xp.max(fixed, axis=axes, keepdims=True)
     # The result does not depend on a shift or a scale. The point of the range that is nearest 0 takes a large
     # mean off exactly, and the reach from there keeps the squares from overflowing or underflowing.
     shift = xp.minimum(xp.maximum(low, 0.0), high)

@@ -9,10 +9,11 @@ import array_api_compat.torch as compat
 import torch
 from torch.autograd import forward_ad
 
-from .base import Call, Executor, MemoryBackend, check_distinct_elements
-from .dtypes import BITS
-from .spelling import torch_call
-from .types import Shape
+from ..base import Backward, Call, Executor, MemoryBackend, check_distinct_elements
+from ..dtypes import BITS
+from ..spelling import torch_call
+from ..types import Shape
+from .repairs import REPAIRS
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
 _FRESH_BYTES = 16 << 20
@@ -39,26 +40,32 @@ def _watched() -> bool:
     )
 
 
-def _with_scalars(general: Callable[..., Any], clamp: Callable[..., Any]) -> Callable[..., Any]:
-    # array-api-compat makes a tensor of the scalar, which is slow and which torch.compile cannot follow.
-    def extreme(a: Any, b: Any, /) -> Any:
-        a, b = (b, a) if isinstance(a, float) else (a, b)
-        return clamp(a, b) if isinstance(b, float) and a.is_floating_point() else general(a, b)
+class _Attached(torch.autograd.Function):
+    """Any function of ours, as one node of torch's graph."""
 
-    return extreme
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Any], backward: Backward, *arrays: Any) -> Any:
+        ctx.pull = backward
+        ctx.save_for_backward(*arrays)
+        return forward(*arrays)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        # torch's complex gradients are the conjugates of ours.
+        given = [g.conj().resolve_conj() for g in cotangents]
+        found = ctx.pull(ctx.needs_input_grad[2:], given, ctx.saved_tensors)
+        return None, None, *[None if g is None else g.conj().resolve_conj() for g in found]
 
 
 class Torch(MemoryBackend):
     """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
 
+    element_views = True
     checked_integer_ops = ("floor_divide", "remainder")
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
     def repairs(self) -> dict[str, Any]:
-        return {
-            "maximum": _with_scalars(compat.maximum, torch.clamp_min),
-            "minimum": _with_scalars(compat.minimum, torch.clamp_max),
-        }
+        return REPAIRS
 
     def size(self, x: Any) -> float:
         size: int = x.numel()
@@ -114,6 +121,22 @@ class Torch(MemoryBackend):
 
     def snapshot(self, x: Any) -> Any:
         return x.clone()
+
+    def is_view(self, x: Any) -> bool:
+        return x._base is not None
+
+    def watching(self, arrays: Sequence[Any]) -> bool:
+        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+        return wanted and not self.compiling() and not _watched()
+
+    def fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:
+        if not self.watching(arrays):
+            return False
+        with torch.no_grad():
+            return self.executor(arrays) is not None
+
+    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
+        return _Attached.apply(forward, backward, *arrays)  # type: ignore[no-untyped-call]
 
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         return torch_call(name, args, kwargs)

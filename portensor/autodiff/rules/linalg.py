@@ -1,0 +1,316 @@
+"""Derivatives of products and of linear algebra.
+
+The factorisations are derived for the conjugates of our cotangents, as their formulas usually are.
+"""
+
+import math
+from typing import Any
+
+from ...backends import Shape, backend_of
+from .table import composite, conj, define, is_complex, resized
+
+Shapes = dict[str, Shape]
+
+
+def _t(xp: Any, x: Any) -> Any:
+    return xp.matrix_transpose(x)
+
+
+def _h(xp: Any, x: Any) -> Any:
+    return conj(xp, xp.matrix_transpose(x))
+
+
+def _chain(xp: Any, first: Any, *rest: Any) -> Any:
+    for x in rest:
+        first = xp.matmul(first, x)
+    return first
+
+
+def _diagonal_mask(xp: Any, rows: int, columns: int, like: Any, offset: int = 0) -> Any:
+    device = getattr(like, "device", None)
+    return xp.arange(rows, device=device)[:, None] + offset == xp.arange(columns, device=device)[None, :]
+
+
+def _eye(xp: Any, like: Any) -> Any:
+    return _diagonal_mask(xp, like.shape[-1], like.shape[-1], like)
+
+
+def _times_columns(x: Any, factors: Any) -> Any:
+    return x * factors[..., None, :]
+
+
+# Products
+
+
+def _as_matrices(g: Any, shapes: Shapes) -> Any:
+    g = g[..., None] if len(shapes["b"]) == 1 else g
+    return g[..., None, :] if len(shapes["a"]) == 1 else g
+
+
+def _left_factor(xp: Any, g: Any, b: Any, shapes: Shapes) -> Any:
+    g, b = _as_matrices(g, shapes), b[:, None] if b.ndim == 1 else b
+    return xp.matmul(g, _t(xp, b))
+
+
+def _right_factor(xp: Any, g: Any, a: Any, shapes: Shapes) -> Any:
+    g, a = _as_matrices(g, shapes), a[None, :] if a.ndim == 1 else a
+    if (
+        len(shapes["b"]) <= 2 < a.ndim and not backend_of(a).lazy
+    ):  # one product, not a stack of them to add up
+        rows = math.prod(a.shape[:-1])
+        a, g = xp.reshape(a, (rows, a.shape[-1])), xp.reshape(g, (rows, g.shape[-1]))
+    part = xp.matmul(_t(xp, a), g)
+    return part[..., 0] if len(shapes["b"]) == 1 else part
+
+
+def _contracted(shapes: Shapes, axes: Any) -> tuple[list[int], list[int]]:
+    first, second = len(shapes["a"]), len(shapes["b"])
+    if not isinstance(axes, (tuple, list)):
+        return list(range(first - axes, first)), list(range(axes))
+    ours, theirs = (each if isinstance(each, (tuple, list)) else [each] for each in axes)
+    return [axis % first for axis in ours], [axis % second for axis in theirs]
+
+
+def _tensor_factor(xp: Any, g: Any, other: Any, own: list[int], its: list[int], first: bool) -> Any:
+    free = [axis for axis in range(other.ndim) if axis not in its]
+    start = g.ndim - len(free) if first else 0
+    part = xp.tensordot(g, other, axes=(tuple(range(start, start + len(free))), tuple(free)))
+    order = [axis for axis in range(part.ndim) if axis not in own] + [own[its.index(a)] for a in sorted(its)]
+    return xp.permute_dims(part, tuple([order.index(axis) for axis in range(part.ndim)]))
+
+
+def _by_vector(xp: Any, g: Any, other: Any, axis: int) -> Any:
+    return xp.expand_dims(g, axis=axis) * other
+
+
+def _cross(xp: Any, a: Any, b: Any, axis: int) -> Any:
+    return xp.linalg.cross(*xp.broadcast_arrays(a, b), axis=axis)
+
+
+def _diagonal(xp: Any, g: Any, shape: Shape, offset: int = 0) -> Any:
+    """Element i of the diagonal is in row i if it lies above the main one, and else in column i."""
+    spread = (
+        resized(xp, g, -1, shape[-2])[..., None]
+        if offset >= 0
+        else resized(xp, g, -1, shape[-1])[..., None, :]
+    )
+    return xp.where(_diagonal_mask(xp, shape[-2], shape[-1], g, offset), spread, 0)
+
+
+def _trace(xp: Any, g: Any, shape: Shape, offset: int = 0) -> Any:
+    return xp.where(_diagonal_mask(xp, shape[-2], shape[-1], g, offset), g[..., None, None], 0)
+
+
+@composite("linalg.matrix_power")
+def _matrix_power(xp: Any, x: Any, n: int, /) -> Any:
+    identity = xp.linalg.matrix_power(xp.stop_gradient(x), 0)  # which also checks the shape
+    result, square = None, xp.linalg.inv(x) if n < 0 else x
+    for place, bit in enumerate(reversed(f"{abs(n):b}")):
+        square = xp.matmul(square, square) if place else square
+        if bit == "1":
+            result = square if result is None else xp.matmul(result, square)
+    return identity if result is None else result * 1 if result is x else result
+
+
+define("matmul linalg.matmul", "a b", a=_left_factor, b=_right_factor)
+define(
+    "tensordot linalg.tensordot",
+    "a b axes",
+    a=lambda xp, g, b, shapes, axes=2: _tensor_factor(xp, g, b, *_contracted(shapes, axes), True),
+    b=lambda xp, g, a, shapes, axes=2: _tensor_factor(xp, g, a, *_contracted(shapes, axes)[::-1], False),
+)
+define(
+    "vecdot linalg.vecdot",
+    "a b axis",
+    fuses=True,
+    a=lambda xp, g, b, axis=-1: conj(xp, _by_vector(xp, g, b, axis)),
+    b=lambda xp, g, a, axis=-1: _by_vector(xp, g, conj(xp, a), axis),
+)
+define("linalg.outer", "a b", a=lambda xp, g, b: xp.matmul(g, b), b=lambda xp, g, a: xp.matmul(a, g))
+define(
+    "linalg.cross",
+    "a b axis",
+    a=lambda xp, g, b, axis=-1: _cross(xp, b, g, axis),
+    b=lambda xp, g, a, axis=-1: _cross(xp, g, a, axis),
+)
+define("linalg.diagonal", "x offset", views=True, x=_diagonal)
+define("linalg.trace", "x offset dtype", x=_trace)
+
+
+# Inverses and determinants
+
+
+def _of_right_side(xp: Any, g: Any, a: Any, shapes: Shapes) -> Any:
+    if len(shapes["b"]) == 1:
+        return xp.linalg.solve(_t(xp, a), g[..., None])[..., 0]
+    return xp.linalg.solve(_t(xp, a), g)
+
+
+def _of_system(xp: Any, g: Any, a: Any, y: Any, shapes: Shapes) -> Any:
+    g, y = (g[..., None], y[..., None]) if len(shapes["b"]) == 1 else (g, y)
+    return -xp.matmul(xp.linalg.solve(_t(xp, a), g), _t(xp, y))
+
+
+def _cofactors(xp: Any, x: Any) -> Any:
+    """Return the matrix of cofactors by way of the SVD, which holds at any rank."""
+    u, s, vh = xp.linalg.svd(x)
+    others = xp.prod(xp.where(_eye(xp, x), 1, s[..., None, :]), axis=-1)
+    phase = xp.linalg.det(u) * xp.linalg.det(vh)
+    return phase[..., None, None] * conj(xp, xp.matmul(_times_columns(u, others), vh))
+
+
+def _determinant(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    if 0 in x.shape:
+        return None
+    singular, g, y = (y == 0)[..., None, None], g[..., None, None], y[..., None, None]
+    try:
+        any_singular = backend_of(x).lazy or bool(xp.any(singular))
+    except TypeError:  # under jax.jit
+        any_singular = True
+    if not any_singular:
+        return g * y * _t(xp, xp.linalg.inv(x))
+    # Each formula gets a harmless matrix, with distinct singular values, where the other applies.
+    steps = xp.astype(xp.arange(1, x.shape[-1] + 1, device=getattr(x, "device", None)), x.dtype)
+    harmless = xp.where(_eye(xp, x), steps, 0)
+    regular = y * _t(xp, xp.linalg.inv(xp.where(singular, harmless, x)))
+    return g * xp.where(singular, _cofactors(xp, xp.where(singular, x, harmless)), regular)
+
+
+def _log_determinant(xp: Any, g: list[Any], x: Any, y: Any) -> Any:
+    of_sign, weight = g
+    if of_sign is not None and is_complex(xp, x):
+        turn = xp.astype(xp.imag(of_sign * y[0]), x.dtype) * 1j
+        weight = turn if weight is None else turn + weight
+    return None if weight is None else weight[..., None, None] * _t(xp, xp.linalg.inv(x))
+
+
+def _pseudo_inverse(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    gt, yh = _t(xp, g), _h(xp, y)
+    left = _chain(xp, gt, y, yh)
+    right = _chain(xp, yh, y, gt)
+    part = left - _chain(xp, x, y, left) + right - _chain(xp, right, y, x) - _chain(xp, yh, conj(xp, g), yh)
+    return conj(xp, part)
+
+
+define("linalg.solve", "a b", a=_of_system, b=_of_right_side)
+define("linalg.inv", "x", x=lambda xp, g, y: -_chain(xp, _t(xp, y), g, _t(xp, y)))
+define("linalg.det", "x", x=_determinant)
+define("linalg.slogdet", "x", x=_log_determinant)
+define("linalg.pinv", "x rtol", x=_pseudo_inverse, rtol=None)
+
+
+# Factorisations
+
+
+def _conjugates(xp: Any, g: list[Any]) -> list[Any]:
+    return [None if each is None else conj(xp, each) for each in g]
+
+
+def _hermitian_part(xp: Any, x: Any) -> Any:
+    return (x + _h(xp, x)) * 0.5
+
+
+def _off_diagonal_quotient(xp: Any, top: Any, values: Any) -> Any:
+    """Divide element (i, j) by ``values[j] - values[i]``, and put 0 on the diagonal."""
+    eye = _eye(xp, top)
+    return xp.where(eye, 0, top / xp.where(eye, 1, values[..., None, :] - values[..., :, None]))
+
+
+def _with_diagonal(xp: Any, inner: Any, diagonal: Any, like: Any) -> Any:
+    if diagonal is None:
+        return inner
+    matrix = xp.where(_eye(xp, diagonal), xp.astype(diagonal, like.dtype)[..., None, :], 0)
+    return matrix if inner is None else inner + matrix
+
+
+def _cholesky(xp: Any, g: Any, y: Any, upper: bool = False) -> Any:
+    """The matrix is taken to be Hermitian, and so is its gradient."""
+    low, g = (_h(xp, y), _t(xp, g)) if upper else (y, conj(xp, g))
+    inner = xp.tril(xp.matmul(_h(xp, low), xp.tril(g)))
+    inner = _hermitian_part(xp, xp.where(_eye(xp, inner), inner * 0.5, inner))
+    half = xp.linalg.solve(_h(xp, low), inner)
+    return conj(xp, xp.linalg.solve(_h(xp, low), _h(xp, half)))
+
+
+def _eigh(xp: Any, g: list[Any], y: Any) -> Any:
+    (values, vectors), (of_values, of_vectors), inner = y, _conjugates(xp, g), None
+    if of_vectors is not None:
+        turned = xp.matmul(_h(xp, vectors), of_vectors)
+        inner = _off_diagonal_quotient(xp, (turned - _h(xp, turned)) * 0.5, values)
+    return conj(xp, _chain(xp, vectors, _with_diagonal(xp, inner, of_values, vectors), _h(xp, vectors)))
+
+
+def _eig(xp: Any, g: list[Any], y: Any) -> Any:
+    (values, vectors), (of_values, of_vectors), inner = y, _conjugates(xp, g), None
+    vh = _h(xp, vectors)
+    if of_vectors is not None:
+        turned = xp.matmul(vh, of_vectors)
+        # The vectors have length 1, so stretching one changes nothing.
+        turned = turned - _times_columns(xp.matmul(vh, vectors), xp.real(xp.linalg.diagonal(turned)))
+        inner = _off_diagonal_quotient(xp, turned, conj(xp, values))
+    return conj(xp, xp.linalg.solve(vh, xp.matmul(_with_diagonal(xp, inner, of_values, vectors), vh)))
+
+
+def _thin(xp: Any, basis: Any, g: Any, rank: int) -> tuple[Any, Any]:
+    """Cut a basis and its cotangent to ``rank`` columns. The rest only turn so as to stay at right angles."""
+    thin = basis[..., :rank]
+    if g is None or basis.shape[-1] == rank:
+        return thin, xp.zeros_like(thin) if g is None else g
+    return thin, g[..., :rank] - _chain(xp, basis[..., rank:], _h(xp, g[..., rank:]), thin)
+
+
+def _tall_qr(xp: Any, q: Any, r: Any, of_q: Any, of_r: Any) -> Any:
+    inner = xp.triu(xp.matmul(of_r, _h(xp, r)) - xp.matmul(_h(xp, q), of_q))
+    inner = xp.where(_eye(xp, inner), inner * 0.5, inner)
+    return _h(xp, xp.linalg.solve(r, _h(xp, xp.matmul(q, inner + _h(xp, inner)) + of_q)))
+
+
+def _qr(xp: Any, g: list[Any], y: Any) -> Any:
+    (q, r), (of_q, of_r) = y, _conjugates(xp, g)
+    rank = min(r.shape[-2:])
+    (q, of_q), r = _thin(xp, q, of_q, rank), r[..., :rank, :]
+    of_r = xp.zeros_like(r) if of_r is None else of_r[..., :rank, :]
+    if r.shape[-1] == rank:
+        return conj(xp, _tall_qr(xp, q, r, of_q, of_r))
+    # The columns past the square part of a wide matrix are Q times those of R.
+    of_q = of_q + _chain(xp, q, r[..., rank:], _h(xp, of_r[..., rank:]))
+    square = _tall_qr(xp, q, r[..., :rank], of_q, of_r[..., :rank])
+    return conj(xp, xp.concat([square, xp.matmul(q, of_r[..., rank:])], axis=-1))
+
+
+def _svd(xp: Any, g: list[Any], y: Any) -> Any:
+    (u, s, vh), (of_u, of_s, of_vh) = y, _conjugates(xp, g)
+    rank = s.shape[-1]
+    if not rank:
+        return None
+    if of_u is None and of_vh is None:
+        return conj(xp, xp.matmul(_times_columns(u[..., :rank], of_s), vh[..., :rank, :]))
+    u, of_u = _thin(xp, u, of_u, rank)
+    vh, of_vh = (_h(xp, x) for x in _thin(xp, _h(xp, vh), None if of_vh is None else _h(xp, of_vh), rank))
+    left, right = xp.matmul(_h(xp, u), of_u), xp.matmul(vh, _h(xp, of_vh))
+    turn_u, turn_v = left - _h(xp, left), right - _h(xp, right)
+    inner = _off_diagonal_quotient(xp, _times_columns(turn_u, s) + s[..., None] * turn_v, s * s)
+    if is_complex(xp, u):  # the phase of each pair of vectors
+        inner = _with_diagonal(xp, inner, xp.linalg.diagonal(turn_u) / (s * 2), u)
+    part = _chain(xp, u, _with_diagonal(xp, inner, of_s, u), vh)
+    if u.shape[-2] > rank:
+        part = part + xp.matmul(_times_columns(of_u - xp.matmul(u, left), 1 / s), vh)
+    if vh.shape[-1] > rank:
+        part = part + xp.matmul(_times_columns(u, 1 / s), of_vh - xp.matmul(_h(xp, right), vh))
+    return conj(xp, part)
+
+
+@composite("linalg.eigvals")
+def _eigvals(xp: Any, x: Any, /) -> Any:
+    return xp.linalg.eig(x)[0]  # A second factorisation might give them in another order.
+
+
+define("linalg.cholesky", "x upper", x=_cholesky)
+define("linalg.eigh", "x", x=_eigh)
+define("linalg.eigvalsh", "x", x=lambda xp, g, x: _eigh(xp, [g, None], xp.linalg.eigh(x)))
+define("linalg.eig", "x", x=_eig)
+define("linalg.qr", "x mode", x=_qr)
+define("linalg.svd", "x full_matrices", x=_svd)
+define(
+    "linalg.svdvals", "x", x=lambda xp, g, x: _svd(xp, [None, g, None], xp.linalg.svd(x, full_matrices=False))
+)

@@ -1,0 +1,76 @@
+"""Dask arrays."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import array_api_compat.dask.array as compat
+import dask.array as da
+import numpy as np
+
+from ..base import Backend, Call, Executor
+from ..numpy import check_plain_array, numpy_dtypes
+from ..spelling import numpy_call
+from . import arithmetic, indexing, linalg
+from .chunks import check_known, chunk_like, elementwise, known, without_empty_chunks
+
+
+class Dask(Backend):
+    """Dask arrays. NumPy arrays may stand beside them."""
+
+    writable = False
+    lazy = True
+
+    def find_dtypes(self) -> dict[str, Any]:
+        return numpy_dtypes()
+
+    def repairs(self) -> dict[str, Any]:
+        return {
+            "erf": partial(elementwise, "erf"),
+            "erfc": partial(elementwise, "erfc"),
+            "chunk_like": chunk_like,
+            **arithmetic.REPAIRS,
+            **indexing.REPAIRS,
+            **linalg.REPAIRS,
+        }
+
+    def dtype_name(self, dtype: Any) -> str:
+        return super().dtype_name(dtype if dtype.isnative else dtype.newbyteorder())
+
+    def default_dtype(self, kind: str, like: Any) -> str:
+        return np.dtype(int).name if kind == "i" else "float64"
+
+    def device(self, x: Any) -> Any:
+        return None
+
+    def adopt(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            check_plain_array(x)
+            x = da.from_array(np.asarray(x), chunks=-1)
+        elif isinstance(x._meta, np.ndarray):
+            check_plain_array(x._meta)
+        check_known(x)
+        return without_empty_chunks(x if x.dtype.isnative else x.astype(x.dtype.newbyteorder()))
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        if da.array_expr_enabled():
+            raise TypeError("Dask's array-expression mode lacks functions that ops need; turn it off")
+
+    def asarray(self, value: Any, dtype: str, like: Any) -> Any:
+        return da.from_array(np.asarray(value, dtype=dtype, like=like._meta), chunks=-1, asarray=False)
+
+    def executor(self, arrays: Sequence[Any]) -> Executor:
+        for x in arrays:
+            lazy = isinstance(x, da.Array)
+            if x.dtype not in self.names or not known(x) or np.ma.isMaskedArray(x._meta if lazy else x):
+                return None
+        return "chunks"
+
+    def snapshot(self, x: Any) -> Any:
+        return x.copy() if isinstance(x, da.Array) else self.adopt(x)
+
+    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+        return numpy_call(name, args, kwargs)
+
+
+BACKEND = Dask("dask", compat)

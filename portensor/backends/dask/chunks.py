@@ -1,0 +1,101 @@
+"""Chunks: running a function on one, and getting them into a form that Dask's own functions can take."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.utils import format_bytes, parse_bytes
+
+from ..registry import array_namespace
+from ..types import Shape
+
+
+def on_chunks(name: str, count: int, /, *args: Any, **options: Any) -> Any:
+    """Call a function of the namespace of some chunks, which are the first ``count`` arguments."""
+    return attrgetter(name)(array_namespace(*args[:count]))(*args, **options)
+
+
+def elementwise(name: str, x: Any, /) -> Any:
+    """Apply a function that keeps the dtype to each chunk."""
+    x = lazy(x)
+    return da.map_blocks(partial(on_chunks, name, 1), x, meta=x._meta, token=name)
+
+
+def known(x: Any) -> bool:
+    """Whether the sizes of an array are known."""
+    return not any(map(math.isnan, x.shape))
+
+
+def check_known(x: Any) -> None:
+    """Raise unless the sizes of an array are known."""
+    if not known(x):
+        raise ValueError(f"a Dask array of shape {x.shape} has unknown sizes; call compute_chunk_sizes()")
+
+
+def lazy(x: Any) -> Any:
+    """Return a Dask array with no empty chunks, from one or from an array in memory."""
+    if isinstance(x, da.Array):
+        return without_empty_chunks(x)
+    return da.from_array(x if getattr(x, "ndim", 0) else np.asarray(x), chunks=-1, asarray=False)
+
+
+def meta(like: Any, rank: int, dtype: Any) -> Any:
+    """Return the ``meta`` of a result whose chunks are of the same library as those of ``like``."""
+    return np.empty_like(like._meta, dtype=dtype, shape=(0,) * rank)
+
+
+def filled(like: Any, shape: Shape, dtype: Any, value: Any) -> Any:
+    """Return a constant array whose chunks are of the same library as those of ``like``."""
+    chunks = "auto" if all(shape) else tuple((size,) for size in shape)
+    return da.full(
+        shape,
+        value,
+        dtype=dtype,
+        chunks=chunks,
+        meta=meta(like, len(shape), dtype),
+    )
+
+
+def without_empty_chunks(x: Any) -> Any:
+    """Drop empty chunks, on which Dask's ``max``, ``reshape`` and broadcasting fail."""
+    if not known(x) or not any(0 in sizes and len(sizes) > 1 for sizes in x.chunks):
+        return x
+    if 0 in x.shape:
+        return filled(x, x.shape, x.dtype, 0)
+    return x.rechunk(tuple(tuple(filter(None, sizes)) for sizes in x.chunks))
+
+
+def chunk_like(x: Any, like: Any, /) -> Any:
+    """Return ``x`` in the chunks of ``like``, or in its own if that is not lazy."""
+    if not isinstance(like, da.Array):
+        return x.copy() if isinstance(x, da.Array) else x
+    return da.zeros_like(like, dtype=x.dtype) if 0 in x.shape else lazy(x).rechunk(like.chunks).copy()
+
+
+def fits_in_memory(size: float) -> bool:
+    """Whether one task can work on an array of ``size`` bytes, with room for its copies and its results."""
+    return size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 8
+
+
+def whole_axes(name: str, x: Any, axes: Sequence[int]) -> Any:
+    """Return ``x`` with one chunk along some axes, for a function that needs them whole."""
+    check_known(x)
+    axes = [axis % x.ndim for axis in axes]
+    if all(x.numblocks[axis] == 1 for axis in axes):
+        return x
+    sizes = tuple([x.shape[axis] for axis in axes])
+    if not fits_in_memory(size := math.prod(sizes) * x.itemsize):
+        raise ValueError(
+            f"{name} needs each slice of shape {sizes} whole, but one takes {format_bytes(size)}, which is "
+            "over an eighth of this machine's memory"
+        )
+    whole = x.rechunk(dict.fromkeys(axes, -1))
+    if math.prod(whole.chunksize) * x.itemsize <= parse_bytes(dask.config.get("array.chunk-size")):
+        return whole
+    return x.rechunk({axis: -1 if axis in axes else "auto" for axis in range(x.ndim)})

@@ -1,0 +1,158 @@
+"""Repairs to torch, and its own versions of our primitives."""
+
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.torch as compat
+import numpy as np
+import torch
+
+from .. import portable
+from ..dtypes import BITS, DTYPES, KIND, RANK, promote
+
+_NAMES = {getattr(torch, name): name for name in DTYPES}
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_SIGN_BIT = -(1 << 63)
+UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
+
+
+def _with_scalars(general: Callable[..., Any], clamp: Callable[..., Any]) -> Callable[..., Any]:
+    # array-api-compat makes a tensor of the scalar, which is slow and which torch.compile cannot follow.
+    def extreme(a: Any, b: Any, /) -> Any:
+        a, b = (b, a) if isinstance(a, float) else (a, b)
+        return clamp(a, b) if isinstance(b, float) and a.is_floating_point() else general(a, b)
+
+    return extreme
+
+
+def _can_cast(source: Any, to: Any, /) -> bool:
+    # torch's own allows float64 to float32.
+    names = _NAMES[getattr(source, "dtype", source)], _NAMES[to]
+    ranks = [RANK[KIND[name]] for name in names]
+    try:
+        return (ranks[0] == ranks[1] or ranks == [2, 3]) and promote(names) == names[1]
+    except TypeError:
+        return False
+
+
+def _unsigned(name: str, general: Callable[..., Any]) -> Callable[..., Any]:
+    """torch has no arithmetic on uint16, uint32 and uint64. int64 has the same low bits."""
+    ordered = name.startswith(("less", "greater", "maximum", "minimum"))
+
+    def function(a: Any, b: Any, /, **options: Any) -> Any:
+        if (
+            getattr(a, "dtype", None) not in _WIDE_UNSIGNED
+            and getattr(b, "dtype", None) not in _WIDE_UNSIGNED
+        ):
+            return general(a, b, **options)
+        tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
+        name_of_result = promote([_NAMES[x.dtype] for x in tensors])
+        dtype = getattr(torch, name_of_result)
+        if dtype not in _WIDE_UNSIGNED or not all(isinstance(x, (int, torch.Tensor)) for x in (a, b)):
+            return general(*[x.to(dtype) if isinstance(x, torch.Tensor) else x for x in (a, b)], **options)
+        a, b = (torch.as_tensor(x, dtype=dtype, device=tensors[0].device).long() for x in (a, b))
+        if ordered:
+            result = general(a ^ _SIGN_BIT, b ^ _SIGN_BIT)
+            return result if result.dtype == torch.bool else (result ^ _SIGN_BIT).to(dtype)
+        if BITS[name_of_result] == 64 and name == "bitwise_right_shift":  # which must not copy the sign
+            return torch.where(b == 0, a, ((a >> 1) & ~_SIGN_BIT) >> (b - 1)).to(dtype)
+        return general(a, b, **options).to(dtype)
+
+    return function
+
+
+def _fold(general: Callable[..., Any]) -> Callable[..., Any]:
+    """The sum or product of unsigned integers is unsigned."""
+
+    def function(x: Any, /, *, dtype: Any = None, **options: Any) -> Any:
+        if dtype is None and x.dtype in (torch.uint8, *_WIDE_UNSIGNED):
+            return general(x.long(), **options).to(torch.uint64)
+        return general(x, dtype=dtype, **options)
+
+    return function
+
+
+def _check_indices(indices: Any, size: int, /) -> Any:
+    indices = indices.to(torch.int64) if indices.dtype != torch.uint64 else _saturated(indices.long())
+    readable = not indices.is_meta and not torch.compiler.is_compiling()
+    if readable and not torch._C._are_functorch_transforms_active():
+        return portable.check_indices(compat, indices, size)
+    return torch.where(indices < 0, indices + size, indices)
+
+
+def _saturated(wrapped: Any) -> Any:
+    return torch.where(wrapped < 0, ~_SIGN_BIT, wrapped)
+
+
+def _moving(x: Any, move: Callable[[Any], Any]) -> Any:
+    """Move elements, also those of the dtypes that torch's indexing lacks."""
+    if x.dtype not in _WIDE_UNSIGNED:
+        return move(x)
+    return move(x.view(getattr(torch, _NAMES[x.dtype][1:]))).view(x.dtype)
+
+
+def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+    if axis is None and x.ndim != 1:
+        raise ValueError("take: axis is needed unless x is 1-D")
+    indices = _check_indices(indices, x.shape[axis or 0])
+    return _moving(x, lambda x: torch.index_select(x, axis or 0, indices))
+
+
+def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
+    # torch wraps indices that are out of range, and takes int64 only.
+    indices = _check_indices(indices, x.shape[axis])
+    return _moving(x, lambda x: torch.take_along_dim(x, indices, axis))
+
+
+def _get_item(x: Any, key: Any, /) -> Any:
+    # torch has no negative steps, and reads uint8 as a mask.
+    items = [
+        item.long()
+        if isinstance(item, torch.Tensor) and item.dtype != torch.bool and not item.is_floating_point()
+        else item
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
+    key = tuple(items)
+    if not portable.backwards(key) or not portable.is_basic(key):
+        return x[key]
+    forwards, flipped = portable.forwards(portable.spans(key, x.shape))
+    return torch.flip(x[forwards], flipped).reshape(np.broadcast_to(False, x.shape)[key].shape)
+
+
+def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
+    # On a GPU, torch adds duplicates in any order.
+    if reduce != "add" or not values.is_cpu or values.dtype in _WIDE_UNSIGNED:
+        from ..registry import array_namespace
+
+        return portable.scatter_reduce(array_namespace(values), values, indices, size, axis, reduce)
+    total = values.new_zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]))
+    return total.index_add(axis, indices.long(), values)
+
+
+def _unique_all(x: Any, /) -> Any:
+    values, inverse, counts = torch.unique(x, return_inverse=True, return_counts=True)
+    order = torch.argsort(inverse.reshape(-1), stable=True)
+    return UniqueAll(values, order[counts.cumsum(0) - counts], inverse, counts)
+
+
+_EXTREMES = {
+    "maximum": _with_scalars(compat.maximum, torch.clamp_min),
+    "minimum": _with_scalars(compat.minimum, torch.clamp_max),
+}
+REPAIRS: dict[str, Any] = {
+    **{
+        name: _unsigned(name, _EXTREMES.get(name) or getattr(compat, name))
+        for name in "add subtract bitwise_left_shift bitwise_right_shift less less_equal greater "
+        "greater_equal maximum minimum".split()
+    },
+    **{name: _fold(getattr(compat, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
+    "can_cast": _can_cast,
+    "check_indices": _check_indices,
+    "getitem": _get_item,
+    "scatter_reduce": _scatter_reduce,
+    "stop_gradient": torch.Tensor.detach,
+    "take": _take,
+    "take_along_axis": _take_along_axis,
+    "unique_all": _unique_all,
+}
