@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, startup
+from . import against_numpy, against_peers, gradients, startup
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -31,6 +31,9 @@ SECTIONS = {
     "layouts": against_numpy.layouts,
     "fuse": against_numpy.fused,
     "dask": against_numpy.on_dask,
+    "grad": gradients.large,
+    "grad-tiny": gradients.tiny,
+    "grad-memory": gradients.memory,
     "startup": startup.report,
 }
 

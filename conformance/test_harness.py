@@ -33,6 +33,16 @@ def computing(result, a):
     return result
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_wrong_derivative_is_caught(order):
+    @functools.wraps(pt.erf)
+    def faulty(x):
+        return pt.erf(x) + 0.01 * (x - pt.stop_gradient(x)) ** order
+
+    with pytest.raises(AssertionError, match="finite differences"):
+        CHECKS["derivatives"](dataclasses.replace(SPECS["erf"], op=faulty), TARGETS["numpy"](), Effort())
+
+
 @pytest.mark.parametrize("fault", [slightly_off, widened, scalar, mutating, computing])
 def test_a_faulty_op_is_caught(fault):
     @functools.wraps(pt.erf)

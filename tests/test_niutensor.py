@@ -44,3 +44,26 @@ def test_outputs(case, context, target):
     np.testing.assert_allclose(
         target.numpy(result), np.asarray(case["out"], np.float32), rtol=1e-6, strict=True
     )
+
+
+@pytest.mark.parametrize("context", [pt.plain, forced])
+@pytest.mark.parametrize("case", [case for case in CASES if "grads" in case], ids=lambda case: case["op"])
+def test_gradients(case, context, target):
+    given, weights = arguments(case, target), target.array(np.asarray(case["weights"], np.float32))
+
+    def loss(inputs):
+        terms = CALLS[case["op"]](**given | inputs) * weights
+        return pt.array_namespace(terms).sum(terms)
+
+    with context():
+        gradients = pt.grad(loss)({name: given[name] for name in case["grads"]})
+    for name, expected in case["grads"].items():
+        pairs = (
+            zip(gradients[name], expected, strict=True)
+            if name == "tensors"
+            else [(gradients[name], expected)]
+        )
+        for gradient, values in pairs:
+            np.testing.assert_allclose(
+                target.numpy(gradient), np.asarray(values, "f"), rtol=1e-5, strict=True
+            )

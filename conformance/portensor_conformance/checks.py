@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import portensor as pt
 from portensor.fusion import forced
 
+from .derivatives import Loss, dot
 from .oracle import assert_matches, reference, result_dtype
 from .spec import Call, Expected, Spec
 from .strategies import choosers
@@ -219,6 +220,76 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
                 assert once.chunks[0] == arrays[0].chunks[0], (
                     f"chunks {arrays[0].chunks} became {once.chunks}"
                 )
+
+
+def _transforms(target: Target) -> Iterator[Callable[..., Any]]:
+    """Yield ways to call a gradient transform: as written, with fused ops, and with all of it fused."""
+    for context, outer in [(pt.plain, None), (forced, None), (forced, pt.fuse)][: 3 if target.fuses else 1]:
+
+        def way(function: Callable[..., Any], *args: Any, context: Any = context, outer: Any = outer) -> Any:
+            with target.calling(), context():
+                return (outer(function) if outer else function)(*args)
+
+        yield way
+
+
+@_check
+def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
+    """First and second derivatives match finite differences, and have their input's dtype and chunks."""
+    wide = "float64" in target.dtypes
+    dtypes = ["float64", "complex128"] if wide else ["float32", "complex64"]
+    first, second = (1e-6, 1e-4) if wide else (1e-4, 1e-3)
+
+    @_for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain == "real" else 2])
+    def _(call: Call, choose: random.Random) -> None:
+        rng = np.random.default_rng(choose.getrandbits(32))
+
+        def like(x: Any) -> Any:
+            """Draw values that lie well apart, and away from 0, so that no step crosses a kink."""
+            if x.dtype.kind not in "fc":
+                return x
+            sizes = 0.5 + 1.5 * (rng.permutation(x.size) + rng.uniform(0.25, 0.75, x.size)) / max(x.size, 1)
+            turns = (
+                np.exp(2j * np.pi * rng.random(x.size))
+                if x.dtype.kind == "c"
+                else rng.choice([-1, 1], x.size)
+            )
+            return np.asarray((sizes * turns).reshape(x.shape), x.dtype)
+
+        hypothesis.assume(any(x.dtype.kind in "fc" for x in call.arrays()))
+        loss = Loss(spec, call.map(like), like)
+        hypothesis.assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
+        hypothesis.assume(any(w is not None for w in loss.weights))
+        u, v = ([like(x) for x in loss.inputs] for _ in range(2))
+        slope = (loss.exactly((1e-6, u)) - loss.exactly((-1e-6, u))) / 2e-6
+        h = 3e-5
+        curvature = sum(a * b * loss.exactly((a * h, u), (b * h, v)) for a in (1, -1) for b in (1, -1)) / (
+            4 * h * h
+        )
+        function, arrays = loss.on(target), [target.array(x) for x in loss.inputs]
+        scale = 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
+        for way in _transforms(target):
+            gradients = way(pt.grad(function), arrays)
+            products = way(functools.partial(pt.hvp, function), arrays, [target.array(x) for x in v])
+            for found, expected, tolerance in ((gradients, slope, first), (products, curvature, second)):
+                for g, x in zip(found, arrays, strict=True):
+                    assert target.is_native(g), f"a gradient is a {type(g).__name__}, or on another device"
+                    assert (g.shape, g.dtype) == (x.shape, x.dtype), f"the gradient of {x!r} is {g!r}"
+                    assert getattr(g, "chunks", None) == getattr(x, "chunks", None), "the chunks changed"
+                actual, size = dot(target, found, u)
+                assert abs(actual - expected) <= tolerance * (scale + size), (
+                    f"a derivative is {actual}, but finite differences give {expected}"
+                )
+
+
+@_check
+def kinks(spec: Spec, target: Target, effort: Effort) -> None:
+    """Gradients have fixed values where the op is not smooth, and at the ends of its range."""
+    for call, expected in spec.kinks:
+        loss = Loss(spec, call, lambda y: np.arange(1.0, y.size + 1).reshape(y.shape))
+        for way in _transforms(target):
+            gradient = way(pt.grad(loss.on(target)), [target.array(x) for x in loss.inputs])[0]
+            np.testing.assert_allclose(target.numpy(gradient), expected, rtol=1e-5, atol=1e-6)
 
 
 @_check

@@ -85,6 +85,8 @@ class Spec:
     laws: Sequence[Law]
     edges: Sequence[Edge]
     refusals: Sequence[Refusal]
+    #: Calls with a fixed gradient for the first array, of the finite results weighted by 1, 2, 3 and so on.
+    kinks: Sequence[Edge] = ()
 
     @property
     def name(self) -> str:

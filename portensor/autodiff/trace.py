@@ -276,10 +276,10 @@ class GradTrace(Trace):
         if out is not None:
             raise TypeError("out cannot be used under grad; use the returned array instead")
         opened = Opened(self, operands, {})
+        if not op.large or (opened.differentiated and not self.fusable):
+            return self.backend.quietly(op.formula, *operands)
         if opened.differentiated:
-            return on_tape(self, op, operands) if op.large and self.fusable else op.formula(*operands)
-        if not op.large:  # Ops that give views come this way, and the formula keeps track of those.
-            return op.formula(*operands)
+            return on_tape(self, op, operands)
         return self.constant(self.below(op.direct, *opened.args), borrowed=bool(opened.others))
 
     def native(self, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -110,6 +110,8 @@ def _matching(name: str, what: str, tree: Any, structure: Any, values: Sequence[
     """Return the leaves of ``tree`` as arrays, having checked them against ``values``."""
     try:
         leaves = structure.flatten_up_to(tree)
+        if any(isinstance(g, dict) for g in leaves):
+            raise ValueError
     except ValueError:
         raise ValueError(f"{name}: {what} must be nested as {structure}, got {flattened(tree)[1]}") from None
     checked: list[Any] = []

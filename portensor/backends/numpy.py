@@ -71,7 +71,8 @@ def _matmul(a: Any, b: Any, /) -> Any:
 
 def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
     shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
-    total = np.full(shape, portable.identity(compat, reduce, values.dtype), values.dtype)
+    start = portable.identity(compat, reduce, values.dtype)
+    total = np.full(shape, start, values.dtype) if start else np.zeros(shape, values.dtype)
     with np.errstate(invalid="ignore"):  # a NaN in a maximum
         getattr(np, portable.COMBINERS[reduce]).at(total, (*[slice(None)] * axis, indices), values)
     return total

@@ -12,7 +12,7 @@ import optree
 from ..backends import LITERALS, Backend, Executor, Shape, backend_of
 from ..backends.dtypes import BITS
 from ..backends.registry import is_array
-from ..tracing.primitives import INPUT, Primitive
+from ..tracing.primitives import ASTYPE, FULL_LIKE, INPUT, WHERE, Primitive
 from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph, value_of
 from ..tracing.trace import NotRecordable, Scalar, Traced, WholeOp
 from .execute import runner_for
@@ -55,8 +55,7 @@ class PendingTrace(GraphTrace):
     # Into the trace
 
     def _tracer(self, term: Term, sharing: str) -> GraphTracer:
-        scalar = not term.shape and self.backend.scalar_results and sharing == "own"
-        tracer = GraphTracer(self, term, "scalar" if scalar else sharing)
+        tracer = GraphTracer(self, term, sharing)
         self._tracers.append(weakref.ref(tracer))
         return tracer
 
@@ -96,6 +95,9 @@ class PendingTrace(GraphTrace):
         if view:
             args[0].share()  # type: ignore[union-attr]
         tracer = self._tracer(term, "shared" if view else "own")
+        if not term.shape and not view and self.backend.scalar_results:
+            array = primitive in (FULL_LIKE, WHERE) or (primitive is ASTYPE and not args[0].immutable)  # type: ignore[union-attr]
+            tracer.sharing = "own" if array else "scalar"
         if view and self.executor == "cpu" and not (base := term.args[0]).args:
             term.settle(primitive.run(self.backend, [base.value], dtype, *params))
             term.borrowed = base.borrowed

@@ -25,6 +25,7 @@ def _dtype_query(backend: Backend, host: Callable[..., Any]) -> Callable[..., An
     def call(*args: Any, **kwargs: Any) -> Any:
         return host(*(backend.dtypes[x.dtype_name] if isinstance(x, Traced) else x for x in args), **kwargs)
 
+    call.__wrapped__ = host  # type: ignore[attr-defined]
     return call
 
 

@@ -152,6 +152,8 @@ def _asarray(
 ) -> Any:
     if not isinstance(x, Traced) or (copy is False and dtype is not None):
         raise NotRecordable
+    if x.immutable and trace.backend.scalar_results:  # a NumPy scalar, which becomes an array
+        raise NotRecordable
     dtype = trace.backend.dtypes[x.dtype_name] if dtype is None else dtype
     return _astype(trace, host, x, dtype, copy=bool(copy), device=device)
 

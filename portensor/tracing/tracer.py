@@ -108,8 +108,12 @@ class Tracer(Traced):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.owner.export(self, lambda x: np.array(x, dtype=dtype, copy=copy))
 
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return self.owner.export(self, lambda x: x.__dlpack__(**options))
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.owner.export(self, lambda x: x.__dlpack__(**given))
 
     def __dlpack_device__(self) -> Any:
         return self.owner.convert(operator.methodcaller("__dlpack_device__"), self)

@@ -80,5 +80,6 @@ SPECS = [
             _COMPLEX,
             Refusal(Call(ones(1), "fast"), ValueError, "approximate must be 'none' or 'tanh'"),
         ],
+        kinks=[Edge(Call(f32([-INF, -3e38, 0, 1e30]), form), [0, 0, 1.5, 4]) for form in ("none", "tanh")],
     ),
 ]

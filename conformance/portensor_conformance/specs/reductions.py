@@ -175,6 +175,7 @@ SPECS = [
             Edge(Call(f32([0, -20])), f32(math.exp(-20))),
         ],
         refusals=_BAD,
+        kinks=[Edge(Call(f32([[-INF, -INF], [1e30, 1e30], [0, -INF]]), 1), [[0, 0], [1, 1], [3, 0]])],
     ),
     Spec(
         pt.nn.softmax,
@@ -192,6 +193,7 @@ SPECS = [
             Edge(Call(np.zeros((4096, 1), np.float16), 0), np.full((4096, 1), 2**-12, np.float16)),
         ],
         refusals=[*_BAD, *_BAD_MASKS],
+        kinks=[Edge(_MASKED, [[0, -0.25, 0.25], [0, 0, 0]]), Edge(Call(f32([0, -INF])), [0, 0])],
     ),
     Spec(
         pt.nn.log_softmax,
@@ -207,6 +209,7 @@ SPECS = [
             Edge(_MASKED, f32([[-INF, -_LN2, -_LN2], [-INF, -INF, -INF]])),
         ],
         refusals=[*_BAD, *_BAD_MASKS],
+        kinks=[Edge(_MASKED, [[0, -0.5, 0.5], [0, 0, 0]]), Edge(Call(f32([3e38, 3e38])), [-0.5, 0.5])],
     ),
     Spec(
         pt.nn.layer_norm,
@@ -233,5 +236,6 @@ SPECS = [
             Refusal(Call(ones(3), eps=-1), ValueError, "eps must be finite and not negative"),
             Refusal(Call(ones(3), eps=None), TypeError, "eps must be a real number"),
         ],
+        kinks=[Edge(Call(f32([[5, 5], [3e38, -3e38]]), eps=0.25), [[-1, 1], [0, 0]])],
     ),
 ]

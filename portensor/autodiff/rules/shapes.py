@@ -77,6 +77,11 @@ def _meshgrid(xp: Any, *arrays: Any, indexing: str = "xy") -> Any:
     )
 
 
+@composite("from_dlpack")
+def _from_dlpack(xp: Any, x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    return xp.asarray(x, device=device, copy=copy)
+
+
 def from_nested(xp: Any, items: Sequence[Any], /, dtype: Any = None, **options: Any) -> Any:
     """Make one array of nested sequences that hold tracers."""
 
