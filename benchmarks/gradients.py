@@ -1,5 +1,6 @@
 """Gradients beside HIPS autograd, torch's autograd and jax.jit."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -82,7 +83,9 @@ def _compare(shape: tuple[int, int]) -> None:
     rows = []
     for name, (params, data, (ours, hips, eager, pure)) in _losses(shape).items():
         tensors = [torch.from_numpy(x) for x in params], torch.from_numpy(data)
-        jitted = partial(jax.jit(jax.value_and_grad(pure)), [jnp.asarray(x) for x in params], jnp.asarray(data))
+        jitted = partial(
+            jax.jit(jax.value_and_grad(pure)), [jnp.asarray(x) for x in params], jnp.asarray(data)
+        )
         runs: dict[str, Run] = {
             "grad": partial(pt.value_and_grad(ours), params, data),
             "fuse(grad)": partial(pt.fuse(pt.value_and_grad(ours)), params, data),
@@ -96,7 +99,9 @@ def _compare(shape: tuple[int, int]) -> None:
             check_agreement(name, {key: partial(lambda f, i: f()[1][i], f, place) for key, f in runs.items()})
         times = medians(runs)
         ratios = [times["HIPS"] / times["grad"], times["torch"] / times["grad"]]
-        rows.append([name, *(1e3 * each for each in times.values()), *ratios, times["jax.jit"] / times["fuse(grad)"]])
+        rows.append(
+            [name, *(1e3 * each for each in times.values()), *ratios, times["jax.jit"] / times["fuse(grad)"]]
+        )
     heads = ["loss", *runs, "grad x HIPS", "grad x torch", "fuse x jax.jit"]
     table(f"Value and gradient, {shape[0]} x {shape[1]} float32, in ms", heads, rows)
 
@@ -137,6 +142,7 @@ def tiny(ops: list[str]) -> None:
     table("Forwards and backwards on 4 elements, in µs a step", ["step", "ours", "HIPS", "x HIPS"], rows)
     rows = []
     for length in (1000, 10_000, 100_000):
+        gc.collect()
         start = time.perf_counter()
         pt.grad(partial(_chain, _STEPS["sin(x)"], length, None))(x, w)
         rows.append([length, 1e6 * (time.perf_counter() - start) / length])

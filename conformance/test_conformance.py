@@ -5,7 +5,16 @@ import pytest
 import portensor as pt
 from portensor_conformance import CHECKS, SPECS
 
-NOT_OPS = {"array_namespace", "explain", "fuse", "plain", *pt.autodiff.__all__}
+NOT_OPS = {
+    "array_namespace",
+    "explain",
+    "fuse",
+    "plain",
+    "compute",
+    "convert",
+    "to_numpy",
+    *pt.autodiff.__all__,
+}
 
 
 def public_ops(module):

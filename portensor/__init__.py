@@ -14,6 +14,7 @@ from .autodiff import (
     vjp,
 )
 from .backends import array_namespace
+from .backends.moving import compute, convert, to_numpy
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
 from .core.products import matrix_mul, mul_and_shift, outer, outer_dim
 from .core.shape import concatenate, merge, split
@@ -29,7 +30,9 @@ __all__ = [
     "add_dim",
     "array_namespace",
     "checkpoint",
+    "compute",
     "concatenate",
+    "convert",
     "custom_vjp",
     "div_dim",
     "erf",
@@ -50,6 +53,7 @@ __all__ = [
     "plain",
     "split",
     "stop_gradient",
+    "to_numpy",
     "value_and_grad",
     "vjp",
 ]

@@ -35,7 +35,8 @@ class _Recorder(GradTrace):
 
     def __init__(self, outer: GradTrace) -> None:
         super().__init__(outer.backend, [])
-        self.outer, self.parent, self.mixed, self.fusable = outer, outer.parent, outer.mixed, outer.fusable
+        self.outer, self.parent, self.fusable = outer, outer.parent, outer.fusable
+        self.mixed = True  # so that every call is logged
         #: For each differentiated value from outside: that value, and its node here.
         self.inputs: dict[Node, tuple[GradTracer, Node]] = {}
 

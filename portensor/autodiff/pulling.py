@@ -13,7 +13,7 @@ from ..fusion.recorded import as_op
 from ..fusion.settings import LARGE_TRACED, SETTINGS
 from ..tracing.trace import Traced
 from .rules import Pull, Rule
-from .tape import Layout, Node, conform
+from .tape import Buffer, Layout, Node, conform
 
 #: A pull, what it was given, and either the layout of a part that a kernel computes, or a number of parts.
 Edge = tuple[Pull, dict[str, Any], Layout | int | None]
@@ -104,4 +104,10 @@ def _fused(pull: Pull, saved: dict[str, Any], layout: Layout, g: Any) -> Any:
     names = tuple(arrays)
     key = (pull.function, names, repr(options), layout.shape, layout.dtype)
     parts = as_op("a derivative", key, formula).direct(g, *arrays.values())
-    return parts[0] if parts else None
+    if not parts:
+        return None
+    (part,) = parts
+    fresh = (
+        type(part) is np.ndarray and part.base is None and not any(part is x for x in (g, *arrays.values()))
+    )
+    return Buffer(part) if fresh else part

@@ -11,13 +11,15 @@ from ..backends.dtypes import KIND
 _next_order = itertools.count().__next__
 
 
-class Layout(NamedTuple):
+class Layout:
     """What a value's cotangent must be like."""
 
-    shape: Shape
-    dtype: str
-    #: The value itself if it is lazy, for the sake of its chunks.
-    like: Any = None
+    __slots__ = ("dtype", "like", "shape")
+
+    def __init__(self, shape: Shape, dtype: str, like: Any = None) -> None:
+        self.shape, self.dtype = shape, dtype
+        #: The value itself if it is lazy, for the sake of its chunks.
+        self.like = like
 
 
 class Node:
@@ -50,15 +52,15 @@ class Erased(NamedTuple):
     key: Any
 
 
-class _Buffer(NamedTuple):
-    """A cotangent that nothing else can see. Writing to it keeps loops over elements linear in time."""
+class Buffer(NamedTuple):
+    """A cotangent that nothing else can see. Writing to it saves memory, and keeps loops linear in time."""
 
     array: Any
 
 
 def conform(part: Any, layout: Layout) -> Any:
     """Undo broadcasting and promotion: sum, expand and cast a part until it fits a value."""
-    shape, dtype, like = layout
+    shape, dtype, like = layout.shape, layout.dtype, layout.like
     backend = backend_of(part)
     if part.dtype != (wanted := backend.dtypes[dtype]) or part.shape != shape:
         xp = array_namespace(part)
@@ -92,14 +94,14 @@ def _zeros(layout: Layout, beside: Any) -> Any:
 
 
 def _array(total: Any) -> Any:
-    return total.array if type(total) is _Buffer else total
+    return total.array if type(total) is Buffer else total
 
 
-def _buffer(total: Any) -> _Buffer:
+def _buffer(total: Any) -> Buffer:
     return (
         total
-        if type(total) is _Buffer
-        else _Buffer(backend_of(total).snapshot(backend_of(total).finish(total)))
+        if type(total) is Buffer
+        else Buffer(backend_of(total).snapshot(backend_of(total).finish(total)))
     )
 
 
@@ -113,7 +115,7 @@ def _added(total: Any, part: Any, layout: Layout | None) -> Any:
         direct = layout.like is None and not any(isinstance(each, Proxy) for each in keys)
         if direct and _in_memory(values) and (total is None or _in_memory(_array(total))):
             if total is None:
-                total = _Buffer(_zeros(layout, values))
+                total = Buffer(_zeros(layout, values))
                 total.array[key] = values
             else:
                 total = _buffer(total)
@@ -123,9 +125,15 @@ def _added(total: Any, part: Any, layout: Layout | None) -> Any:
         part = array_namespace(zeros, values, *[each for each in keys if isinstance(each, Proxy)]).with_item(
             zeros, key, values
         )
-    elif type(part) is not _Buffer:
+    elif type(part) is not Buffer:
         part = conform(part, layout)
-    return part if total is None else _array(total) + _array(part)
+    if total is None:
+        return part
+    if type(total) is Buffer and type(part) is Buffer:
+        array = total.array
+        array += part.array
+        return total
+    return _array(total) + _array(part)
 
 
 def _erased(total: Any, key: Any) -> Any:
@@ -156,12 +164,13 @@ def backward(seeds: Iterable[tuple[Node, Any]], once: bool) -> dict[Node, Any]:
             continue
         if once:
             node.parents, node.pull = (), None
-        for parent, part in zip(parents, pull(_array(total)), strict=True):
+        g = total.array if type(total) is Buffer else total
+        for parent, part in zip(parents, pull(g), strict=False):
             if parent is not None and part is not None:
                 if type(part) is Erased:
                     part = _erased(total, part.key)
                 if (before := totals.get(parent)) is None:
                     heapq.heappush(queue, (-parent.order, parent))
                 totals[parent] = _added(before, part, parent.layout)
-        total = pull = part = before = None
+        total = g = pull = part = before = None
     return leaves

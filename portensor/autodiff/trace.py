@@ -12,7 +12,7 @@ from ..backends.dtypes import KIND, SCALAR_KINDS
 from ..backends.registry import is_array
 from ..tracing.namespace import namespace_for
 from ..tracing.trace import ACTIVE, Trace, Traced, WholeOp, dispatch, innermost
-from . import natives, writes
+from . import natives, quick, writes
 from .errors import lost
 from .pulling import link
 from .rules import COMPOSITES, CONSTANT, RULES, Rule
@@ -126,6 +126,8 @@ class GradTrace(Trace):
         return self.below(dispatch, name, host, opened.args, opened.kwargs)
 
     def call(self, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.open and not self.mixed and (found := quick.call(self, name, host, args, kwargs)) is not None:
+            return found
         rule = RULES.get(name)
         if (kwargs and "out" in kwargs) or (rule is None and name not in CONSTANT and name not in COMPOSITES):
             return self.native(name, host, args, kwargs)
@@ -150,7 +152,7 @@ class GradTrace(Trace):
         else:
             traced = self.constant(result)
         if (rule is not None and rule.views) or name in ("asarray", "astype", "stop_gradient"):
-            self._note_sharing(name, args, kwargs, traced)
+            self.note_sharing(name, args, kwargs, traced)
         return traced
 
     def _changes_nothing(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -241,7 +243,8 @@ class GradTrace(Trace):
         """Return what links one of several results to the node of their call."""
         return lambda g: ({position: g},)
 
-    def _note_sharing(self, name: str, args: Sequence[Any], kwargs: Any, traced: Any) -> None:
+    def note_sharing(self, name: str, args: Sequence[Any], kwargs: Any, traced: Any) -> None:
+        """Note what the results of a call would be views of, untraced."""
         base: Any = args[0] if args else None
         if kwargs.get("copy", name == "astype") or (name == "getitem" and not is_basic(args[1])):
             return

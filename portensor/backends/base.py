@@ -45,6 +45,8 @@ class Backend:
     scalar_results = False
     #: Whether indexing down to one element gives a view.
     element_views = False
+    #: Whether assignment takes every key that gives a view, None and negative steps included.
+    assigns_any_view = False
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
 
@@ -146,12 +148,24 @@ class Backend:
             if self.device(x) != first:
                 raise TypeError(
                     f"operands are on different devices, {first} and {self.device(x)}; "
-                    "move one with array_api_compat.to_device"
+                    "move one with pt.convert(x, like=other)"
                 )
 
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
         """Make an array beside ``like`` from a Python scalar or a nested list."""
         return self.xp.asarray(value, dtype=self.dtypes[dtype], device=self.device(like))
+
+    def to_host(self, x: Any) -> Any:
+        """Return a NumPy array with the values of ``x``, on the same memory if it can be."""
+        return np.from_dlpack(x, device="cpu")
+
+    def receive(self, x: Any, source: "Backend", like: Any) -> Any:
+        """Return an array of ``source`` as one of this library, on the device of ``like``."""
+        return self.xp.asarray(x if source is self else source.to_host(x), device=self.device(like))
+
+    def compute(self, arrays: Sequence[Any]) -> list[Any]:
+        """Return the values of some lazy arrays."""
+        raise NotImplementedError
 
     def astype(self, x: Any, dtype: str) -> Any:
         """Cast ``x``, which may be returned as it is."""

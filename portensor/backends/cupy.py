@@ -35,6 +35,15 @@ class CuPy(Backend):
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"
 
+    def to_host(self, x: Any) -> Any:
+        return x.get()
+
+    def receive(self, x: Any, source: Backend, like: Any) -> Any:
+        if source is not self:
+            on_gpu = getattr(x, "is_cuda", False)
+            x = compat.from_dlpack(x.detach().resolve_conj().resolve_neg()) if on_gpu else source.to_host(x)
+        return compat.asarray(x, device=like.device)
+
     def check_out(self, out: Any) -> None:
         check_distinct_elements(out.shape, out.strides)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from . import portable
 from .base import Backend, Backward, Call
@@ -62,8 +63,17 @@ class Jax(Backend):
             if devices != placed[0]:
                 raise TypeError(
                     f"operands are on different devices, {placed[0]} and {devices}; "
-                    "move one with jax.device_put"
+                    "move one with pt.convert(x, like=other)"
                 )
+
+    def to_host(self, x: Any) -> Any:
+        return np.asarray(x)
+
+    def receive(self, x: Any, source: Backend, like: Any) -> Any:
+        # A copy, because JAX takes it that its arrays never change.
+        x = x if source is self else jnp.array(source.to_host(x))
+        placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
+        return jax.device_put(x, min(like.devices(), key=str)) if placed else x
 
     def snapshot(self, x: Any) -> Any:
         return x

@@ -100,7 +100,7 @@ def numpy_dtypes() -> dict[str, Any]:
 class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
-    scalar_results = True
+    scalar_results = assigns_any_view = True
     size = staticmethod(operator.attrgetter("size"))  # type: ignore[assignment]
     strides = staticmethod(operator.attrgetter("strides"))  # type: ignore[assignment]
 
@@ -135,6 +135,9 @@ class NumPy(MemoryBackend):
 
     def check(self, arrays: Sequence[Any]) -> None:
         pass
+
+    def to_host(self, x: Any) -> Any:
+        return x
 
     def astype(self, x: Any, dtype: str) -> Any:
         return x.astype(self.dtypes[dtype], copy=False)

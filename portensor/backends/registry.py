@@ -1,5 +1,6 @@
 """Find the backend of an array, and the namespace that several arrays share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat as compat
@@ -19,6 +20,10 @@ class Proxy:
         raise NotImplementedError
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        raise NotImplementedError
+
+    def exported(self, convert: Callable[[Any], Any]) -> Any:
+        """Return ``convert(value)``, untraced, or raise if that would lose something."""
         raise NotImplementedError
 
 
@@ -86,7 +91,7 @@ def common_backend(arrays: list[Any]) -> Backend:
         if {chosen.name, other.name} != {"numpy", "dask"}:
             raise TypeError(
                 f"cannot mix {chosen.name} and {other.name} arrays; "
-                "convert one first, for example with the other library's asarray or from_dlpack"
+                "move one first, with pt.convert(x, like=other)"
             )
         chosen = chosen if chosen.lazy else other
     return chosen

@@ -14,6 +14,8 @@ _DTYPE_QUERIES = frozenset(("can_cast", "finfo", "iinfo", "isdtype", "result_typ
 
 def _traced(name: str, host: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and isinstance(args[0], Traced):
+            return args[0].owner.call(name, host, args, kwargs)
         return dispatch(name, host, args, kwargs)
 
     call.__name__ = call.__qualname__ = name.rpartition(".")[2]

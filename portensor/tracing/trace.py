@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ..backends import Backend, Proxy, Shape
 from .primitives import Primitive
 
+_SEQUENCES = (list, tuple)
+
 
 class NotRecordable(Exception):
     """A call has no exact equivalent in primitives, so the backend must run it."""
@@ -129,7 +131,7 @@ def innermost(values: Iterable[Any]) -> Trace | None:
     for value in values:
         if isinstance(value, Traced):
             trace: Trace | None = value.owner
-        elif isinstance(value, (list, tuple)):
+        elif isinstance(value, _SEQUENCES):
             trace = innermost(value)
         else:
             continue

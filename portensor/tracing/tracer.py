@@ -102,6 +102,9 @@ class Tracer(Traced):
 
     __deepcopy__ = __copy__
 
+    def exported(self, convert: Callable[[Any], Any]) -> Any:
+        return self.owner.export(self, convert)
+
     def __reduce__(self) -> Any:
         return self.owner.export(self, lambda x: (operator.getitem, ([x], 0)))
 

@@ -5,7 +5,7 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
-from ...backends import Shape, portable
+from ...backends import Shape, backend_of, portable
 from ..tape import Erased, Patch
 from .elementwise import nonzero
 from .table import composite, define
@@ -17,7 +17,7 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 def is_basic(key: Any) -> bool:
     """Whether a key is made of integers, slices, None and an ellipsis, and so gives a view."""
-    return portable.is_basic(_items(key))
+    return type(key) in (int, slice) or portable.is_basic(_items(key))
 
 
 def _may_repeat(xp: Any, key: Any) -> list[Any]:
@@ -60,12 +60,13 @@ def _along_axis(xp: Any, g: Any, shape: Shape, indices: Any, axis: int) -> Any:
 
 
 def _get_item(xp: Any, g: Any, shape: Shape, key: Any) -> Any:
+    if backend_of(g).assigns_any_view and is_basic(key):
+        return Patch(key, g)
     arrays = _may_repeat(xp, key)
     if not arrays:
         if 0 in g.shape:
             return None
         items = _items(key)
-        # Not every library can assign through None, or with a negative step.
         if (any(item is None for item in items) or portable.backwards(items)) and portable.is_basic(items):
             taken = portable.spans(items, shape)
             key, flipped = portable.forwards(taken)

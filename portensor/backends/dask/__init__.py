@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 import array_api_compat.dask.array as compat
+import dask
 import dask.array as da
 import numpy as np
 
 from ..base import Backend, Call, Executor
 from ..numpy import check_plain_array, numpy_dtypes
+from ..registry import backend_of
 from ..spelling import numpy_call
 from . import arithmetic, indexing, linalg
 from .chunks import check_known, chunk_like, elementwise, known, without_empty_chunks
@@ -58,6 +60,13 @@ class Dask(Backend):
 
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
         return da.from_array(np.asarray(value, dtype=dtype, like=like._meta), chunks=-1, asarray=False)
+
+    def receive(self, x: Any, source: Backend, like: Any) -> Any:
+        x = backend_of(like._meta).receive(x, source, like._meta)
+        return da.from_array(x, chunks="auto" if x.size else -1, asarray=False, name=False)
+
+    def compute(self, arrays: Sequence[Any]) -> list[Any]:
+        return [np.asarray(x) if isinstance(x, np.generic) else x for x in dask.compute(*arrays)]
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:

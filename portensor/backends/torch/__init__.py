@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import array_api_compat.torch as compat
 import torch
 from torch.autograd import forward_ad
+from torch.utils.dlpack import from_dlpack
 
-from ..base import Backward, Call, Executor, MemoryBackend, check_distinct_elements
+from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
 from ..spelling import torch_call
 from ..types import Shape
@@ -83,6 +84,25 @@ class Torch(MemoryBackend):
 
     def astype(self, x: Any, dtype: str) -> Any:
         return x.to(self.dtypes[dtype])
+
+    def to_host(self, x: Any) -> Any:
+        if x.dtype != torch.bfloat16:
+            return x.numpy(force=True)
+        import ml_dtypes  # which JAX, the only other library with this dtype, brings
+
+        return x.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+
+    def receive(self, x: Any, source: Backend, like: Any) -> Any:
+        if source.name == "cupy":
+            x = from_dlpack(x.copy() if min(x.strides, default=0) < 0 else x)
+        elif source is not self:
+            x = source.to_host(x)
+            # torch has no read-only tensors, and its strides are whole elements, forwards.
+            if not (x.flags.writeable and x.flags.aligned) or any(s < 0 or s % x.itemsize for s in x.strides):
+                x = x.copy()
+            half = x.dtype.name == "bfloat16"
+            x = torch.from_numpy(x.view("int16")).view(torch.bfloat16) if half else torch.from_numpy(x)
+        return x.to(like.device)
 
     def check_out(self, out: Any) -> None:
         if out.requires_grad and torch.is_grad_enabled():
