@@ -16,44 +16,91 @@ from .autodiff import (
 from .backends import array_namespace
 from .backends.moving import compute, convert, to_numpy
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
+from .core.einsum import einsum
+from .core.gather import gather_nd, one_hot, take, take_along_axis
+from .core.linalg import cdist, cosine_similarity, lu, normalize
+from .core.order import cumulative_max, cumulative_min, median, top_k
+from .core.padding import pad
 from .core.products import matrix_mul, mul_and_shift, outer, outer_dim
-from .core.shape import concatenate, merge, split
-from .core.special import erf
-from .core.statistics import logsumexp
-from .extras import nn
+from .core.scatter import (
+    scatter,
+    scatter_along_axis,
+    scatter_nd,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_sum,
+)
+from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
+from .core.special import erf, erfc, fmod
+from .core.statistics import average, logsumexp, moments, standardize
+from .extras import nn, random
 from .fusion import explain, fuse, plain
 
-sys.modules[f"{__name__}.nn"] = nn  # for ``from portensor.nn import softmax``
+sys.modules.update(
+    {f"{__name__}.nn": nn, f"{__name__}.random": random}
+)  # for ``from portensor.nn import ...``
 
 __all__ = [
     "GradientError",
     "add_dim",
     "array_namespace",
+    "average",
+    "cdist",
     "checkpoint",
+    "chunk",
     "compute",
     "concatenate",
     "convert",
+    "cosine_similarity",
+    "cumulative_max",
+    "cumulative_min",
     "custom_vjp",
     "div_dim",
+    "einsum",
     "erf",
+    "erfc",
     "explain",
+    "flatten",
+    "fmod",
     "fuse",
+    "gather_nd",
     "grad",
     "hvp",
     "jacobian",
     "logsumexp",
+    "lu",
     "matrix_mul",
+    "median",
     "merge",
+    "moments",
     "mul_and_shift",
     "multiply_broadcast",
     "multiply_dim",
     "nn",
+    "normalize",
+    "one_hot",
     "outer",
     "outer_dim",
+    "pad",
     "plain",
+    "random",
+    "scatter",
+    "scatter_along_axis",
+    "scatter_nd",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_sum",
+    "sliding_window",
     "split",
+    "standardize",
     "stop_gradient",
+    "swapaxes",
+    "take",
+    "take_along_axis",
     "to_numpy",
+    "top_k",
     "value_and_grad",
     "vjp",
 ]

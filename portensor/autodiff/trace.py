@@ -280,7 +280,9 @@ class GradTrace(Trace):
             raise TypeError("out cannot be used under grad; use the returned array instead")
         opened = Opened(self, operands, {})
         if not op.large or (opened.differentiated and not self.fusable):
-            return self.backend.quietly(op.formula, *operands)
+            # Some libraries' operators refuse a tracer on their right.
+            lifted = [x if isinstance(x, Proxy) else self.constant(x, borrowed=True) for x in operands]
+            return self.backend.quietly(op.formula, *lifted)
         if opened.differentiated:
             return on_tape(self, op, operands)
         return self.constant(self.below(op.direct, *opened.args), borrowed=bool(opened.others))

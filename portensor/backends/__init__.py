@@ -2,7 +2,7 @@
 
 from .base import Backend, Executor, MemoryBackend
 from .registry import LITERALS, Proxy, array_namespace, backend_of, common_backend
-from .types import Array, Axes, Mask, Namespace, Operand, Shape, Weight
+from .types import Array, Axes, Index, Mask, Namespace, Operand, Shape, Weight
 
 __all__ = [
     "LITERALS",
@@ -10,6 +10,7 @@ __all__ = [
     "Axes",
     "Backend",
     "Executor",
+    "Index",
     "Mask",
     "MemoryBackend",
     "Namespace",

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import portable, special
+from . import gathering, lu, ordering, special
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
+from .threefry import threefry
 from .types import Axes, Namespace, Shape
 
 #: Who can run a graph over some arrays: kernels on their memory, one task per chunk, or nobody.
@@ -34,6 +35,12 @@ def _error_state_that_ignores_all() -> tuple[ContextVar[Any], Any]:
 _ERROR_STATE, _IGNORE_ALL = _error_state_that_ignores_all()
 
 
+def _distances(a: Any, b: Any, /) -> Any:
+    from .distances import distances
+
+    return distances(a, b)
+
+
 class Backend:
     """One array library."""
 
@@ -47,6 +54,8 @@ class Backend:
     element_views = False
     #: Whether assignment takes every key that gives a view, None and negative steps included.
     assigns_any_view = False
+    #: Whether sorting puts NaN above everything.
+    sorts_nan = False
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
 
@@ -70,8 +79,23 @@ class Backend:
             "chunk_like": lambda x, like: x,
             "with_item": self._with_item,
             "getitem": operator.getitem,
-            "check_indices": lambda *args: portable.check_indices(self.xp, *args),
-            "scatter_reduce": lambda *args: portable.scatter_reduce(self.xp, *args),
+            "positions": self._positions,
+            "grid": self._grid,
+            "widened": self._widened,
+            "checked": self._checked,
+            "check_indices": self.check_indices,
+            "gather": lambda *args: gathering.gather(self.source, *args),
+            "scatter_reduce": lambda values, indices, *rest: self._scattered(None, values, indices, *rest),
+            "scatter_into": lambda x, indices, values, axis, reduce: self._scattered(
+                x, values, indices, x.shape[axis], axis, reduce
+            ),
+            "windows": lambda *args: gathering.windows(self.xp, *args),
+            "top_k": lambda x, k, axis, largest: ordering.top_k(self.xp, x, k, axis, largest, self.sorts_nan),
+            "middles": lambda *args: ordering.middles(self.xp, *args),
+            "running": lambda *args: ordering.running(self.xp, *args),
+            "distances": _distances,
+            "lu": lambda x: lu.lu(self.xp, x),
+            "threefry": threefry,
         }
 
     def repairs(self) -> dict[str, Any]:
@@ -86,6 +110,63 @@ class Backend:
         result = self.snapshot(self.finish(x))
         result[key] = value
         return result
+
+    def _positions(self, like: Any, size: int, /) -> Any:
+        """Return the indices of an axis, beside ``like``."""
+        dtype = self.dtypes[self.default_dtype("i", like)]
+        return self.source.arange(size, dtype=dtype, device=self.device(like))
+
+    def _grid(self, like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
+        """Return the indices of each axis of a new array, which on a lazy backend has these chunks."""
+        if chunks is not None:
+            raise TypeError(f"chunks is for Dask arrays, not {self.name}'s")
+        return [self.source.arange(size, dtype=dtype, device=self.device(like)) for size in shape]
+
+    def _widened(self, x: Any, /) -> Any:
+        """Return float32 as float64 where the device is sure to have it, and anything else as it is."""
+        wide = x.dtype == self.dtypes["float32"] and self.has_float64(x)
+        return self.xp.astype(x, self.dtypes["float64"]) if wide else x
+
+    def _checked(self, x: Any, valid: Any, message: str, /) -> Any:
+        """Return ``x``, but raise a ``ValueError`` if ``valid`` can be read and is not all true."""
+        if self.readable(valid) and not bool(self.xp.all(valid)):
+            raise ValueError(message)
+        return x
+
+    def check_indices(self, indices: Any, size: int, negative: bool = True, /) -> Any:
+        """Return indices counted from the front, in the default dtype, or raise if one is out of range."""
+        xp, low = self.source, -1
+        if 0 not in indices.shape and self.readable(indices):
+            low, high = self.index_range(indices)
+            gathering.check_range(low, high, size, negative)
+        indices = xp.astype(indices, self.dtypes[self.default_dtype("i", indices)], copy=False)
+        return xp.where(indices < 0, indices + size, indices) if low < 0 and negative else indices
+
+    def index_range(self, indices: Any) -> tuple[int, int]:
+        """Return the least and the greatest of some integers."""
+        return int(self.xp.min(indices)), int(self.xp.max(indices))
+
+    def _scattered(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
+        if indices.ndim == 1:
+            return self.scatter(start, values, indices, size, axis, reduce)
+        xp, shape = self.xp, gathering.resized(values.shape, axis, size)
+        start, values = (x if x is None else xp.reshape(x, (-1,)) for x in (start, values))
+        flat = gathering.flat_indices(xp, indices, size, axis)
+        return xp.reshape(self.scatter(start, values, flat, math.prod(shape), 0, reduce), shape)
+
+    def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
+        """Combine whole slices into a copy of ``start``, or if that is None, into the identity."""
+        if start is None:
+            return gathering.scatter_reduce(self.xp, values, indices, size, axis, reduce)
+        return gathering.scatter_into(self.xp, start, indices, values, axis, reduce)
+
+    def readable(self, x: Any) -> bool:
+        """Whether the values of ``x`` can be read now."""
+        return not self.lazy
+
+    def has_float64(self, x: Any) -> bool:
+        """Whether the device of ``x`` is sure to have float64."""
+        return False
 
     def _special(self, function: Callable[..., Any], x: Any, /) -> Any:
         name = self.dtype_name(x.dtype)
@@ -118,6 +199,15 @@ class Backend:
         if name is None:
             raise TypeError(f"dtype {dtype} is not supported; cast to one of {', '.join(self.dtypes)}")
         return name
+
+    def named(self, dtype: Any) -> str:
+        """Return the name of a dtype that a user gave, which may also be a name or NumPy's."""
+        if not isinstance(dtype, type) and dtype in self.names:
+            return self.names[dtype]
+        spelled = isinstance(dtype, (type, np.dtype))
+        if (name := np.dtype(dtype).name if spelled else dtype) in self.dtypes:
+            return str(name)
+        raise TypeError(f"dtype must be one of {self.name}'s {', '.join(self.dtypes)}, got {dtype!r}")
 
     def default_dtype(self, kind: str, like: Any) -> str:
         """Return the default integer (``"i"``) or floating (``"f"``) dtype on the device of ``like``."""

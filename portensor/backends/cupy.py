@@ -14,6 +14,7 @@ from .spelling import numpy_call
 class CuPy(Backend):
     """CuPy arrays."""
 
+    sorts_nan = True
     natives: ClassVar[dict[str, Any]] = {"erf": special.erf, "erfc": special.erfc}
 
     def find_dtypes(self) -> dict[str, Any]:
@@ -31,6 +32,9 @@ class CuPy(Backend):
 
     def _take_along_axis(self, x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         return compat.take_along_axis(x, self.xp.check_indices(indices, x.shape[axis]), axis=axis)
+
+    def has_float64(self, x: Any) -> bool:
+        return True
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"

@@ -7,31 +7,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import portable
+from . import gathering
 from .base import Backend, Backward, Call
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
+from .summation import BLOCK
 
 
-def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
-    if reduce != "add":  # JAX cannot differentiate a product with duplicates.
-        return portable.scatter_reduce(BACKEND.xp, values, indices, size, axis, reduce)
-    total = jnp.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), values.dtype)
-    return total.at[(*[slice(None)] * axis, indices)].add(values)
+def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+    # JAX answers an index that is out of range with NaN.
+    return jnp.take(x, BACKEND.check_indices(indices, x.size if axis is None else x.shape[axis]), axis=axis)
 
 
-def _check_indices(indices: Any, size: int, /) -> Any:
-    if not isinstance(indices, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():
-            return portable.check_indices(jnp, indices, size)
-    indices = indices.astype(int)
-    return jnp.where(indices < 0, indices + size, indices)
+def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
+    return jnp.take_along_axis(x, BACKEND.check_indices(indices, x.shape[axis]), axis=axis)
+
+
+def _gather(x: Any, indices: Any, axis: int, /) -> Any:
+    if 0 in x.shape:  # which JAX refuses, even with no indices
+        return jnp.asarray(
+            gathering.gather(np, np.empty(x.shape, x.dtype), np.zeros(indices.shape, int), axis)
+        )
+    return gathering.gather(jnp, x, indices, axis)
 
 
 class Jax(Backend):
     """JAX arrays, and the tracers of ``jax.jit`` and ``jax.grad``."""
 
     writable = False
+    sorts_nan = True
     natives: ClassVar[dict[str, Any]] = {"erf": jax.lax.erf, "erfc": jax.lax.erfc}
 
     def find_dtypes(self) -> dict[str, Any]:
@@ -41,9 +45,27 @@ class Jax(Backend):
         return {
             "stop_gradient": jax.lax.stop_gradient,
             "with_item": lambda x, key, value: x.at[key].set(value),
-            "scatter_reduce": _scatter_reduce,
-            "check_indices": _check_indices,
+            "gather": _gather,
+            "take": _take,
+            "take_along_axis": _take_along_axis,
         }
+
+    def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
+        # JAX adds one value after another, and cannot differentiate a product with duplicates.
+        exact = reduce in ("min", "max") or (reduce == "add" and len(indices) <= BLOCK)
+        if not exact or values.dtype == bool:
+            return super().scatter(start, values, indices, size, axis, reduce)
+        if start is None:
+            nothing = np.asarray(gathering.identity(jnp, reduce, values.dtype), values.dtype)
+            start = jnp.full(gathering.resized(values.shape, axis, size), nothing)
+        return getattr(start.at[(*[slice(None)] * axis, indices)], reduce)(values)
+
+    def readable(self, x: Any) -> bool:
+        return not isinstance(x, jax.core.Tracer)
+
+    def index_range(self, indices: Any) -> tuple[int, int]:
+        values = np.asarray(indices)  # Under jax.jit, a reduction of a constant would be traced.
+        return int(values.min()), int(values.max())
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return self.names[jax.dtypes.canonicalize_dtype(int if kind == "i" else float)]

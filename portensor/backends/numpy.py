@@ -9,7 +9,7 @@ from typing import Any
 import array_api_compat.numpy as compat
 import numpy as np
 
-from . import portable
+from . import gathering
 from .base import Call, Executor, MemoryBackend, check_distinct_elements
 from .dtypes import DTYPES
 from .shapes import some_axes
@@ -69,13 +69,40 @@ def _matmul(a: Any, b: Any, /) -> Any:
     return np.matmul(a, b)
 
 
-def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
-    shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
-    start = portable.identity(compat, reduce, values.dtype)
-    total = np.full(shape, start, values.dtype) if start else np.zeros(shape, values.dtype)
-    with np.errstate(invalid="ignore"):  # a NaN in a maximum
-        getattr(np, portable.COMBINERS[reduce]).at(total, (*[slice(None)] * axis, indices), values)
-    return total
+def _check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
+    # Read as unsigned, a negative index is huge, so one reduction settles the usual case.
+    if indices.dtype == np.int64 and indices.size and np.maximum.reduce(indices.view(np.uint64), None) < size:
+        return indices
+    return BACKEND.check_indices(indices, size, negative)
+
+
+def _gather(x: Any, indices: Any, axis: int, /) -> Any:
+    if indices.ndim > 1:
+        return np.take_along_axis(x, indices, axis)
+    # NumPy's take first copies the whole of an array that is not contiguous.
+    return x.take(indices, axis) if x.flags.c_contiguous else x[(*[slice(None)] * axis, indices)]
+
+
+def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
+    shape = gathering.resized(x.shape, axis, (x.shape[axis] - size) // step + 1)
+    strides = gathering.resized(x.strides, axis, x.strides[axis] * min(step, x.shape[axis]))
+    return np.lib.stride_tricks.as_strided(x, (*shape, size), (*strides, x.strides[axis]), writeable=False)
+
+
+def _middles(x: Any, axis: int, /) -> Any:
+    # NumPy has a vectorised partition for one position only.
+    half = x.shape[axis] // 2
+    parted = np.moveaxis(x, axis, -1).copy() if axis != x.ndim - 1 else x.copy()
+    parted.partition(half)
+    upper = parted[..., half : half + 1]
+    lower = upper if x.shape[axis] % 2 else np.maximum.reduce(parted[..., :half], -1, keepdims=True)
+    both = np.concatenate([lower, upper], -1)
+    return np.moveaxis(both, -1, axis) if axis != x.ndim - 1 else both
+
+
+def piles_up(indices: Any, size: int) -> bool:
+    """Whether one slice may get so many values that adding them one by one in 32 bits would be inaccurate."""
+    return bool(len(indices) > BLOCK and (size <= len(indices) or np.bincount(indices).max() > BLOCK))
 
 
 def check_plain_array(x: Any) -> None:
@@ -100,7 +127,7 @@ def numpy_dtypes() -> dict[str, Any]:
 class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
-    scalar_results = assigns_any_view = True
+    scalar_results = assigns_any_view = sorts_nan = True
     size = staticmethod(operator.attrgetter("size"))  # type: ignore[assignment]
     strides = staticmethod(operator.attrgetter("strides"))  # type: ignore[assignment]
 
@@ -115,8 +142,33 @@ class NumPy(MemoryBackend):
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,
             "matmul": _matmul,
-            "scatter_reduce": _scatter_reduce,
+            "positions": lambda like, size: np.arange(size),
+            "check_indices": _check_indices,
+            "gather": _gather,
+            "windows": _windows,
+            "middles": _middles,
+            "running": lambda x, name, axis: getattr(np, name).accumulate(x, axis),
         }
+
+    def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
+        dtype = values.dtype
+        if reduce == "add" and dtype.char in "efF" and piles_up(indices, size):
+            values = values.astype(np.promote_types(dtype, np.float64))
+        if start is not None:
+            total = start.astype(values.dtype)
+        else:
+            total = np.zeros(gathering.resized(values.shape, axis, size), values.dtype)
+            if reduce != "add":
+                total[...] = gathering.identity(compat, reduce, dtype)
+        key = (*[slice(None)] * axis, indices)
+        if reduce == "set":
+            total[key] = values
+        else:
+            self.quietly(getattr(np, gathering.COMBINERS[reduce]).at, total, key, values)
+        return total.astype(dtype, copy=False)
+
+    def has_float64(self, x: Any) -> bool:
+        return True
 
     def dtype_name(self, dtype: Any) -> str:
         return super().dtype_name(dtype if dtype.isnative else dtype.newbyteorder())

@@ -127,3 +127,15 @@ def array_namespace(first: Array, /, *others: object) -> Namespace[Array]:
         if isinstance(x, Proxy):
             namespace = x.__array_namespace__()
     return namespace
+
+
+def plain_like(like: Any) -> Any:
+    """Return an untraced array with the library, device and dtype of ``like``, but none of its memory."""
+    if like is None:
+        return np.empty(0)
+    if not is_array(like) and not isinstance(like, Proxy):
+        raise TypeError(f"like must be an array, got {type(like).__name__}")
+    backend = backend_of(like)
+    if backend.lazy and not isinstance(like, Proxy):
+        return backend.xp.empty_like(like)
+    return backend.xp.empty(0, dtype=like.dtype, device=backend.device(like))

@@ -30,6 +30,8 @@ Array = TypeVar("Array", bound=SupportsArrayAPI)
 Operand: TypeAlias = Any
 #: A boolean operand. It takes no part in promotion.
 Mask: TypeAlias = Any
+#: An integer operand, which takes no part in promotion either.
+Index: TypeAlias = Any
 #: A Python scalar that multiplies an operand. Its kind (integer, real, complex) takes part in promotion.
 Weight: TypeAlias = complex
 
@@ -42,10 +44,13 @@ class Namespace(Generic[Array]):
 
     # Declared so that type checkers follow the array type through the commonest calls.
     astype: Callable[..., Array]
+    chunk_like: Callable[..., Array]
     concat: Callable[..., Array]
+    distances: Callable[..., Array]
     erf: Callable[..., Array]
     erfc: Callable[..., Array]
     exp: Callable[..., Array]
+    gather: Callable[..., Array]
     log: Callable[..., Array]
     matmul: Callable[..., Array]
     max: Callable[..., Array]
@@ -55,11 +60,13 @@ class Namespace(Generic[Array]):
     permute_dims: Callable[..., Array]
     reciprocal: Callable[..., Array]
     reshape: Callable[..., Array]
+    running: Callable[..., Array]
     sqrt: Callable[..., Array]
     squeeze: Callable[..., Array]
     stop_gradient: Callable[..., Array]
     sum: Callable[..., Array]
     where: Callable[..., Array]
+    windows: Callable[..., Array]
 
     def __init__(self, source: Any, repairs: dict[str, Any]) -> None:
         self._source = source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from ..backends import Array, array_namespace
@@ -108,6 +109,82 @@ def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
                 f"axis {axis} of x, which is {tuple(x.shape)}, does not divide into {count} equal pieces"
             )
         cuts = [size // count * piece for piece in range(1, count)]
-    before = (slice(None),) * index
+    return _pieces(x, index, cuts)
+
+
+def _pieces(x: Array, axis: int, cuts: Sequence[int]) -> tuple[Array, ...]:
+    before, size = (slice(None),) * axis, x.shape[axis]
     spans = [range(size)[start:stop] for start, stop in itertools.pairwise([0, *cuts, size])]
     return tuple([x[(*before, slice(span.start, span.stop) if span else slice(0), ...)] for span in spans])
+
+
+@op("any", fuse_from=NEVER)
+def chunk(x: Array, chunks: int, axis: int = 0) -> tuple[Array, ...]:
+    """Cut an array into a number of nearly equal views, as ``numpy.array_split`` does.
+
+    There are always ``chunks`` pieces. The longer ones come first, and some may be empty.
+
+    Examples
+    --------
+    >>> pt.chunk(np.arange(5), 3)
+    (array([0, 1]), array([2, 3]), array([4]))
+    """
+    index = one_axis(axis, x.shape)
+    if (count := integer(chunks, "chunks")) < 1:
+        raise ValueError(f"chunks must be at least 1, got {count}")
+    size, longer = divmod(x.shape[index], count)
+    return _pieces(x, index, [size * piece + min(piece, longer) for piece in range(1, count)])
+
+
+@op("any", fuse_from=_COPY_SIZE)
+def flatten(x: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
+    """Merge the axes from ``start_axis`` to ``end_axis``, both included. It gives a view where it can.
+
+    Examples
+    --------
+    >>> pt.flatten(np.ones((2, 3, 4)), 1).shape
+    (2, 12)
+    """
+    shape = tuple(x.shape) or (1,)
+    first, last = one_axis(start_axis, shape, "start_axis"), one_axis(end_axis, shape, "end_axis")
+    if first > last:
+        raise ValueError(f"start_axis {start_axis} comes after end_axis {end_axis} (x is {tuple(x.shape)})")
+    return array_namespace(x).reshape(
+        x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+    )
+
+
+@op("any", fuse_from=NEVER)
+def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
+    """Return a view with two axes exchanged.
+
+    Examples
+    --------
+    >>> pt.swapaxes(np.ones((2, 3, 4)), 0, -1).shape
+    (4, 3, 2)
+    """
+    first, second = one_axis(axis1, x.shape, "axis1"), one_axis(axis2, x.shape, "axis2")
+    order = list(range(x.ndim))
+    order[first], order[second] = second, first
+    return array_namespace(x).permute_dims(x, tuple(order))
+
+
+@op("any", fuse_from=NEVER)
+def sliding_window(x: Array, size: int, axis: int, step: int = 1) -> Array:
+    """Take windows of ``size`` elements along an axis, one every ``step``.
+
+    ``axis`` then counts the windows, and their contents lie along a new last axis. On NumPy and torch the
+    result is a view whose elements overlap, and on NumPy it is read-only.
+
+    Examples
+    --------
+    >>> pt.sliding_window(np.arange(6), 3, 0, step=2)
+    array([[0, 1, 2],
+           [2, 3, 4]])
+    """
+    index, size, step = one_axis(axis, x.shape), integer(size, "size"), integer(step, "step")
+    if not 1 <= size <= x.shape[index]:
+        raise ValueError(f"size must be from 1 to x.shape[{axis}], got {size} (x is {tuple(x.shape)})")
+    if step < 1:
+        raise ValueError(f"step must be at least 1, got {step}")
+    return array_namespace(x).windows(x, size, index, step)

@@ -28,15 +28,16 @@ def op(
 ) -> Callable[[Body], Body]:
     """Make an op of a function over the array API namespace.
 
-    The annotations say what each parameter is: ``Array``, ``Operand`` and ``Mask`` are arrays (the first may
-    be a ``Sequence`` of them), ``Weight`` is a scalar factor, and the rest are options. The body gets arrays
-    of one backend and one dtype, and never sees ``out``.
+    The annotations say what each parameter is: ``Array``, ``Operand``, ``Mask`` and ``Index`` are arrays (the
+    first may be a ``Sequence`` of them), ``Weight`` is a scalar factor, and the rest are options. The body
+    gets arrays of one backend, and but for masks and indices, of one dtype. It never sees ``out``.
 
     Parameters
     ----------
     domain : str
-        ``"any"`` if it only moves data, ``"arithmetic"`` if integers stay integers, ``"floating"`` if they
-        become floats, and ``"real"`` if complex numbers are refused too.
+        ``"any"`` if it only moves data, ``"ordered"`` if it compares real numbers, ``"arithmetic"`` if
+        integers stay integers, ``"floating"`` if they become floats,
+        and ``"real"`` if complex numbers are refused too.
     fuse_from : float
         The number of elements from which the CPU's kernels take over.
     expands : bool
@@ -48,7 +49,13 @@ def op(
     def decorate(body: Body) -> Body:
         signature = Signature(body)
         definition = Definition(
-            body.__name__, signature.unsorted(), domain, fuse_from, expands, needs, bool(signature.weights)
+            body.__name__.lstrip("_"),
+            signature.unsorted(),
+            domain,
+            fuse_from,
+            expands,
+            needs,
+            bool(signature.weights),
         )
         return cast(Body, signature.entry(_Op(definition, signature).call))
 
@@ -110,7 +117,7 @@ class _Op:
             if x is not None or name not in signature.optional
         }
         scalars = tuple([weight(name, w) for name, w in zip(signature.weights, weights, strict=True)])
-        typing, arrays = resolve(self.definition.domain, given, signature.masks, scalars)
+        typing, arrays = resolve(self.definition.domain, given, signature.apart, scalars)
         converted = [arrays.get(name) for name in names]
         formula = Formula(self.definition, typing, converted, options, remember=types is not None)
         unchanged = all(a is b for a, b in zip([*operands, *weights], [*converted, *scalars], strict=True))

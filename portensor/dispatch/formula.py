@@ -23,7 +23,7 @@ Scalars = tuple[Any, ...]
 #: What ran each recent large call, and whether it gave a tuple. None stands for the body as written.
 _runners: BoundedCache[Any, tuple[Runner | None, bool]] = BoundedCache(1024)
 _shape_of = operator.attrgetter("shape")
-_PLAIN_OPTIONS = (bool, int, float, str, tuple, type(None))
+_PLAIN_OPTIONS = (bool, int, float, str, tuple, type(None), type, np.dtype, np.number)
 
 
 class Definition(NamedTuple):
@@ -78,9 +78,12 @@ class Formula:
         if self.wraps:  # so that beta=-1 subtracts unsigned integers too
             weights = tuple([w if w in (0, 1) else wrap_integer(w, typing.working) for w in weights])
         result = self.op.body(operands, weights, options)
-        if typing.result != typing.working:
-            return array_namespace(result).astype(result, self.backend.dtypes[typing.result])
-        return result
+        if typing.result == typing.working:
+            return result
+        return tuple(map(self._narrowed, result)) if type(result) is tuple else self._narrowed(result)
+
+    def _narrowed(self, result: Any) -> Any:
+        return array_namespace(result).astype(result, self.backend.dtypes[self.typing.result])
 
     def _with_gaps(self, arrays: Sequence[Any]) -> list[Any]:
         given = dict(zip(self.places, arrays, strict=True))
@@ -131,7 +134,7 @@ class Formula:
                 settings.note(f"on {backend.name}: {self.op.name}, as written")
         result = backend.quietly(self.apply, operands, weights, options)
         if out is None:
-            return result if type(result) is tuple else backend.finish(result)
+            return tuple(map(backend.finish, result)) if type(result) is tuple else backend.finish(result)
         _check_out_shape(out, result.shape)
         backend.write(out, result)
         return out
@@ -147,7 +150,11 @@ class Formula:
         except NotRecordable:
             return None, False
         runner = None
-        if backend.lazy or not self.op.expands or settings.wants(largest(graph, shapes), self.fuse_from):
+        if (
+            backend.lazy
+            or not self.op.expands
+            or settings.wants(largest(graph, shapes, False), self.fuse_from)
+        ):
             runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
         return (
             (runner, several)

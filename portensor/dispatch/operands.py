@@ -1,6 +1,6 @@
 """Checks and converts an op's operands, and decides the dtypes of its arithmetic and its result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,8 +9,8 @@ from ..backends import LITERALS, Backend, Proxy, common_backend
 from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 from ..backends.registry import is_array
 
-#: What an op does with its operands: moves them, adds and multiplies, needs floats, or needs real floats.
-Domain: TypeAlias = Literal["any", "arithmetic", "floating", "real"]
+#: What an op does with its operands. `op` describes each.
+Domain: TypeAlias = Literal["any", "ordered", "arithmetic", "floating", "real"]
 
 
 class Typing(NamedTuple):
@@ -59,13 +59,13 @@ def _result_dtype(
     dtype = backend.default_dtype("i" if least == RANK["i"] else "f", like) if by_default else promote(dtypes)
     if least == RANK["c"]:
         dtype = promote([dtype, "complex64"])
-    if domain == "real" and KIND[dtype] == "c":
+    if domain in ("real", "ordered") and KIND[dtype] == "c":
         raise TypeError(f"expected real input, got {dtype}")
     return dtype, by_default
 
 
 def resolve(
-    domain: Domain, operands: dict[str, Any], masks: Collection[str], weights: Sequence[Any]
+    domain: Domain, operands: dict[str, Any], apart: Mapping[str, str], weights: Sequence[Any]
 ) -> tuple[Typing, dict[str, Any]]:
     """Return the dtypes of a call, and its operands as arrays or tracers of one backend."""
     literals, arrays = {}, {}
@@ -80,26 +80,35 @@ def resolve(
         scalars = {name: np.asarray(x) for name, x in operands.items() if isinstance(x, np.generic)}
         if not scalars:
             raise TypeError("at least one operand must be an array; convert it with asarray")
-        return resolve(domain, operands | scalars, masks, weights)
+        return resolve(domain, operands | scalars, apart, weights)
 
     backend = common_backend(list(arrays.values()))
     arrays = {name: x if isinstance(x, Proxy) else backend.adopt(x) for name, x in arrays.items()}
     dtypes = {name: backend.dtype_name(x.dtype) for name, x in arrays.items()}
     like = next(iter(arrays.values()))
     for name, dtype in ({name: x.dtype.name for name, x in literals.items() if x.size} | dtypes).items():
-        if name in masks and dtype != "bool":
+        if apart.get(name) == "Mask" and dtype != "bool":
             raise TypeError(f"{name} must be boolean, got {dtype}")
-    weak = [x.dtype.kind for x in literals.values() if x.size]
+        if apart.get(name) == "Index" and KIND.get(dtype) not in ("i", "u"):
+            raise TypeError(f"{name} must hold integers, got {dtype}")
+    weak = [x.dtype.kind for name, x in literals.items() if x.size and name not in apart]
     weak += [SCALAR_KINDS[type(w)] for w in weights if type(w) is not int or w not in (0, 1)]
-    result, by_default = _result_dtype(backend, domain, list(dtypes.values()), weak, like)
+    promoted = [dtype for name, dtype in dtypes.items() if name not in apart] or ["bool"]
+    result, by_default = _result_dtype(backend, domain, promoted, weak, like)
     working = backend.arithmetic_dtype(result)
-    working = result if domain == "any" else working
+    working = result if domain in ("any", "ordered") else working
 
-    casts = {name: "bool" if name in masks else working for name in operands}
+    casts = dict.fromkeys(operands, working)
+    for name in casts.keys() & apart.keys():
+        casts[name] = (
+            "bool" if apart[name] == "Mask" else dtypes.get(name) or backend.default_dtype("i", like)
+        )
     for name, x in literals.items():
-        if KIND[result] in "iu" and x.size:
-            low, high = integer_range(result)
+        if KIND[held := casts[name] if name in apart else result] in "iu" and x.size:
+            low, high = integer_range(held)
             if not low <= int(x.min()) <= int(x.max()) <= high:
+                if name in apart:
+                    raise IndexError(f"{name} holds an index that is out of range for {held}")
                 raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
         arrays[name] = backend.quietly(backend.asarray, x.tolist(), casts[name], like)
     return Typing(backend, tuple(casts.values()), working, result, by_default), arrays

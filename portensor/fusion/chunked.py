@@ -10,15 +10,20 @@ import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
 from ..backends import Backend, common_backend
-from ..backends.dask.chunks import filled, without_empty_chunks
+from ..backends.dask.chunks import filled, on_chunks, without_empty_chunks
+from ..backends.dask.ordering import top_k
+from ..backends.dask.scattering import scatter_into, scatter_reduce
 from ..tracing.graph import Graph, Node
+from ..tracing.indexed import GATHER, SCATTER, SCATTER_INTO, TOP
 from ..tracing.primitives import BROADCAST_TO, INPUT, SCALAR
 from .execute import Runner, runner_for
 from .kernel import Dims
 from .planner import Block, carve
-from .settings import Settings
+from .recorded import run_fused
+from .settings import LARGE, Settings, changed
 
 Chunks = tuple[tuple[int, ...], ...]
+_SCATTERS: dict[Any, Any] = {SCATTER: scatter_reduce, SCATTER_INTO: scatter_into}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,20 @@ class Task:
         return runner.run(inputs, self.settings)[0]
 
 
+def with_kernels(name: str, count: int, /, *args: Any) -> Any:
+    """Call a primitive on chunks, which are the first ``count`` arguments, with kernels on one thread."""
+
+    def formula(*chunks: Any) -> tuple[Any, ...]:
+        result = on_chunks(name, count, *chunks, *args[count:])
+        return result if isinstance(result, tuple) else (result,)
+
+    if sum(x.size for x in args[:count]) < LARGE:
+        return on_chunks(name, count, *args)
+    with changed(threaded=False):
+        results = run_fused((name, args[count:]), formula, args[:count])
+    return results if len(results) > 1 else results[0]
+
+
 def _only(block: Any) -> Any:
     """Unwrap the lists in which ``blockwise`` passes the one chunk along an axis that the result lacks."""
     while isinstance(block, list):
@@ -72,6 +91,8 @@ class _Builder:
         self.like = inputs[0]
         #: The nodes that exist as Dask arrays. The others are computed inside tasks.
         self.arrays: dict[int, Any] = {}
+        #: The values that a selection across chunks has found along with their indices.
+        self.best: dict[Any, Any] = {}
         self.chunks: list[Chunks] = []
         for index, node in enumerate(self.graph.nodes):
             chunks: Chunks | None = () if node.primitive is SCALAR else None
@@ -104,9 +125,20 @@ class _Builder:
 
     def _across_chunks(self, index: int, node: Node) -> Any:
         # Dask mishandles arrays with no elements, and what follows from them needs no computing.
-        if 0 in self.shapes[index] or all(0 in self.shapes[arg] for arg in node.args):
+        if 0 in self.shapes[index] or (
+            node.primitive is not SCATTER and all(0 in self.shapes[arg] for arg in node.args)
+        ):
             value = node.primitive.name in ("prod", "all")
             return filled(self.like, self.shapes[index], self.backend.dtypes[node.dtype], value)
+        if node.primitive is GATHER and (chosen := self.best.get((node.args, node.params[0]))) is not None:
+            return chosen
+        if node.primitive is TOP:
+            k, axis, largest = node.params
+            values, indices = top_k(self.array(node.args[0]), k, axis, largest, with_kernels)
+            self.best[(node.args[0], index), axis] = values
+            return indices
+        if node.primitive in _SCATTERS:
+            return _SCATTERS[node.primitive](*map(self.array, node.args), *node.params, local=with_kernels)
         if node.primitive.kind == "reduction":
             axes, (source,) = node.params[0], node.args
             graph, inputs = self._block(source)
@@ -143,7 +175,7 @@ class _Builder:
 
         operands: list[Any] = []
         for node, cuts in block.inputs:
-            x = self.arrays[node]
+            x = self.array(node)
             wanted = tuple(
                 (size,) if cut is None else grid[cut] for size, cut in zip(x.shape, cuts, strict=True)
             )

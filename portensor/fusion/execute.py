@@ -37,9 +37,10 @@ class Runner:
         self.backend.write(out, self.run(inputs, settings)[0])
 
 
-def largest(graph: Graph, shapes: Sequence[Shape]) -> int:
-    """Return the size of the largest array in a graph."""
-    return max(map(math.prod, graph.shapes(shapes)))
+def largest(graph: Graph, shapes: Sequence[Shape], inputs: bool = True) -> int:
+    """Return the size of the largest array in a graph, with or without its ``inputs``."""
+    pairs = zip(graph.nodes, graph.shapes(shapes), strict=True)
+    return max([math.prod(shape) for node, shape in pairs if inputs or node.args], default=0)
 
 
 def runner_for(

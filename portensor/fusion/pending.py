@@ -12,6 +12,7 @@ import optree
 from ..backends import LITERALS, Backend, Executor, Shape, backend_of
 from ..backends.dtypes import BITS
 from ..backends.registry import is_array
+from ..tracing.indexed import CHECK, POSITIONS
 from ..tracing.primitives import ASTYPE, FULL_LIKE, INPUT, WHERE, Primitive
 from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph, value_of
 from ..tracing.trace import NotRecordable, Scalar, Traced, WholeOp
@@ -29,7 +30,7 @@ class PendingTrace(GraphTrace):
 
     def __init__(self, backend: Backend, executor: Executor, like: Any) -> None:
         super().__init__(backend, like)
-        self.executor = executor
+        self.executor, self.like = executor, like
         self.open = True
         #: Whether the arrays have all been small, and the function's path has not depended on their values.
         self.nothing_to_fuse = True
@@ -102,10 +103,15 @@ class PendingTrace(GraphTrace):
             term.settle(primitive.run(self.backend, [base.value], dtype, *params))
             term.borrowed = base.borrowed
             return tracer
+        if primitive is POSITIONS:
+            term.settle(self.backend.xp.positions(self.like, *params))
+            return tracer
         self.nothing_to_fuse = False
         term.args = [self._held(arg) for arg in term.args]
         term.borrowed = any(arg.borrowed for arg in term.args)
         self._terms += 1
+        if primitive is CHECK and self.executor == "cpu":  # so that an error comes where it would untraced
+            self.evaluate([term])
         if not self._inside_op:
             self._keep_bounded([term])
         return tracer

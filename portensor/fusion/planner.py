@@ -4,11 +4,13 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
 from ..backends.dtypes import KIND
+from ..backends.gathering import resized
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import ARRANGE, BROADCAST_TO, CONCAT, INPUT, SCALAR
 from .codegen.costs import COSTLY, cost_of
@@ -44,6 +46,8 @@ class Join(NamedTuple):
 
     node: int
     pieces: tuple[Kernel, ...]
+    #: Where each piece starts, along each axis.
+    corners: tuple[Shape, ...]
 
 
 Step = Kernel | OnHost | Join
@@ -188,6 +192,7 @@ class _Planner:
         ]
         #: The nodes whose values are arrays in memory.
         self.stored = {*graph.outputs, *(i for i, node in enumerate(graph.nodes) if node.primitive is INPUT)}
+        self.uses = Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
         self.after_reduction: list[bool] = []
         self._limit_costs()
 
@@ -220,10 +225,22 @@ class _Planner:
         if self.fusable[index] and (node.primitive.kind != "view" or self._only_view(node)):
             roots, inline = [index], [index]
         elif node.primitive is CONCAT and self._joinable(index):
-            roots, inline = list(node.args), []
+            roots, inline = [piece for piece, _ in self._pieces(index)], []
         else:
             return []
         return [nest for root in roots if (nest := self._nest([root], inline))]
+
+    def _pieces(self, index: int) -> list[tuple[int, Shape]]:
+        """Return the pieces of a concatenation, and of those inside it, each with its corner."""
+        node, start, found = self.graph.nodes[index], 0, []
+        (axis,) = node.params
+        for arg in node.args:
+            nested = self.graph.nodes[arg].primitive is CONCAT and self.uses[arg] == 1 and self._joinable(arg)
+            nested = nested and self.graph.nodes[arg].params > node.params  # which bounds the depth
+            for piece, corner in self._pieces(arg) if nested else [(arg, (0,) * len(self.shapes[arg]))]:
+                found.append((piece, resized(corner, axis, corner[axis] + start)))
+            start += self.shapes[arg][axis]
+        return found
 
     def _only_view(self, node: Node) -> bool:
         """Whether a view rearranges a computed value that is not stored, and so can be computed itself."""
@@ -278,7 +295,8 @@ class _Planner:
             if not nests:
                 steps.append(OnHost(index))
             elif self.graph.nodes[index].primitive is CONCAT:
-                steps.append(Join(index, _paired([nest.kernel() for nest in nests])))
+                corners = tuple([corner for _, corner in self._pieces(index)])
+                steps.append(Join(index, _paired([nest.kernel() for nest in nests]), corners))
             else:
                 pending: set[int] = set()
                 for place in range(len(steps) - 1, max(len(steps) - 4, -1), -1):
@@ -327,8 +345,11 @@ def carve(
         for dims in wanted[index]:
             # A broadcast names its sizes, which a block does not have.
             sized = node.primitive is BROADCAST_TO and bool(_loops(dims))
-            if node.primitive.follows is not None and not sized and not whole(index):
-                wanted[index][dims] = each_dims = operand_dims(graph, shapes, index, dims)
+            if node.primitive.follows is None or sized or whole(index):
+                continue
+            each_dims = operand_dims(graph, shapes, index, dims)
+            if {cut for each in each_dims for cut in each} >= set(_loops(dims)):
+                wanted[index][dims] = each_dims
                 for arg, arg_dims in zip(node.args, each_dims, strict=True):
                     wanted[arg][arg_dims] = None
     nodes: list[Node] = []

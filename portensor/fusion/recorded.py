@@ -19,14 +19,15 @@ def as_op(name: str, key: Any, formula: Callable[..., tuple[Any, ...]]) -> Whole
     def direct(*arrays: Any) -> Any:
         trace = innermost(arrays)
         if trace is None:
-            return _run(key, formula, arrays)
+            return run_fused(key, formula, arrays)
         return trace.call_op(as_op(name, key, formula), arrays)
 
     direct.__name__ = name
     return WholeOp(name, formula, direct, key, large=True)
 
 
-def _run(key: Any, formula: Callable[..., tuple[Any, ...]], arrays: Sequence[Any]) -> tuple[Any, ...]:
+def run_fused(key: Any, formula: Callable[..., tuple[Any, ...]], arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """Run a function of plain arrays, fused if an executor takes them."""
     backend, settings = common_backend(list(arrays)), SETTINGS.get()
     arrays = [backend.adopt(backend_of(x).finish(x)) for x in arrays]
     executor = None if settings.fuse == "never" else backend.executor(arrays)

@@ -9,8 +9,8 @@ from functools import reduce
 from typing import Any, Literal, TypeAlias
 
 from ..backends import Backend, Shape
-from ..backends.portable import as_slice
 from ..backends.shapes import broadcast
+from ..backends.slicing import as_slice
 
 #: For each axis of an operand, the axis of the result that it runs along. Numbers past the result's rank
 #: are axes that the primitive consumes. None is an axis of size 1, which is broadcast or dropped.
@@ -46,32 +46,34 @@ def primitive(name: str) -> Primitive:
     return _BY_NAME[name]
 
 
-def _define(name: str, kind: Kind, *rules: Any) -> Primitive:
+def define(name: str, kind: Kind, *rules: Any) -> Primitive:
+    """Make a primitive."""
     _BY_NAME[name] = Primitive(name, kind, *rules)
     return _BY_NAME[name]
 
 
 #: A graph's array argument and its run-time scalar. The parameter is the position among them.
-INPUT = _define("input", "leaf", None, None)
-SCALAR = _define("scalar", "leaf", None, None)
+INPUT = define("input", "leaf", None, None)
+SCALAR = define("scalar", "leaf", None, None)
 
 
 # Elementwise
 
 
-def _aligned(shape: Shape, rank: int) -> Following:
+def aligned(shape: Shape, rank: int) -> Following:
+    """Return the axes of a result that those of a broadcast operand run along."""
     return tuple([None if size == 1 else axis for axis, size in enumerate(shape, rank - len(shape))])
 
 
 def _follows_broadcast(shapes: Sequence[Shape], result: Shape, *params: Any) -> list[Following]:
-    return [_aligned(shape, len(result)) for shape in shapes]
+    return [aligned(shape, len(result)) for shape in shapes]
 
 
 def _elementwise(name: str, run: Callable[..., Any] | None = None) -> Primitive:
     def call(backend: Backend, args: Sequence[Any], dtype: str) -> Any:
         return getattr(backend.xp, name)(*args)
 
-    return _define(
+    return define(
         name, "elementwise", lambda shapes: reduce(broadcast, shapes), run or call, _follows_broadcast
     )
 
@@ -101,6 +103,11 @@ ASTYPE = _elementwise(
 FULL_LIKE = _elementwise(
     "full_like", lambda backend, args, dtype: backend.xp.full_like(*args, dtype=backend.dtypes[dtype])
 )
+#: The two words of a Threefry block. A kernel that holds both computes their common part once.
+THREEFRY = [
+    _elementwise(f"threefry{word}", lambda backend, args, dtype, word=word: backend.xp.threefry(*args)[word])
+    for word in range(2)
+]
 
 
 # Reductions. Their parameters are the sorted axes and keepdims.
@@ -128,7 +135,7 @@ def _reduction(name: str) -> Primitive:
         result = getattr(backend.xp, name)(args[0], axis=axes, keepdims=keepdims)
         return backend.astype(result, dtype)  # sums of narrow integers are widened, and wrap back exactly
 
-    return _define(name, "reduction", _reduced_shape, run, _follows_reduction)
+    return define(name, "reduction", _reduced_shape, run, _follows_reduction)
 
 
 REDUCTIONS = {name: _reduction(name) for name in ("sum", "prod", "max", "min", "all", "any")}
@@ -156,7 +163,7 @@ def _follows_arrange(shapes: Sequence[Shape], result: Shape, order: Following) -
 
 
 #: Permutes axes, and adds and drops axes of size 1. ``order`` gives the source of each axis of the result.
-ARRANGE = _define("arrange", "view", _arranged_shape, _arrange, _follows_arrange)
+ARRANGE = define("arrange", "view", _arranged_shape, _arrange, _follows_arrange)
 
 
 def _expanded_shape(shapes: Sequence[Shape], shape: Shape) -> Shape:
@@ -165,14 +172,14 @@ def _expanded_shape(shapes: Sequence[Shape], shape: Shape) -> Shape:
     return shape
 
 
-BROADCAST_TO = _define(
+BROADCAST_TO = define(
     "broadcast_to",
     "view",
     _expanded_shape,
     lambda backend, args, dtype, shape: backend.xp.broadcast_to(args[0], shape),
     _follows_broadcast,
 )
-RESHAPE = _define(
+RESHAPE = define(
     "reshape",
     "view",
     lambda shapes, shape: shape,
@@ -185,7 +192,7 @@ def _slice(backend: Backend, args: Sequence[Any], dtype: str, ranges: tuple[rang
 
 
 #: Takes a range of indices along each axis.
-SLICE = _define("slice", "view", lambda shapes, ranges: tuple(map(len, ranges)), _slice)
+SLICE = define("slice", "view", lambda shapes, ranges: tuple(map(len, ranges)), _slice)
 
 
 # The rest
@@ -198,7 +205,7 @@ def _joined_shape(shapes: Sequence[Shape], axis: int) -> Shape:
     return (*before, sum(shape[axis] for shape in shapes), *after)
 
 
-CONCAT = _define(
+CONCAT = define(
     "concat", "other", _joined_shape, lambda backend, args, dtype, axis: backend.xp.concat(args, axis=axis)
 )
 
@@ -212,11 +219,11 @@ def _product_shape(shapes: Sequence[Shape]) -> Shape:
 
 def _follows_product(shapes: Sequence[Shape], result: Shape) -> list[Following]:
     rank = len(result)
-    a, b = (_aligned(shape, rank) for shape in shapes)
+    a, b = (aligned(shape, rank) for shape in shapes)
     return [(*a[:-1], rank), (*b[:-2], rank, b[-1])]
 
 
 #: The product of two stacks of matrices, each of rank 2 or more.
-MATMUL = _define(
+MATMUL = define(
     "matmul", "other", _product_shape, lambda backend, args, dtype: backend.xp.matmul(*args), _follows_product
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..backends import Backend, Shape
 from ..backends.spelling import LAID_OUT
+from . import indexed  # noqa: F401  It adds its rules.
 from .graph import Graph, Node
 from .primitives import INPUT, SCALAR, Primitive
 from .rules import RULES
@@ -14,9 +15,9 @@ from .tracer import Tracer
 
 # The namespace's functions that have no rule. Unlike a library's own, they write to no argument.
 _PURE = frozenset(
-    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes check_indices chunk_like conj "
+    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes checked chunk_like conj "
     "count_nonzero cumulative_prod cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin "
-    "linspace meshgrid nonzero ones real repeat roll scatter_reduce searchsorted sort take take_along_axis "
+    "linspace meshgrid nonzero ones real repeat roll grid lu searchsorted sort "
     "tensordot tile tril triu unique_all unique_counts unique_inverse unique_values unstack vecdot with_item "
     "zeros".split()
 )

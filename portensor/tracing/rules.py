@@ -341,6 +341,23 @@ def _getitem(trace: Trace, host: Function, x: Traced, key: Any, /) -> Traced:
     return _arrange(trace, x, order)
 
 
+@_rule
+def _flip(trace: Trace, host: Function, x: Any, /, *, axis: Axes = None) -> Traced:
+    x = trace.lift(x)
+    if not x.shape:
+        raise NotRecordable
+    axes = some_axes(axis, x.shape)
+    ranges = [range(size)[:: -1 if each in axes else 1] for each, size in enumerate(x.shape)]
+    return trace.apply(p.SLICE, (x,), x.dtype_name, tuple(ranges))
+
+
+@_rule
+def _chunk_like(trace: Trace, host: Function, x: Any, like: Any, /) -> Traced:
+    if trace.backend.lazy:
+        raise NotRecordable
+    return trace.lift(x)
+
+
 def _one_dtype(trace: Trace, arrays: Sequence[Any]) -> list[Traced]:
     lifted = [trace.lift(x) for x in arrays]
     if len({x.dtype_name for x in lifted}) != 1:

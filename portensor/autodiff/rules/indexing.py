@@ -5,7 +5,7 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
-from ...backends import Shape, backend_of, portable
+from ...backends import Shape, backend_of, gathering, slicing
 from ..tape import Erased, Patch
 from .elementwise import nonzero
 from .table import composite, define
@@ -17,7 +17,7 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 def is_basic(key: Any) -> bool:
     """Whether a key is made of integers, slices, None and an ellipsis, and so gives a view."""
-    return type(key) in (int, slice) or portable.is_basic(_items(key))
+    return type(key) in (int, slice) or slicing.is_basic(_items(key))
 
 
 def _may_repeat(xp: Any, key: Any) -> list[Any]:
@@ -30,7 +30,7 @@ def _may_repeat(xp: Any, key: Any) -> list[Any]:
 
 
 def _counting(xp: Any, size: int, like: Any) -> Any:
-    return xp.arange(size, device=getattr(like, "device", None))
+    return xp.positions(like, size)
 
 
 def scattered(xp: Any, g: Any, shape: Shape, pick: Callable[[Any], Any]) -> Any:
@@ -51,12 +51,11 @@ def _along_axis(xp: Any, g: Any, shape: Shape, indices: Any, axis: int) -> Any:
     if 0 in g.shape:
         return None
     axis %= len(shape)
-    index_dtype = _counting(xp, 0, g).dtype
-    indices = xp.reshape(xp.asarray(indices, dtype=index_dtype, device=getattr(g, "device", None)), (-1,))
+    if not hasattr(indices, "shape") or backend_of(indices) is not backend_of(g):
+        indices = xp.asarray(indices, device=getattr(g, "device", None))
+    indices = xp.reshape(xp.check_indices(indices, shape[axis]), (-1,))
     slices = xp.reshape(g, (*shape[:axis], indices.shape[0], *shape[axis + 1 :]))
-    return xp.scatter_reduce(
-        slices, xp.where(indices < 0, indices + shape[axis], indices), shape[axis], axis, "add"
-    )
+    return xp.scatter_reduce(slices, indices, shape[axis], axis, "add")
 
 
 def _get_item(xp: Any, g: Any, shape: Shape, key: Any) -> Any:
@@ -67,9 +66,9 @@ def _get_item(xp: Any, g: Any, shape: Shape, key: Any) -> Any:
         if 0 in g.shape:
             return None
         items = _items(key)
-        if (any(item is None for item in items) or portable.backwards(items)) and portable.is_basic(items):
-            taken = portable.spans(items, shape)
-            key, flipped = portable.forwards(taken)
+        if (any(item is None for item in items) or slicing.backwards(items)) and slicing.is_basic(items):
+            taken = slicing.spans(items, shape)
+            key, flipped = slicing.forwards(taken)
             g = xp.reshape(g, tuple(map(len, taken)))
             g = xp.flip(g, axis=flipped) if flipped else g
         return Patch(key, g)
@@ -100,15 +99,25 @@ def _take(xp: Any, g: Any, shape: Shape, indices: Any, axis: int | None = None) 
     return None if flat is None else xp.reshape(flat, shape)
 
 
+def _gather(xp: Any, g: Any, shape: Shape, indices: Any, axis: int) -> Any:
+    if indices.ndim > 1 and indices.shape != g.shape:
+        indices = xp.broadcast_to(indices, g.shape)
+    return xp.scatter_reduce(g, indices, shape[axis], axis, "add")
+
+
+def _take_along_axis(xp: Any, g: Any, shape: Shape, indices: Any, axis: int = -1) -> Any:
+    return _gather(xp, g, shape, xp.check_indices(indices, shape[axis]), axis % len(shape))
+
+
+def _windows(xp: Any, g: Any, shape: Shape, size: int, axis: int, step: int) -> Any:
+    count = g.shape[axis]
+    slices = xp.reshape(xp.moveaxis(g, -1, axis + 1), gathering.resized(shape, axis, count * size))
+    return _gather(xp, slices, shape, gathering.window_indices(xp, g, count, size, step), axis)
+
+
 def _repeat(xp: Any, g: Any, shape: Shape, repeats: Any, axis: int | None = None) -> Any:
     size = math.prod(shape) if axis is None else shape[axis]
     return _take(xp, g, shape, xp.repeat(_counting(xp, size, g), repeats), axis)
-
-
-def _sort(xp: Any, g: Any, x: Any, axis: int = -1, descending: bool = False) -> Any:
-    """Equal elements keep their order."""
-    order = xp.argsort(x, axis=axis, descending=descending, stable=True)
-    return xp.take_along_axis(g, xp.argsort(order, axis=axis), axis=axis)
 
 
 def _scatter_reduce(xp: Any, g: Any, indices: Any, axis: int, reduce: str, values: Any, y: Any) -> Any:
@@ -116,7 +125,7 @@ def _scatter_reduce(xp: Any, g: Any, indices: Any, axis: int, reduce: str, value
         return xp.scatter_reduce(x, indices, g.shape[axis], axis, how)
 
     def back(x: Any) -> Any:
-        return xp.take(x, indices, axis=axis)
+        return xp.gather(x, indices, axis)
 
     if reduce == "add":
         return back(g)
@@ -151,16 +160,13 @@ define("getitem", "x key", views=True, x=_get_item)
 # The value's pull comes first, as the other may write over the cotangent.
 define("with_item", "x key value", value=_set_value, x=lambda g, key: Erased(key))
 define("take", "x indices axis", x=_take)
-define(
-    "take_along_axis",
-    "x indices axis",
-    x=lambda xp, g, shape, indices, axis=-1: scattered(
-        xp, g, shape, lambda x: xp.take_along_axis(x, indices, axis=axis)
-    ),
-)
+define("take_along_axis", "x indices axis", x=_take_along_axis)
+define("gather", "x indices axis", x=_gather)
+define("windows", "x size axis step", views=True, x=_windows)
+define("checked", "x valid message", x=lambda g: g, valid=None)
+composite("scatter_into")(gathering.scatter_into)
 define("scatter_reduce", "values indices size axis reduce", values=_scatter_reduce)
 define("repeat", "x repeats axis", x=_repeat)
-define("sort", "x axis descending stable", x=_sort)
 _unique("unique_values", "values")
 _unique("unique_counts", "values counts")
 _unique("unique_inverse", "values inverse_indices")

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from ...backends import Shape, backend_of
+from ...backends.lu import lu
 from .table import composite, conj, define, is_complex, resized
 
 Shapes = dict[str, Shape]
@@ -314,3 +315,22 @@ define("linalg.svd", "x full_matrices", x=_svd)
 define(
     "linalg.svdvals", "x", x=lambda xp, g, x: _svd(xp, [None, g, None], xp.linalg.svd(x, full_matrices=False))
 )
+
+
+def _away_from(xp: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
+    """Add up the unit vectors from ``others`` to each row, weighted. Rows that coincide add nothing."""
+    if 0 in g.shape:
+        return None
+    weights = xp.where(y == 0, 0, xp.widened(g)) / xp.where(y == 0, 1, xp.widened(y))
+    rows, others = xp.widened(rows), xp.widened(others)
+    centre = xp.stop_gradient(others)[..., :1, :]
+    return (rows - centre) * xp.sum(weights, axis=-1, keepdims=True) - xp.matmul(weights, others - centre)
+
+
+define(
+    "distances",
+    "a b",
+    a=lambda xp, g, y, a, b: _away_from(xp, g, y, a, b),
+    b=lambda xp, g, y, a, b: _away_from(xp, xp.matrix_transpose(g), xp.matrix_transpose(y), b, a),
+)
+composite("lu")(lu)

@@ -103,6 +103,7 @@ def from_nested(xp: Any, items: Sequence[Any], /, dtype: Any = None, **options: 
 
 define("asarray", "x dtype device copy", x=_moved_back)
 define("astype", "x dtype copy device", x=_moved_back)
+define("widened", "x", x=lambda g: g)
 define("chunk_like", "x like", x=lambda g: g, like=None)
 define("full", "shape fill_value dtype device", fill_value=lambda g: g)
 define("full_like", "x fill_value dtype device", x=None, fill_value=lambda g: g)

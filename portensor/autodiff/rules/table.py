@@ -46,7 +46,7 @@ CONSTANT = frozenset(
     "all any argmax argmin argsort ceil check_indices count_nonzero empty_like equal floor floor_divide "
     "greater greater_equal isfinite isin isinf isnan less less_equal linalg.matrix_rank logical_and "
     "logical_not logical_or logical_xor nonzero not_equal ones_like round searchsorted signbit stop_gradient "
-    "trunc zeros_like".split()
+    "trunc zeros_like grid positions threefry".split()
 )
 
 

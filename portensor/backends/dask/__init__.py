@@ -13,8 +13,22 @@ from ..base import Backend, Call, Executor
 from ..numpy import check_plain_array, numpy_dtypes
 from ..registry import backend_of
 from ..spelling import numpy_call
-from . import arithmetic, indexing, linalg
-from .chunks import check_known, chunk_like, elementwise, known, without_empty_chunks
+from . import arithmetic, indexing, linalg, ordering, scattering
+from .chunks import (
+    check_known,
+    chunk_like,
+    elementwise,
+    grid,
+    known,
+    lazy,
+    on_chunks,
+    positions,
+    without_empty_chunks,
+)
+
+
+def _checked(x: Any, valid: Any, message: str, /) -> Any:
+    return da.map_blocks(partial(on_chunks, "checked", 2), lazy(x), lazy(valid), message, meta=lazy(x)._meta)
 
 
 class Dask(Backend):
@@ -31,6 +45,11 @@ class Dask(Backend):
             "erf": partial(elementwise, "erf"),
             "erfc": partial(elementwise, "erfc"),
             "chunk_like": chunk_like,
+            "checked": _checked,
+            "grid": grid,
+            "positions": positions,
+            **ordering.REPAIRS,
+            **scattering.REPAIRS,
             **arithmetic.REPAIRS,
             **indexing.REPAIRS,
             **linalg.REPAIRS,
@@ -41,6 +60,9 @@ class Dask(Backend):
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return np.dtype(int).name if kind == "i" else "float64"
+
+    def has_float64(self, x: Any) -> bool:
+        return True
 
     def device(self, x: Any) -> Any:
         return None
@@ -59,7 +81,7 @@ class Dask(Backend):
             raise TypeError("Dask's array-expression mode lacks functions that ops need; turn it off")
 
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
-        return da.from_array(np.asarray(value, dtype=dtype, like=like._meta), chunks=-1, asarray=False)
+        return lazy(np.asarray(value, dtype=dtype, like=like._meta if isinstance(like, da.Array) else None))
 
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
         x = backend_of(like._meta).receive(x, source, like._meta)
@@ -70,8 +92,7 @@ class Dask(Backend):
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:
-            lazy = isinstance(x, da.Array)
-            if x.dtype not in self.names or not known(x) or np.ma.isMaskedArray(x._meta if lazy else x):
+            if x.dtype not in self.names or not known(x) or np.ma.isMaskedArray(getattr(x, "_meta", x)):
                 return None
         return "chunks"
 

@@ -1,9 +1,10 @@
 """Chunks: running a function on one, and getting them into a form that Dask's own functions can take."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,9 @@ from dask.utils import format_bytes, parse_bytes
 
 from ..registry import array_namespace
 from ..types import Shape
+
+#: A new chunk may take this many bytes, however small the operands' chunks are.
+SMALL_CHUNK = 1 << 24
 
 
 def on_chunks(name: str, count: int, /, *args: Any, **options: Any) -> Any:
@@ -76,6 +80,49 @@ def chunk_like(x: Any, like: Any, /) -> Any:
     if not isinstance(like, da.Array):
         return x.copy() if isinstance(x, da.Array) else x
     return da.zeros_like(like, dtype=x.dtype) if 0 in x.shape else lazy(x).rechunk(like.chunks).copy()
+
+
+def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
+    """Return the indices of each axis of a new array, by default in the chunks of ``like`` if they fit."""
+    like = like if isinstance(like, da.Array) else lazy(np.empty(0))
+    if chunks is None:
+        chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
+    chunks = da.core.normalize_chunks(chunks, shape, 2 * SMALL_CHUNK, np.dtype(float))
+    return [
+        da.arange(size, chunks=(sizes,), dtype=dtype, like=like._meta)
+        for size, sizes in zip(shape, chunks, strict=True)
+    ]
+
+
+def positions(like: Any, size: int, /) -> Any:
+    """Return the indices of an axis, in the chunks of the first axis of that size in ``like``."""
+    alike = [(sizes,) for sizes in getattr(like, "chunks", ()) if sum(sizes) == size]
+    return grid(like, (size,), np.intp, alike[0] if alike else None)[0]
+
+
+def spans(sizes: tuple[int, ...]) -> Any:
+    """Return a lazy array whose chunks each hold the start and the size of a chunk along some axis."""
+    pairs = list(zip(itertools.accumulate([0, *sizes]), sizes, strict=False))
+    return da.from_array(np.asarray(pairs).reshape(-1), chunks=2)
+
+
+def _as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
+    return x
+
+
+def _folded(name: str, stack: Any, axis: Any, keepdims: bool) -> Any:
+    total = reduce(partial(on_chunks, name, 2), list(stack))
+    return total[None, ...] if keepdims else total
+
+
+def combined(parts: Any, name: str) -> Any:
+    """Combine parts along their first axis, one for each chunk, in a fixed tree."""
+    if parts.shape[0] == 1:
+        return parts[0]
+    kind = meta(parts, parts.ndim - 1, parts.dtype)
+    return da.reduction(
+        parts, _as_it_is, partial(_folded, name), axis=0, dtype=parts.dtype, meta=kind, name=name
+    )
 
 
 def fits_in_memory(size: float) -> bool:

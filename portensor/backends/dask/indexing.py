@@ -1,54 +1,32 @@
-"""Gathering and scattering on Dask, along chunked axes, without merging their chunks."""
+"""Gathering on Dask, along chunked axes, without merging their chunks."""
 
 import functools
 import itertools
 import math
 from typing import Any
 
-import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 
-from .. import portable
+from .. import slicing
+from ..gathering import resized
+from ..ordering import span as along
 from ..registry import array_namespace
 from ..shapes import broadcast, one_axis
 from .arithmetic import REPAIRS as ARITHMETIC
-from .chunks import check_known, filled, lazy, meta, on_chunks, whole_axes
+from .chunks import SMALL_CHUNK, check_known, combined, filled, lazy, meta, on_chunks, spans
 
 _reshape = ARITHMETIC["reshape"]
 
 
-def _check_indices(indices: Any, size: int, /) -> Any:
+def _check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
     # Dask answers a lazy index that is out of range with some other element.
     if not isinstance(indices, da.Array):
-        return on_chunks("check_indices", 1, np.asarray(indices), size)
+        return on_chunks("check_indices", 1, np.asarray(indices), size, negative)
     check = functools.partial(on_chunks, "check_indices", 1)
     return da.map_blocks(
-        check, indices, size, meta=meta(indices, indices.ndim, np.intp), token="check_indices"
+        check, indices, size, negative, meta=meta(indices, indices.ndim, np.intp), token="check_indices"
     )
-
-
-def _spans(sizes: tuple[int, ...]) -> Any:
-    """Return a lazy array whose chunks each hold the start and the size of a chunk along some axis."""
-    spans = list(zip(itertools.accumulate([0, *sizes]), sizes, strict=False))
-    return da.from_array(np.asarray(spans).reshape(-1), chunks=2)
-
-
-def _combined(parts: Any, name: str) -> Any:
-    """Combine parts along their first axis, one for each chunk, in a fixed tree."""
-
-    def fold(stack: Any, axis: Any, keepdims: bool) -> Any:
-        total = functools.reduce(functools.partial(on_chunks, name, 2), list(stack))
-        return total[None, ...] if keepdims else total
-
-    if parts.shape[0] == 1:
-        return parts[0]
-    kind = meta(parts, parts.ndim - 1, parts.dtype)
-    return da.reduction(parts, _as_it_is, fold, axis=0, dtype=parts.dtype, meta=kind, name=name)
-
-
-def _as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
-    return x
 
 
 def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
@@ -82,12 +60,15 @@ def _in_order(found: list[Any], axis: int) -> Any:
 def _gather(x: Any, indices: Any, axis: int) -> Any:
     """Take with lazy indices. Each chunk of ``x`` hands over only the slices that are wanted from it."""
     axes = tuple(map(str, range(x.ndim)))
+    slab = math.prod(resized(x.chunksize, axis, x.itemsize))
+    if max(indices.chunks[0]) > 2 * (longest := max(*x.chunks[axis], SMALL_CHUNK // slab)):
+        indices = indices.rechunk(longest)
     found = da.blockwise(
         _found_here,
         ("source", *axes),
         *(x, (*axes[:axis], "source", *axes[axis + 1 :])),
         *(indices, (axes[axis],)),
-        *(_spans(x.chunks[axis]), ("source",)),
+        *(spans(x.chunks[axis]), ("source",)),
         axis=axis,
         align_arrays=False,
         meta=meta(x, x.ndim + 1, x.dtype),
@@ -124,14 +105,14 @@ def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         ("source", *axes),
         *(x, (*axes[:axis], "source", *axes[axis + 1 :])),
         *(indices, axes),
-        *(_spans(x.chunks[axis]), ("source",)),
+        *(spans(x.chunks[axis]), ("source",)),
         axis=axis,
         align_arrays=False,
         adjust_chunks={"source": 1},
         meta=meta(x, x.ndim + 1, x.dtype),
         token="take_along_axis",
     )
-    return _combined(parts, "add")
+    return combined(parts, "add")
 
 
 def _aligned(x: Any, indices: Any, axis: int) -> tuple[Any, Any]:
@@ -145,36 +126,19 @@ def _aligned(x: Any, indices: Any, axis: int) -> tuple[Any, Any]:
     return first, second
 
 
-def _scattered_here(values: Any, indices: Any, span: Any, axis: int, reduce: str) -> Any:
-    xp, local, size = array_namespace(values), indices - int(span[0]), int(span[1])
-    inside = (local >= 0) & (local < size)
-    if not inside.all():
-        values, local = values[(*[slice(None)] * axis, inside)], local[inside]
-    return xp.scatter_reduce(values, local, size, axis, reduce)[None, ...]
-
-
-def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
-    values = lazy(values)
-    shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
-    if 0 in shape or 0 in values.shape:
-        return filled(values, shape, values.dtype, portable.identity(compat, reduce, values.dtype))
-    wanted = tuple(["auto" if each == axis else sizes for each, sizes in enumerate(values.chunks)])
-    sizes = da.core.normalize_chunks(wanted, shape, dtype=values.dtype)[axis]
-    axes = tuple(map(str, range(values.ndim)))
-    parts = da.blockwise(
-        _scattered_here,
-        ("source", *axes),
-        *(values, (*axes[:axis], "source", *axes[axis + 1 :])),
-        *(lazy(indices).rechunk((values.chunks[axis],)), ("source",)),
-        *(_spans(sizes), (axes[axis],)),
-        axis=axis,
-        reduce=reduce,
-        align_arrays=False,
-        adjust_chunks={"source": 1, axes[axis]: sizes},
-        meta=meta(values, values.ndim + 1, values.dtype),
-        token="scatter",
-    )
-    return _combined(parts, portable.COMBINERS[reduce])
+def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
+    """Give each chunk the windows that start in it, with as much of the next chunks as they reach."""
+    x, count, pieces = lazy(x), (x.shape[axis] - size) // step + 1, []
+    if 0 in x.shape:
+        return filled(x, (*resized(x.shape, axis, count), size), x.dtype, 0)
+    firsts = {min(-(-start // step), count) for start in itertools.accumulate(x.chunks[axis], initial=0)}
+    bounds = list(itertools.pairwise(sorted(firsts)))
+    for first, stop in bounds:
+        pieces.append(x[along(axis, first * step, (stop - 1) * step + size)])
+    reaching = da.concatenate(pieces, axis).rechunk({axis: tuple(piece.shape[axis] for piece in pieces)})
+    chunks = (*x.chunks[:axis], tuple(b - a for a, b in bounds), *x.chunks[axis + 1 :], (size,))
+    local, kind = functools.partial(on_chunks, "windows", 1), meta(x, x.ndim + 1, x.dtype)
+    return da.map_blocks(local, reaching, size, axis, step, chunks=chunks, new_axis=x.ndim, meta=kind)
 
 
 def _get_item(x: Any, key: Any, /) -> Any:
@@ -202,8 +166,8 @@ def _get_item(x: Any, key: Any, /) -> Any:
 def _with_item(x: Any, key: Any, value: Any, /) -> Any:
     result = lazy(x).copy()
     items = key if isinstance(key, tuple) else (key,)
-    if portable.is_basic(items):  # Dask's own assignment fails on None, and on a key that selects nothing.
-        spans = portable.spans(items, x.shape)
+    if slicing.is_basic(items):  # Dask's own assignment fails on None, and on a key that selects nothing.
+        taken = slicing.spans(items, x.shape)
         selected = np.broadcast_to(False, x.shape)[items].shape
         if 0 in selected:
             return result
@@ -212,8 +176,8 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
             whole = da.broadcast_to(
                 _reshape(value, value.shape[max(value.ndim - len(selected), 0) :]), selected
             )
-            value = _reshape(whole, tuple(map(len, spans)))
-        key = tuple(map(portable.as_slice, spans))
+            value = _reshape(whole, tuple(map(len, taken)))
+        key = tuple(map(slicing.as_slice, taken))
     result[key] = value
     return result
 
@@ -254,25 +218,17 @@ def _eye(
     return _triangle(True, _triangle(False, ones, k=k), k=k)
 
 
-def _sorting(name: str, x: Any, /, *, axis: int = -1, **options: Any) -> Any:
-    # array-api-compat gives the result other chunks than the caller's, and fails on unknown sizes.
-    x, axis = lazy(x), one_axis(axis, x.shape)
-    check_known(x)
-    kind = meta(x, x.ndim, x.dtype if name == "sort" else np.intp)
-    step = functools.partial(on_chunks, name, 1, axis=axis, **options)
-    return da.map_blocks(step, whole_axes(name, x, [axis]), meta=kind, token=name).rechunk(x.chunks)
-
-
 REPAIRS: dict[str, Any] = {
-    "argsort": functools.partial(_sorting, "argsort"),
     "check_indices": _check_indices,
     "eye": _eye,
     "tril": functools.partial(_triangle, True),
     "triu": functools.partial(_triangle, False),
+    "gather": lambda x, indices, axis: (_take if indices.ndim == 1 else _take_along_axis)(
+        x, indices, axis=axis
+    ),
+    "windows": _windows,
     "getitem": _get_item,
     "repeat": _repeat,
-    "scatter_reduce": _scatter_reduce,
-    "sort": functools.partial(_sorting, "sort"),
     "take": _take,
     "take_along_axis": _take_along_axis,
     "with_item": _with_item,

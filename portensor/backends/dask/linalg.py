@@ -59,7 +59,21 @@ def _on_last_axes(name: str, rank: int, arrays: Sequence[Any], *extra: Any, **op
         meta=metas if isinstance(probe, tuple) else metas[0],
         allow_rechunk=True,
     )
-    return type(probe)(*found) if isinstance(probe, tuple) else found
+    return getattr(type(probe), "_make", tuple)(found) if isinstance(probe, tuple) else found
+
+
+def _distances(a: Any, b: Any, /) -> Any:
+    a, b = (whole_axes("cdist", lazy(x), [-1]) for x in (a, b))
+    batch = tuple(map(str, range(max(a.ndim, b.ndim) - 2)))
+    return da.blockwise(
+        partial(on_chunks, "distances", 2),
+        (*batch, "i", "j"),
+        *(a, (*batch[len(batch) + 2 - a.ndim :], "i", "k")),
+        *(b, (*batch[len(batch) + 2 - b.ndim :], "j", "k")),
+        concatenate=True,
+        meta=meta(a, len(batch) + 2, a.dtype),
+        token="cdist",
+    )
 
 
 def _on_matrices(name: str, x: Any, /, *extra: Any, **options: Any) -> Any:
@@ -127,6 +141,8 @@ def _transform(name: str, x: Any, /, **options: Any) -> Any:
 _MATRICES = "cholesky det eig eigh eigvals eigvalsh inv matrix_power matrix_rank pinv qr slogdet svd svdvals"
 _TRANSFORMS = "fft ifft rfft irfft hfft ihfft fftn ifftn rfftn irfftn"
 REPAIRS: dict[str, Any] = {
+    "distances": _distances,
+    "lu": lambda x: _on_last_axes("lu", 2, [x]),
     "linalg": Namespace(
         compat.linalg,
         {

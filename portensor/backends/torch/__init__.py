@@ -10,11 +10,13 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
+from .. import gathering, ordering
 from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
 from ..spelling import torch_call
+from ..summation import BLOCK
 from ..types import Shape
-from .repairs import REPAIRS
+from .repairs import REPAIRS, WIDE_UNSIGNED, gather
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
 _FRESH_BYTES = 16 << 20
@@ -41,6 +43,18 @@ def _watched() -> bool:
     )
 
 
+def _middles(x: Any, axis: int, /) -> Any:
+    ranks = {(x.shape[axis] + 1) // 2, x.shape[axis] // 2 + 1}
+    found = [torch.kthvalue(x, rank, axis, keepdim=True).values for rank in sorted(ranks)]
+    return torch.cat([found[0], found[-1]], axis)
+
+
+def _running(x: Any, name: str, axis: int, /) -> Any:
+    if x.dtype in WIDE_UNSIGNED:
+        return ordering.running(BACKEND.xp, x, name, axis)
+    return (torch.cummax if name == "maximum" else torch.cummin)(x, axis).values
+
+
 class _Attached(torch.autograd.Function):
     """Any function of ours, as one node of torch's graph."""
 
@@ -61,12 +75,46 @@ class _Attached(torch.autograd.Function):
 class Torch(MemoryBackend):
     """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
 
-    element_views = True
+    element_views = sorts_nan = True
     checked_integer_ops = ("floor_divide", "remainder")
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
     def repairs(self) -> dict[str, Any]:
-        return REPAIRS
+        return REPAIRS | {
+            "gather": gather,
+            "middles": _middles,
+            "running": _running,
+            "windows": lambda x, size, axis, step: x.unfold(axis, size, step),
+        }
+
+    def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
+        dtype = values.dtype
+        # On a GPU, torch adds duplicates in any order.
+        native = reduce in ("min", "max") or (reduce == "add" and values.is_cpu)
+        if not native or dtype in WIDE_UNSIGNED or torch._C._are_functorch_transforms_active():
+            return super().scatter(start, values, indices, size, axis, reduce)
+        if start is None:
+            nothing = gathering.identity(compat, reduce, dtype)
+            start = values.new_full(gathering.resized(values.shape, axis, size), nothing)
+        if reduce != "add":
+            places = gathering.laid_along(compat, indices, axis, values.ndim).expand(values.shape)
+            return start.scatter_reduce(axis, places, values, f"a{reduce}")
+        if len(indices) > BLOCK and (
+            dtype.is_floating_point or dtype.is_complex
+        ):  # They are added one by one.
+            wide = torch.promote_types(dtype, torch.float64)
+            return start.to(wide).index_add(axis, indices, values.to(wide)).to(dtype)
+        return start.index_add(axis, indices, values)
+
+    def readable(self, x: Any) -> bool:
+        return not (self.compiling() or x.is_meta or torch._C._functorch.is_batchedtensor(x))
+
+    def index_range(self, indices: Any) -> tuple[int, int]:
+        low, high = map(int, torch.aminmax(indices.long()))
+        return (0, low + (1 << 64)) if low < 0 and indices.dtype == torch.uint64 else (low, high)
+
+    def has_float64(self, x: Any) -> bool:
+        return x.device.type in ("cpu", "cuda", "meta")
 
     def size(self, x: Any) -> float:
         size: int = x.numel()

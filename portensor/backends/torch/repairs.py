@@ -1,4 +1,4 @@
-"""Repairs to torch, and its own versions of our primitives."""
+"""Repairs to torch."""
 
 from collections import namedtuple
 from collections.abc import Callable
@@ -8,11 +8,12 @@ import array_api_compat.torch as compat
 import numpy as np
 import torch
 
-from .. import portable
+from .. import slicing
 from ..dtypes import BITS, DTYPES, KIND, RANK, promote
+from ..registry import array_namespace
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
-_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SIGN_BIT = -(1 << 63)
 UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
 
@@ -41,15 +42,12 @@ def _unsigned(name: str, general: Callable[..., Any]) -> Callable[..., Any]:
     ordered = name.startswith(("less", "greater", "maximum", "minimum"))
 
     def function(a: Any, b: Any, /, **options: Any) -> Any:
-        if (
-            getattr(a, "dtype", None) not in _WIDE_UNSIGNED
-            and getattr(b, "dtype", None) not in _WIDE_UNSIGNED
-        ):
+        if getattr(a, "dtype", None) not in WIDE_UNSIGNED and getattr(b, "dtype", None) not in WIDE_UNSIGNED:
             return general(a, b, **options)
         tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
         name_of_result = promote([_NAMES[x.dtype] for x in tensors])
         dtype = getattr(torch, name_of_result)
-        if dtype not in _WIDE_UNSIGNED or not all(isinstance(x, (int, torch.Tensor)) for x in (a, b)):
+        if dtype not in WIDE_UNSIGNED or not all(isinstance(x, (int, torch.Tensor)) for x in (a, b)):
             return general(*[x.to(dtype) if isinstance(x, torch.Tensor) else x for x in (a, b)], **options)
         a, b = (torch.as_tensor(x, dtype=dtype, device=tensors[0].device).long() for x in (a, b))
         if ordered:
@@ -66,43 +64,42 @@ def _fold(general: Callable[..., Any]) -> Callable[..., Any]:
     """The sum or product of unsigned integers is unsigned."""
 
     def function(x: Any, /, *, dtype: Any = None, **options: Any) -> Any:
-        if dtype is None and x.dtype in (torch.uint8, *_WIDE_UNSIGNED):
+        if dtype is None and x.dtype in (torch.uint8, *WIDE_UNSIGNED):
             return general(x.long(), **options).to(torch.uint64)
         return general(x, dtype=dtype, **options)
 
     return function
 
 
-def _check_indices(indices: Any, size: int, /) -> Any:
-    indices = indices.to(torch.int64) if indices.dtype != torch.uint64 else _saturated(indices.long())
-    readable = not indices.is_meta and not torch.compiler.is_compiling()
-    if readable and not torch._C._are_functorch_transforms_active():
-        return portable.check_indices(compat, indices, size)
-    return torch.where(indices < 0, indices + size, indices)
+def _check_indices(indices: Any, size: int) -> Any:
+    return array_namespace(indices).check_indices(indices, size)
 
 
-def _saturated(wrapped: Any) -> Any:
-    return torch.where(wrapped < 0, ~_SIGN_BIT, wrapped)
+def signed_view(x: Any) -> Any:
+    """Return the same bits in a dtype that torch's indexing has."""
+    return x.view(getattr(torch, _NAMES[x.dtype][1:])) if x.dtype in WIDE_UNSIGNED else x
 
 
-def _moving(x: Any, move: Callable[[Any], Any]) -> Any:
-    """Move elements, also those of the dtypes that torch's indexing lacks."""
-    if x.dtype not in _WIDE_UNSIGNED:
-        return move(x)
-    return move(x.view(getattr(torch, _NAMES[x.dtype][1:]))).view(x.dtype)
+def gather(x: Any, indices: Any, axis: int, /) -> Any:
+    """Take slices or elements at indices that have been checked."""
+    if x.dtype in WIDE_UNSIGNED:
+        return gather(signed_view(x), indices, axis).view(x.dtype)
+    return (
+        torch.index_select(x, axis, indices) if indices.ndim == 1 else torch.take_along_dim(x, indices, axis)
+    )
 
 
 def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     if axis is None and x.ndim != 1:
         raise ValueError("take: axis is needed unless x is 1-D")
-    indices = _check_indices(indices, x.shape[axis or 0])
-    return _moving(x, lambda x: torch.index_select(x, axis or 0, indices))
+    return gather(x, _check_indices(indices, x.shape[axis or 0]), axis or 0)
 
 
 def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     # torch wraps indices that are out of range, and takes int64 only.
-    indices = _check_indices(indices, x.shape[axis])
-    return _moving(x, lambda x: torch.take_along_dim(x, indices, axis))
+    if x.ndim != indices.ndim:
+        raise ValueError(f"take_along_axis: x has rank {x.ndim}, but indices has rank {indices.ndim}")
+    return gather(x, _check_indices(indices, x.shape[axis]), axis)
 
 
 def _get_item(x: Any, key: Any, /) -> Any:
@@ -114,20 +111,10 @@ def _get_item(x: Any, key: Any, /) -> Any:
         for item in (key if isinstance(key, tuple) else (key,))
     ]
     key = tuple(items)
-    if not portable.backwards(key) or not portable.is_basic(key):
+    if not slicing.backwards(key) or not slicing.is_basic(key):
         return x[key]
-    forwards, flipped = portable.forwards(portable.spans(key, x.shape))
+    forwards, flipped = slicing.forwards(slicing.spans(key, x.shape))
     return torch.flip(x[forwards], flipped).reshape(np.broadcast_to(False, x.shape)[key].shape)
-
-
-def _scatter_reduce(values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
-    # On a GPU, torch adds duplicates in any order.
-    if reduce != "add" or not values.is_cpu or values.dtype in _WIDE_UNSIGNED:
-        from ..registry import array_namespace
-
-        return portable.scatter_reduce(array_namespace(values), values, indices, size, axis, reduce)
-    total = values.new_zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]))
-    return total.index_add(axis, indices.long(), values)
 
 
 def _unique_all(x: Any, /) -> Any:
@@ -148,9 +135,7 @@ REPAIRS: dict[str, Any] = {
     },
     **{name: _fold(getattr(compat, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
     "can_cast": _can_cast,
-    "check_indices": _check_indices,
     "getitem": _get_item,
-    "scatter_reduce": _scatter_reduce,
     "stop_gradient": torch.Tensor.detach,
     "take": _take,
     "take_along_axis": _take_along_axis,

@@ -7,10 +7,8 @@ from numbers import Real
 
 from ...backends import Array, Axes, Operand, array_namespace
 from ...backends.shapes import some_axes
+from ...core.spread import in_three_sweeps
 from ...dispatch import ALWAYS, op
-
-# Scales stay within this factor of 1, so that they and their reciprocals are normal numbers.
-_SCALE_LIMIT = {32: 2.0**100, 64: 2.0**1000}
 
 
 def _laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> Array:
@@ -29,19 +27,11 @@ def _laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> 
 
 def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> Array:
     xp = array_namespace(x)
-    fixed = xp.stop_gradient(x)
-    low, high = xp.min(fixed, axis=axes, keepdims=True), xp.max(fixed, axis=axes, keepdims=True)
-    # The result does not depend on a shift or a scale. The point of the range that is nearest 0 takes a large
-    # mean off exactly, and the reach from there keeps the squares from overflowing or underflowing.
-    shift = xp.minimum(xp.maximum(low, 0.0), high)
-    limit = _SCALE_LIMIT[xp.finfo(x.dtype).bits]
-    reach = xp.maximum(xp.maximum(high - shift, shift - low), max(math.sqrt(eps), 1 / limit))
-    scale = xp.reciprocal(xp.minimum(reach, limit))
-    x = (x - shift) * scale
-    count = float(math.prod([x.shape[axis] for axis in axes]))
-    centred: Array = x - xp.sum(x, axis=axes, keepdims=True) / count
-    variance = xp.sum(centred * centred, axis=axes, keepdims=True) / count
-    return centred * xp.reciprocal(xp.sqrt(variance + xp.square(scale * math.sqrt(eps))))
+    moved, _, scale, mean, squares, count = in_three_sweeps(x, axes, least=math.sqrt(eps))
+    result: Array = (moved - mean) * xp.reciprocal(
+        xp.sqrt(squares / count + xp.square(scale * math.sqrt(eps)))
+    )
+    return result
 
 
 @op("real", fuse_from=ALWAYS)

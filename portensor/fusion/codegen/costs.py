@@ -5,7 +5,7 @@ from ...backends.dtypes import BITS
 _COSTS = {
     **dict.fromkeys(("divide", "reciprocal", "sqrt"), 4),
     **dict.fromkeys(("max", "min", "sum", "prod", "all", "any"), 4),
-    **dict.fromkeys(("floor_divide", "remainder"), 24),
+    **dict.fromkeys(("floor_divide", "remainder", "threefry0", "threefry1"), 24),
     **{"exp": 16, "expm1": 20, "log": 24, "log2": 24, "log1p": 30, "tanh": 26, "erfc": 32, "erf": 44},
 }
 #: From this cost on, a value is worth keeping rather than computing again.

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from ...backends import special
 from ...backends.dtypes import BITS, HALVES, KIND, integer_range
+from ...backends.threefry import threefry
 from . import elementary
 from .builder import Value
 
@@ -169,6 +170,7 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "bitwise_left_shift": partial(_shift, True),
         "bitwise_right_shift": partial(_shift, False),
     },
+    "i": {"threefry0": lambda *args: threefry(*args)[0], "threefry1": lambda *args: threefry(*args)[1]},
     "b": {
         **dict.fromkeys(("logical_and", "multiply"), operator.and_),
         **dict.fromkeys(("logical_or", "add"), operator.or_),

@@ -5,6 +5,7 @@ import math
 import struct
 
 from ..codegen.costs import cost_of
+from .jit import Compiled
 from .nest import Access, Nest
 from .packing import VECTOR_STEPS, compile_copy
 from .pool import thread_count, wake
@@ -31,7 +32,48 @@ def _padded(size: int) -> int:
     return (-(-size // 64) | 1) * 64
 
 
-class Launch:
+class Tiles:
+    """Numbered pieces of work, described for the runtime by a table."""
+
+    def __init__(self, table: "array.array[int]", tiles: int, work: int) -> None:
+        self.table, self.tiles = table, tiles
+        self.useful_threads = max(1, min(tiles, tiles * work // _WORK_PER_THREAD))
+        self.batch = max(1, _WORK_PER_CALL // work)
+        self.address = table.buffer_info()[0]
+        self.alone = _pack_call(self.address, 0, 0, tiles, 1)
+        self.native = runtime().launch
+
+    def run(self, arguments: bytes, threaded: bool) -> None:
+        """Run every tile. ``arguments`` holds the arrays' addresses, then the scalars."""
+        if self.useful_threads == 1:
+            if not self.native(self.alone + arguments):
+                raise MemoryError
+            return
+        threads = min(self.useful_threads, thread_count()) if threaded else 1
+        for first in range(0, self.tiles, self.batch * threads):
+            pool = wake(threads - 1) if threads > 1 else 0
+            stop = min(self.tiles, first + self.batch * threads)
+            if not self.native(_pack_call(self.address, pool, first, stop, threads) + arguments):
+                raise MemoryError
+
+
+def parts_of(routine: Compiled, parts: int, work: int) -> Tiles:
+    """Return calls of a routine called "part", one for each number in ``range(parts)``.
+
+    It gets two pointers, as a tile does: one to the call's words, and that plus the number.
+    """
+    head = {Head.TILE: routine.addresses["part"], Head.OPERANDS: 2, Head.LOOPS: 1, Head.GRAIN: 1}
+    loop = [parts, 0, 0, 0, 1]
+    head |= {Head.SCRATCH: 16 * WORDS_PER_OPERAND, Head.LOOP_TABLE: 8 * len(Head)}
+    head[Head.OPERAND_TABLE] = 8 * (len(Head) + len(loop))
+    record = {Operand.ARRAY: -1, Operand.OFFSET: 8 * Call.ARRAYS}
+    operands = [record.get(column, 0) for column in Operand] * 2
+    return Tiles(
+        array.array("q", [*(head.get(column, 0) for column in Head), *loop, *operands]), parts, max(1, work)
+    )
+
+
+class Launch(Tiles):
     """A nest, ready to run on any arrays with its strides.
 
     With a partial tiling, a store's stride along the folded loop is its step from one tile to the next.
@@ -64,12 +106,7 @@ class Launch:
         cost = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) + _COST_OF_PACKING * self.packed
         widest = max(x.item for x in (*nest.loads, *nest.stores) if x.array >= 0)
         work = max(1, math.prod(nest.sizes) * (cost + len(nest.stores)) * widest // 4 // self.tiles)
-        self.useful_threads = max(1, min(self.tiles, self.tiles * work // _WORK_PER_THREAD))
-        self.batch = max(1, _WORK_PER_CALL // work)
-        self.table = self._table(grain=max(1, _WORK_PER_CLAIM // work))
-        self.address = self.table.buffer_info()[0]
-        self.alone = _pack_call(self.address, 0, 0, self.tiles, 1)
-        self.native = runtime().launch
+        super().__init__(self._table(grain=max(1, _WORK_PER_CLAIM // work)), self.tiles, work)
 
     def _is_packed(self, access: Access) -> bool:
         return is_packed(self.nest, access, self.tiling.lanes, self.tiling.rows, self.tiling.flat)
@@ -158,19 +195,6 @@ class Launch:
         columns = list(Operand)
         operands = [record.get(column, 0) for record in self.records for column in columns]
         return array.array("q", [*(head[column] for column in Head), *row_strides, *loops, *operands])
-
-    def run(self, arguments: bytes, threaded: bool) -> None:
-        """Run every tile. ``arguments`` holds the arrays' addresses, then the scalars."""
-        if self.useful_threads == 1:
-            if not self.native(self.alone + arguments):
-                raise MemoryError
-            return
-        threads = min(self.useful_threads, thread_count()) if threaded else 1
-        for first in range(0, self.tiles, self.batch * threads):
-            pool = wake(threads - 1) if threads > 1 else 0
-            stop = min(self.tiles, first + self.batch * threads)
-            if not self.native(_pack_call(self.address, pool, first, stop, threads) + arguments):
-                raise MemoryError
 
     def __str__(self) -> str:
         tiling = self.tiling

@@ -12,6 +12,7 @@ from ..codegen.expressions import can_emit
 from ..kernel import Kernel
 from ..planner import Join, plan
 from ..settings import Settings
+from .indexed import STEPS
 from .jit import CONVERTS_FLOAT16
 from .steps import HostJoinStep, HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
 
@@ -26,9 +27,13 @@ def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> boo
     return KIND[node.dtype] != "c" and not (kind == "reduction" and node.dtype in HALVES)
 
 
-def _host_step(node: Node, shape: Shape) -> type[HostStep]:
-    if node.primitive is RESHAPE and KIND[node.dtype] != "c" and 0 not in shape:
-        return ReshapeStep
+def _host_step(graph: Graph, shapes: Sequence[Shape], index: int) -> type[HostStep]:
+    node = graph.nodes[index]
+    if all(0 not in shapes[each] and KIND[graph.nodes[each].dtype] != "c" for each in (index, *node.args)):
+        if node.primitive is RESHAPE:
+            return ReshapeStep
+        if node.primitive in STEPS and STEPS[node.primitive].covers(graph, node):
+            return STEPS[node.primitive]
     return HostJoinStep if node.primitive is CONCAT else HostStep
 
 
@@ -49,7 +54,7 @@ class Program:
             elif isinstance(planned, Join):
                 self.steps.append(JoinStep(backend, graph, self.shapes, planned))
             else:
-                kind = _host_step(graph.nodes[planned.node], self.shapes[planned.node])
+                kind = _host_step(graph, self.shapes, planned.node)
                 self.steps.append(kind(backend, graph, self.shapes, planned.node))
         last_use = {node: step for step in self.steps for node in step.reads if node not in graph.outputs}
         self.finished: dict[Step, list[int]] = {step: [] for step in self.steps}

@@ -11,7 +11,7 @@ from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import KIND, wrap_integer
 from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Graph
-from ...tracing.primitives import MATMUL, RESHAPE, SCALAR
+from ...tracing.primitives import MATMUL, SCALAR
 from ..cache import BoundedCache
 from ..kernel import Expr, Kernel
 from ..planner import Join
@@ -125,7 +125,10 @@ class JoinStep(Step):
         self.reads = [node for piece in self.pieces for node in piece.reads]
         self.results = [join.node]
         self.shapes = [shape for piece in self.pieces for shape, _ in piece.types]
-        self.places = _places(graph.nodes[join.node].params[0], self.shapes)
+        self.places = [
+            tuple([slice(start, start + size) for start, size in zip(corner, shape, strict=True)])
+            for corner, shape in zip(join.corners, self.shapes, strict=True)
+        ]
         self.strides: BoundedCache[Any, Shape] = BoundedCache(8)
 
     def _strides(self, layouts: tuple[Shape, ...]) -> Shape:
@@ -183,7 +186,7 @@ class HostStep(Step):
             return self.backend.quietly(
                 self.backend.product, *[values[arg] for arg in self.reads], self.shape
             )
-        arguments = self.results[0], self.backend, values, scalars.values, values[self.reads[0]]
+        arguments = self.results[0], self.backend, values, scalars.values, next(iter(values.values()))
         return self.backend.quietly(self.graph.run_node, *arguments)
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
@@ -210,28 +213,33 @@ class HostJoinStep(HostStep):
         values[self.results[0]] = into
 
 
+class Densifier:
+    """Copies one of a program's values into row-major order, with a kernel."""
+
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], source: int) -> None:
+        self.backend, self.dtype = backend, graph.nodes[source].dtype
+        sizes = tuple([size for size in shapes[source] if size != 1])
+        loops = iter(range(len(sizes)))
+        dims = tuple([None if size == 1 else next(loops) for size in shapes[source]])
+        kernel = Kernel(sizes, (), (Expr("load", self.dtype, (0,)),), ((source, dims),), ((source, dims, 0),))
+        self.step = KernelStep(backend, graph, shapes, kernel)
+
+    def copy(self, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None) -> Any:
+        """Return a dense copy. Its axes lie in memory in ``order``, if one is given."""
+        strides = dense_strides(x.shape, order or range(x.ndim), self.dtype)
+        return self.step.call([x], scalars, settings, [self.backend.empty(x.shape, self.dtype, strides)])[0]
+
+
 class ReshapeStep(HostStep):
     """A reshape. Where it cannot be a view, a kernel makes the copy."""
 
     def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
         super().__init__(backend, graph, shapes, index)
-        assert self.node.primitive is RESHAPE
-        (source,) = self.reads
-        sizes = tuple([size for size in shapes[source] if size != 1])
-        loops = iter(range(len(sizes)))
-        dims = tuple([None if size == 1 else next(loops) for size in shapes[source]])
-        kernel = Kernel(
-            sizes, (), (Expr("load", self.node.dtype, (0,)),), ((source, dims),), ((source, dims, 0),)
-        )
-        self.copy = KernelStep(backend, graph, shapes, kernel)
+        self.dense = Densifier(backend, graph, shapes, self.reads[0])
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         x = values[self.reads[0]]
         try:
             return self.backend.xp.reshape(x, self.shape, copy=False)
         except ValueError:
-            dense = self.backend.empty(
-                x.shape, self.node.dtype, dense_strides(x.shape, range(x.ndim), self.node.dtype)
-            )
-            self.copy.call([x], scalars, settings, [dense])
-            return self.backend.xp.reshape(dense, self.shape)
+            return self.backend.xp.reshape(self.dense.copy(x, scalars, settings), self.shape)

@@ -1,0 +1,103 @@
+"""Scattering on Dask, along chunked axes, without merging their chunks.
+
+``local`` calls a primitive on chunks. The fused executor passes one that uses its kernels.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.dask.array as compat
+import dask.array as da
+
+from .. import gathering
+from ..gathering import resized
+from ..registry import array_namespace
+from .chunks import SMALL_CHUNK, chunk_like, combined, filled, lazy, meta, on_chunks, spans
+
+Local = Callable[..., Any]
+
+
+def _part(values: Any, indices: Any, span: Any, axis: int, reduce: str, local: Local) -> Any:
+    """Combine what falls in one chunk of the result. The rest goes to a spare slice, which is dropped."""
+    places, size = indices - int(span[0]), int(span[1])
+    places = array_namespace(values).where((places >= 0) & (places < size), places, size)
+    total = local("scatter_reduce", 2, values, places, size + 1, axis, reduce)
+    return total[(None, *[slice(None)] * axis, slice(size))]
+
+
+def scatter_reduce(
+    values: Any, indices: Any, size: int, axis: int, reduce: str, /, local: Local = on_chunks
+) -> Any:
+    """Combine each chunk's values on its own, and then the parts in a fixed tree."""
+    values, shape = lazy(values), resized(values.shape, axis, size)
+    nothing = gathering.identity(compat, reduce, values.dtype)
+    if 0 in shape or 0 in values.shape:
+        return filled(values, shape, values.dtype, nothing)
+    wanted = tuple(["auto" if each == axis else sizes for each, sizes in enumerate(values.chunks)])
+    limit = max(math.prod(values.chunksize) * values.itemsize, SMALL_CHUNK)
+    chunks = da.core.normalize_chunks(wanted, shape, limit, values.dtype)
+    if indices.ndim == 1 and len(chunks[axis]) > 1:
+        start = da.full(shape, nothing, dtype=values.dtype, chunks=chunks, meta=values._meta)
+        return scatter_into(start, indices, values, axis, reduce, local)
+    axes = tuple(map(str, range(values.ndim)))
+    source = (*axes[:axis], "source", *axes[axis + 1 :])
+    slices = indices.ndim == 1
+    parts = da.blockwise(
+        _part,
+        ("source", *axes),
+        *(values, source),
+        lazy(indices).rechunk((values.chunks[axis],) if slices else values.chunks),
+        ("source",) if slices else source,
+        *(spans(chunks[axis]), (axes[axis],)),
+        axis=axis,
+        reduce=reduce,
+        local=local,
+        align_arrays=False,
+        adjust_chunks={"source": 1, axes[axis]: chunks[axis]},
+        meta=meta(values, values.ndim + 1, values.dtype),
+        token="scatter",
+    )
+    return combined(parts, gathering.COMBINERS[reduce])
+
+
+def _bound_here(values: Any, indices: Any, span: Any, axis: int) -> Any:
+    """Return the slices that fall in one chunk of the result, and where."""
+    xp, places = array_namespace(values), indices - int(span[0])
+    (inside,) = xp.nonzero((places >= 0) & (places < int(span[1])))
+    return places[inside], xp.take(values, inside, axis=axis)
+
+
+def _applied(x: Any, found: list[Any], axis: int, reduce: str, local: Local) -> Any:
+    places, slices = zip(*found, strict=True)
+    xp = array_namespace(x)
+    return local("scatter_into", 3, x, xp.concat(places), xp.concat(slices, axis=axis), axis, reduce)
+
+
+def scatter_into(
+    x: Any, indices: Any, values: Any, axis: int, reduce: str, /, local: Local = on_chunks
+) -> Any:
+    """Hand each chunk of ``x`` the slices that fall in it, in order."""
+    x, values, indices = lazy(x), lazy(values), lazy(indices)
+    many = values.shape[axis] > 2 * x.shape[axis]  # Such values are combined before they move.
+    if indices.ndim > 1 or 0 in (*x.shape, *values.shape) or (many and x.numblocks[axis] == 1):
+        return chunk_like(gathering.scatter_into(array_namespace(x), x, indices, values, axis, reduce), x)
+    values = values.rechunk({each: sizes for each, sizes in enumerate(x.chunks) if each != axis})
+    axes = tuple(map(str, range(x.ndim)))
+    found = da.blockwise(
+        _bound_here,
+        ("source", *axes),
+        *(values, (*axes[:axis], "source", *axes[axis + 1 :])),
+        *(indices.rechunk((values.chunks[axis],)), ("source",)),
+        *(spans(x.chunks[axis]), (axes[axis],)),
+        axis=axis,
+        align_arrays=False,
+        adjust_chunks={axes[axis]: x.chunks[axis]},
+        meta=meta(x, x.ndim + 1, x.dtype),
+        token="bound",
+    )
+    options = {"axis": axis, "reduce": reduce, "local": local, "align_arrays": False, "token": "scatter"}
+    return da.blockwise(_applied, axes, x, axes, found, ("source", *axes), meta=x._meta, **options)
+
+
+REPAIRS: dict[str, Any] = {"scatter_into": scatter_into, "scatter_reduce": scatter_reduce}

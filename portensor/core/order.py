@@ -1,0 +1,92 @@
+"""Ops that depend on the order of values."""
+
+from __future__ import annotations
+
+import math
+
+from ..backends import Array, Axes, array_namespace
+from ..backends.shapes import integer, one_axis, some_axes
+from ..dispatch import NEVER, op
+
+
+@op("ordered", fuse_from=1 << 9)
+def top_k(x: Array, k: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """Return the ``k`` largest or smallest values along an axis, best first, and their indices.
+
+    Ties go to the lowest index, and NaN ranks above everything.
+
+    Examples
+    --------
+    >>> pt.top_k(np.asarray([2, 7, 7, 7]), 2)
+    (array([7, 7]), array([1, 2]))
+    """
+    index, k = one_axis(axis, x.shape), integer(k, "k")
+    if not 0 <= k <= x.shape[index]:
+        raise ValueError(f"k must be from 0 to x.shape[{axis}], got {k} (x is {tuple(x.shape)})")
+    values, indices = array_namespace(x).top_k(x, k, index, bool(largest))
+    return values, indices
+
+
+@op("real", fuse_from=1 << 8)
+def median(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Return the middle value, or the mean of the two middle values.
+
+    A slice that is empty or holds NaN gives NaN. Equal values share the gradient.
+
+    Examples
+    --------
+    >>> pt.median(np.asarray([[1, 9, 2, 4]]), axis=1)
+    array([3.])
+    """
+    xp, axes = array_namespace(x), some_axes(axis, x.shape)
+    if 0 in x.shape or not axes:
+        return xp.sum(x, axis=axes, keepdims=keepdims) * (math.nan if axes else 1.0)
+    kept = [each for each in range(x.ndim) if each not in axes]
+    along = axes[0]
+    rows = x
+    if len(axes) > 1:
+        along = len(kept)
+        rows = xp.reshape(xp.permute_dims(x, (*kept, *axes)), (*[x.shape[each] for each in kept], -1))
+    both = xp.middles(rows, along)
+    low, high = (both[(*[slice(None)] * along, slice(n, n + 1), ...)] for n in (0, 1))
+    total = low + high
+    middle = xp.where(xp.isfinite(total), total * 0.5, low * 0.5 + high * 0.5)
+    middle = xp.where(xp.any(xp.isnan(rows), axis=along, keepdims=True), math.nan, middle)
+    shape = [1 if each in axes else size for each, size in enumerate(x.shape) if keepdims or each in kept]
+    return xp.reshape(middle, tuple(shape))
+
+
+def _running(name: str, x: Array, axis: int | None) -> Array:
+    if axis is None and x.ndim != 1:
+        raise ValueError(f"axis is needed unless x is 1-D, but x is {tuple(x.shape)}")
+    xp, axis = array_namespace(x), one_axis(axis or 0, x.shape)
+    if x.dtype == xp.bool:
+        return xp.astype(xp.running(xp.astype(x, xp.uint8), name, axis), x.dtype)
+    return xp.running(x, name, axis)
+
+
+@op("ordered", fuse_from=NEVER)
+def cumulative_max(x: Array, axis: int | None = None) -> Array:
+    """Return the largest value so far along an axis. From a NaN on, the result is NaN.
+
+    As in the standard's ``cumulative_sum``, ``axis`` is needed unless ``x`` is 1-D. The gradient goes to the
+    latest of equal values.
+
+    Examples
+    --------
+    >>> pt.cumulative_max(np.asarray([1, 3, 2, 4]))
+    array([1, 3, 3, 4])
+    """
+    return _running("maximum", x, axis)
+
+
+@op("ordered", fuse_from=NEVER)
+def cumulative_min(x: Array, axis: int | None = None) -> Array:
+    """Return the smallest value so far along an axis, as `cumulative_max` does the largest.
+
+    Examples
+    --------
+    >>> pt.cumulative_min(np.asarray([3, 1, 2, 0]))
+    array([3, 1, 1, 0])
+    """
+    return _running("minimum", x, axis)

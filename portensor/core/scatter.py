@@ -1,0 +1,208 @@
+"""Putting and combining values by index. Duplicates are combined in a fixed order on every backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from ..backends import Array, Index, Operand, Shape, array_namespace
+from ..backends.gathering import COMBINERS, laid_along, resized
+from ..backends.shapes import check_expands, integer, one_axis
+from ..dispatch import op
+from .gather import by_coordinates, shape_along
+
+Reduce: TypeAlias = Literal["set", "add", "mul", "min", "max"]
+# NumPy's ufunc.at is so slow that a native loop wins almost at once.
+_NATIVE_SIZE = 1 << 12
+
+
+def _combining(function: Callable[..., Any], reduce: str, *arrays: Any) -> Any:
+    """Call ``function(reduce, *arrays)`` in a dtype that can be combined in that way."""
+    xp, dtype = array_namespace(*arrays), arrays[0].dtype
+    if reduce == "set":
+        return function(reduce, *arrays)
+    if reduce not in COMBINERS:
+        raise ValueError(f"reduce must be one of set, {', '.join(COMBINERS)}, got {reduce!r}")
+    ordered, working = reduce in ("min", "max"), dtype
+    if dtype == xp.bool:
+        lowest = reduce in ("mul", "min")
+        marks = [xp.astype(xp.logical_not(x) if lowest else x, xp.uint8) for x in arrays]
+        return (xp.equal if lowest else xp.not_equal)(function("max", *marks), 0)
+    if xp.isdtype(dtype, "real floating"):
+        working = xp.float32 if xp.finfo(dtype).bits < 32 else dtype
+    elif ordered and xp.isdtype(dtype, "complex floating"):
+        raise TypeError(f"expected real input for {reduce}, got {dtype}")
+    if working == dtype:
+        return function(reduce, *arrays)
+    return xp.astype(function(reduce, *[xp.astype(x, working) for x in arrays]), dtype)
+
+
+def _expanded(name: str, x: Any, shape: Shape, target: str = "what the indices take") -> Any:
+    check_expands(name, tuple(x.shape), shape, target)
+    return x if x.shape == shape else array_namespace(x).broadcast_to(x, shape)
+
+
+def _into(x: Any, indices: Index, updates: Any, axis: int, reduce: str) -> Any:
+    xp = array_namespace(x, indices, updates)
+    return _combining(
+        lambda how, x, updates: xp.scatter_into(x, indices, updates, axis, how), reduce, x, updates
+    )
+
+
+def _slices_into(x: Any, indices: Index, updates: Any, axis: int, reduce: str) -> Any:
+    xp, shape, count = array_namespace(x, indices), tuple(x.shape), math.prod(indices.shape)
+    updates = _expanded("updates", updates, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+    if indices.ndim != 1:
+        indices, updates = xp.reshape(indices, (count,)), xp.reshape(updates, resized(shape, axis, count))
+    return _into(x, indices, updates, axis, reduce)
+
+
+@op("any", fuse_from=_NATIVE_SIZE)
+def scatter(x: Array, indices: Index, updates: Operand, axis: int = 0, reduce: Reduce = "set") -> Array:
+    """Return a copy of ``x`` with slices put at some indices along an axis. This undoes `take`.
+
+    Parameters
+    ----------
+    x : array
+    indices : integer array
+        Of any rank. Negative indices count from the end, and one out of range is an ``IndexError``.
+    updates : array
+        Broadcasts to the shape of ``take(x, indices, axis)``.
+    axis : int
+    reduce : {"set", "add", "mul", "min", "max"}
+        With ``"set"``, the last of any duplicates wins. The others combine all the updates with what is in
+        ``x``, and a NaN spoils only its own place.
+
+    Examples
+    --------
+    >>> pt.scatter(np.zeros(3, int), [2, 0, 2, 2], [1, 10, 100, 1000], reduce="add")
+    array([  10,    0, 1101])
+    """
+    axis = one_axis(axis, x.shape)
+    result: Array = _slices_into(
+        x, array_namespace(x).check_indices(indices, x.shape[axis]), updates, axis, reduce
+    )
+    return result
+
+
+@op("any", fuse_from=_NATIVE_SIZE)
+def scatter_along_axis(
+    x: Array, indices: Index, updates: Operand, axis: int = -1, reduce: Reduce = "set"
+) -> Array:
+    """Return a copy of ``x`` with single elements put along an axis. This undoes `take_along_axis`.
+
+    ``indices`` has the rank of ``x``, and broadcasts to it outside ``axis``. The rest is as in `scatter`.
+
+    Examples
+    --------
+    >>> pt.scatter_along_axis(np.zeros((2, 3)), [[2], [0]], 1.0)
+    array([[0., 0., 1.],
+           [1., 0., 0.]])
+    """
+    xp, axis = array_namespace(x), one_axis(axis, x.shape)
+    shape = resized(tuple(x.shape), axis, shape_along(x, indices, axis)[axis])
+    indices = _expanded("indices", xp.check_indices(indices, x.shape[axis]), shape, "x outside the axis")
+    result: Array = _into(x, indices, _expanded("updates", updates, shape), axis, reduce)
+    return result
+
+
+@op("any", fuse_from=_NATIVE_SIZE)
+def scatter_nd(x: Array, indices: Index, updates: Operand, reduce: Reduce = "set") -> Array:
+    """Return a copy of ``x`` with elements or slices put at coordinates. This undoes `gather_nd`.
+
+    The coordinates lie along the last axis of ``indices``. The rest is as in `scatter`.
+
+    Examples
+    --------
+    >>> pt.scatter_nd(np.zeros((2, 2)), [[0, 1], [1, 1], [0, 1]], 1.0, reduce="add")
+    array([[0., 2.],
+           [0., 1.]])
+    """
+    xp = array_namespace(x)
+    return xp.chunk_like(
+        xp.reshape(_slices_into(*by_coordinates(x, indices), updates, 0, reduce), x.shape), x
+    )
+
+
+def _segment_ids(data: Any, segment_ids: Index, num_segments: int, axis: int) -> tuple[Index, int, int]:
+    """Return the checked ids, their number and the axis."""
+    index, count = one_axis(axis, data.shape), integer(num_segments, "num_segments")
+    if tuple(segment_ids.shape) != (data.shape[index],):
+        raise ValueError(
+            f"segment_ids is {tuple(segment_ids.shape)}, but it needs one id for each of the "
+            f"{data.shape[index]} slices along axis {axis} (data is {tuple(data.shape)})"
+        )
+    if count < 0:
+        raise ValueError(f"num_segments must not be negative, got {count}")
+    return array_namespace(data).check_indices(segment_ids, count, False), count, index
+
+
+def _segments(reduce: str, data: Any, ids: Index, count: int, axis: int) -> Any:
+    xp = array_namespace(data, ids)
+    return _combining(lambda how, data: xp.scatter_reduce(data, ids, count, axis, how), reduce, data)
+
+
+@op("any", fuse_from=_NATIVE_SIZE)
+def segment_sum(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
+    """Add up the slices that have the same id.
+
+    A segment with no slices gives 0, and a NaN spoils only its own segment. Integers keep their dtype.
+
+    Parameters
+    ----------
+    data : array
+    segment_ids : integer array
+        One id for each slice, in any order. One outside ``range(num_segments)`` is an ``IndexError``.
+    num_segments : int
+        The size of ``axis`` in the result.
+    axis : int
+
+    Examples
+    --------
+    >>> pt.segment_sum(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+    array([2., 0., 5.])
+    """
+    result: Array = _segments("add", data, *_segment_ids(data, segment_ids, num_segments, axis))
+    return result
+
+
+@op("floating", fuse_from=_NATIVE_SIZE)
+def segment_mean(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
+    """Divide `segment_sum` by the size of each segment. A segment with no slices gives 0.
+
+    Examples
+    --------
+    >>> pt.segment_mean(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+    array([2. , 0. , 2.5])
+    """
+    xp, (ids, count, axis) = array_namespace(data), _segment_ids(data, segment_ids, num_segments, axis)
+    sizes = xp.astype(xp.maximum(xp.scatter_reduce(xp.ones_like(ids), ids, count, 0, "add"), 1), data.dtype)
+    result: Array = _segments("add", data, ids, count, axis) / laid_along(xp, sizes, axis, data.ndim)
+    return result
+
+
+@op("ordered", fuse_from=_NATIVE_SIZE)
+def segment_min(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
+    """Take the minimum of each segment, as in `segment_sum`. An empty one gives the dtype's greatest value.
+
+    Examples
+    --------
+    >>> pt.segment_min(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+    array([ 2., inf,  1.])
+    """
+    result: Array = _segments("min", data, *_segment_ids(data, segment_ids, num_segments, axis))
+    return result
+
+
+@op("ordered", fuse_from=_NATIVE_SIZE)
+def segment_max(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
+    """Take the maximum of each segment, as in `segment_sum`. An empty one gives the dtype's least value.
+
+    Examples
+    --------
+    >>> pt.segment_max(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+    array([  2., -inf,   4.])
+    """
+    result: Array = _segments("max", data, *_segment_ids(data, segment_ids, num_segments, axis))
+    return result

@@ -1,0 +1,276 @@
+"""The generator: a key, and a count of the calls so far."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from ...backends import Shape, array_namespace, backend_of
+from ...backends.dtypes import HALVES, KIND, integer_range, wrap_integer
+from ...backends.registry import plain_like
+from ...backends.shapes import broadcast, check_expands, integer, one_axis
+from ...backends.threefry import threefry
+from ...core.along_axis import multiply_broadcast
+from ...core.gather import take
+from .choosing import by_logits, in_order_of
+from .samplers import sample
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Size: TypeAlias = int | Sequence[int] | None
+
+# An array in memory is made in rows of this length, so that no array of positions is as large as it.
+_ROW = 1 << 12
+_counting = threading.Lock()
+
+
+def named(method: Callable[P, R]) -> Callable[P, R]:
+    """Put a function's name in front of its errors, as ops do."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return method(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if len(error.args) == 1:
+                error.args = (f"{method.__name__}: {error}",)
+            raise
+
+    return call
+
+
+def shape_of(size: Size) -> Shape:
+    """Read a ``size`` as NumPy does."""
+    given = () if size is None else size if isinstance(size, Sequence) else (size,)
+    shape = tuple([integer(each, "size") for each in given])
+    if min(shape, default=0) < 0:
+        raise ValueError(f"size must not be negative, got {size}")
+    return shape
+
+
+def _derived(key: tuple[int, int], first: int, second: int) -> tuple[int, int]:
+    a, b = threefry(*key, first, second)
+    return a & 0xFFFFFFFF, b & 0xFFFFFFFF
+
+
+class Generator:
+    """A stream of random arrays, from `default_rng`.
+
+    Every method takes ``size`` as NumPy does, and on Dask ``chunks``; by default an array with the shape of
+    ``like`` gets its chunks. A floating ``dtype`` is by default that of ``like``, or else the backend's
+    default. Parameters may be arrays, except in ``integers``, and gradients flow to ``low``, ``high``,
+    ``loc`` and ``scale``. The [guide](random.md) has the details.
+
+    Examples
+    --------
+    >>> rng = pt.random.default_rng(0)
+    >>> saved, first = rng.state, rng.normal(size=3)
+    >>> rng.state = saved
+    >>> bool((rng.normal(size=3) == first).all())
+    True
+    """
+
+    def __init__(self, key: tuple[int, int], like: Any) -> None:
+        self._key, self._calls, self._like = key, 0, plain_like(like)
+
+    @property
+    def state(self) -> dict[str, int]:
+        """All that the rest of the stream depends on. It can be set, also on another backend."""
+        return {"key0": self._key[0], "key1": self._key[1], "calls": self._calls}
+
+    @state.setter
+    def state(self, state: dict[str, int]) -> None:
+        first, second, calls = (integer(state[name], name) for name in ("key0", "key1", "calls"))
+        self._key, self._calls = (first, second), calls
+
+    def _keys(self) -> list[tuple[int, int]]:
+        """Use up one call, and return its two keys."""
+        with _counting:
+            number, self._calls = self._calls, self._calls + 1
+        return [_derived(self._key, number, number >> 32 << 1 | which) for which in range(2)]
+
+    def _draw(
+        self, sampler: str, shape: Shape, dtype: str, chunks: Any, parameters: Sequence[int] = ()
+    ) -> Any:
+        like, backend, size = self._like, backend_of(self._like), math.prod(shape)
+        counted = "int32" if size < (1 << 31) - _ROW else "int64"
+        for each in (dtype, counted):
+            backend.arithmetic_dtype(each)  # which raises if the backend would narrow it
+        layout = shape or (1,)
+        if not backend.lazy:
+            layout = (-(-size // _ROW), _ROW) if size > 4 * _ROW else (size,)
+        axes = backend.xp.grid(like, layout, backend.dtypes[counted], chunks if shape else None)
+        words = [wrap_integer(word, "int32") for each in (*self._keys(), parameters) for word in each]
+        values = sample(
+            [backend.asarray(words, counted, like), *axes], layout, sampler, backend.dtypes[dtype]
+        )
+        if math.prod(layout) != size:
+            values = backend.xp.reshape(values, (-1,))[:size]
+        return values if layout == shape else backend.xp.reshape(values, shape)
+
+    def _floating(self, dtype: Any, *parameters: Any) -> str:
+        backend = backend_of(self._like)
+        if dtype is None:
+            names = [
+                backend_of(x).names.get(x.dtype, "bool") for x in (*parameters, self._like) if _is_array(x)
+            ]
+            return next((name for name in names if KIND[name] == "f"), backend.default_dtype("f", self._like))
+        if KIND[name := backend.named(dtype)] != "f":
+            raise TypeError(f"dtype must be real floating, got {name}")
+        return name
+
+    def _given(self, size: Size, dtype: str, **parameters: Any) -> tuple[Shape, list[Any]]:
+        """Return the shape of a result, and its parameters as floats or as arrays of its dtype."""
+        backend = backend_of(self._like)
+        values: list[Any] = []
+        for name, x in parameters.items():
+            if _is_array(x):
+                array_namespace(self._like, x)  # which refuses a mixture of libraries
+                values.append(array_namespace(x).astype(x, backend.dtypes[dtype], copy=False))
+            elif isinstance(x, (Real, list, tuple)):
+                values.append(float(x) if isinstance(x, Real) else backend.asarray(x, dtype, self._like))
+            else:
+                raise TypeError(f"{name} must be a real number or an array, got {type(x).__name__}")
+        shapes = [tuple(getattr(x, "shape", ())) for x in values]
+        shape = functools.reduce(broadcast, shapes) if size is None else shape_of(size)
+        for name, each in zip(parameters, shapes, strict=True):
+            check_expands(name, each, shape, "size")
+        return shape, values
+
+    def _scaled(self, sampler: str, shape: Shape, dtype: str, chunks: Any, scale: Any, shift: Any) -> Any:
+        if isinstance(scale, float) and isinstance(shift, float) and (scale, shift) == (1, 0):
+            return self._draw(sampler, shape, dtype, chunks)
+        return multiply_broadcast(self._draw(sampler, shape, dtype, chunks), scale, c=shift)
+
+    @named
+    def random(self, size: Size = None, dtype: Any = None, *, chunks: Any = None) -> Any:
+        """Draw from [0, 1)."""
+        return self._draw("uniform", shape_of(size), self._floating(dtype), chunks)
+
+    @named
+    def uniform(
+        self, low: Any = 0.0, high: Any = 1.0, size: Size = None, dtype: Any = None, *, chunks: Any = None
+    ) -> Any:
+        """Draw ``low + (high - low) * random()``, which rounding can take to ``high``."""
+        name = self._floating(dtype, low, high)
+        shape, (low, high) = self._given(size, name, low=low, high=high)
+        width = high - low
+        width = _checked(
+            width, (width >= 0) & (width < math.inf), "high - low must be finite and not negative"
+        )
+        return self._scaled("uniform", shape, name, chunks, width, low)
+
+    @named
+    def normal(
+        self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None, dtype: Any = None, *, chunks: Any = None
+    ) -> Any:
+        """Draw from a normal distribution with mean ``loc`` and standard deviation ``scale``."""
+        name = self._floating(dtype, loc, scale)
+        shape, (loc, scale) = self._given(size, name, loc=loc, scale=scale)
+        scale = _checked(scale, scale >= 0, "scale must not be negative or NaN")
+        return self._scaled("normal", shape, name, chunks, scale, loc)
+
+    @named
+    def integers(
+        self,
+        low: int,
+        high: int | None = None,
+        size: Size = None,
+        dtype: Any = None,
+        endpoint: bool = False,
+        *,
+        chunks: Any = None,
+    ) -> Any:
+        """Draw from ``range(low, high)``, or from ``range(low)``. With ``endpoint``, the end is included."""
+        backend = backend_of(self._like)
+        name = backend.default_dtype("i", self._like) if dtype is None else backend.named(dtype)
+        if KIND[name] not in "iu":
+            raise TypeError(f"dtype must be an integer dtype, got {name}")
+        first, end = (
+            (0, integer(low, "low")) if high is None else (integer(low, "low"), integer(high, "high"))
+        )
+        count, (least, most) = end + bool(endpoint) - first, integer_range(name)
+        if count < 1 or first < least or first + count - 1 > most:
+            problem = "is empty" if count < 1 else f"does not fit {name}"
+            raise ValueError(f"the range from {first} to {end} {problem}")
+        digits = [count >> place & 0xFFFF for place in range(0, count.bit_length(), 16)]
+        return self._draw("integer", shape_of(size), name, chunks, [first, first >> 32, *digits])
+
+    @named
+    def bernoulli(self, p: Any = 0.5, size: Size = None, dtype: Any = None, *, chunks: Any = None) -> Any:
+        """Draw True with probability ``p``, to within ``2**-24``, or as a float64 ``p`` has it."""
+        backend = backend_of(self._like)
+        wanted = "bool" if dtype is None else backend.named(dtype)
+        name = "float64" if _is_array(p) and backend_of(p).names.get(p.dtype) == "float64" else "float32"
+        shape, (p,) = self._given(size, name, p=p)
+        p = _checked(p, (p >= 0) & (p <= 1), "p must be from 0 to 1")
+        result = self._draw("uniform", shape, name, chunks) < p
+        return backend.finish(array_namespace(result).astype(result, backend.dtypes[wanted], copy=False))
+
+    @named
+    def categorical(self, logits: Any, axis: int = -1, size: Size = None, *, chunks: Any = None) -> Any:
+        """Draw indices along ``axis``, with the probabilities ``softmax(logits)``."""
+        name = self._floating(None, logits)
+        name = "float32" if name in HALVES else name
+        _, (logits,) = self._given(None, name, logits=logits)
+        axis = one_axis(axis, getattr(logits, "shape", ()))
+        batch = (*logits.shape[:axis], *logits.shape[axis + 1 :])
+        shape = batch if size is None else shape_of(size)
+        check_expands("logits without its axis", batch, shape, "size")
+        if not logits.shape[axis]:
+            raise ValueError(
+                f"logits is {tuple(logits.shape)}, so there is nothing to draw along axis {axis}"
+            )
+        return by_logits(logits, axis, self._draw("uniform", shape, name, chunks))
+
+    @named
+    def permutation(self, x: Any, axis: int = 0, *, chunks: Any = None) -> Any:
+        """Return ``range(x)`` in a random order, or a copy of an array that is shuffled along an axis."""
+        size = x.shape[one_axis(axis, x.shape)] if _is_array(x) else integer(x, "x")
+        order = in_order_of(*[self._draw("word", shape_of(size), "int32", chunks) for _ in range(2)])
+        return take(x, order, axis) if _is_array(x) else order
+
+    @named
+    def spawn(self, n_children: int) -> list[Generator]:
+        """Return independent generators. This one moves on by one call."""
+        (count,), key = shape_of(integer(n_children, "n_children")), self._keys()[0]
+        return [Generator(_derived(key, child, 0), self._like) for child in range(count)]
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and not isinstance(x, Real)
+
+
+def _checked(x: Any, valid: Any, message: str) -> Any:
+    if _is_array(x):
+        return array_namespace(x).checked(x, valid, message)
+    if not valid:
+        raise ValueError(f"{message}, got {x}")
+    return float(x)
+
+
+@named
+def default_rng(seed: int | Sequence[int] | None = None, *, like: Any = None) -> Generator:
+    """Return a `Generator` of arrays of the library and the device of ``like``; by default, NumPy's.
+
+    One seed gives the same integers and uniforms on every backend, device and chunking, and normals that are
+    equal to rounding. The seed is an integer or a sequence of them. Without one, the system supplies it.
+
+    Examples
+    --------
+    >>> import torch
+    >>> pt.random.default_rng(7).integers(10, size=5)
+    array([...])
+    >>> pt.random.default_rng(7, like=torch.empty(0)).integers(10, size=5)
+    tensor([...])
+    """
+    given = [secrets.randbits(64)] if seed is None else seed if isinstance(seed, Sequence) else [seed]
+    numbers = [integer(each, "seed") for each in given]
+    digest = hashlib.sha256(",".join(map(str, numbers)).encode()).digest()
+    return Generator((int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")), like)

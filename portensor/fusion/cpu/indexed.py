@@ -1,0 +1,196 @@
+"""The steps that gather, scatter and select, with native routines on all threads."""
+
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...backends import MemoryBackend, Shape
+from ...backends.distances import distances
+from ...backends.dtypes import HALVES
+from ...backends.gathering import identity, resized
+from ...backends.numpy import BACKEND as NUMPY
+from ...backends.numpy import piles_up
+from ...backends.summation import BLOCK
+from ...tracing.graph import Graph, Node
+from ...tracing.indexed import DISTANCES, GATHER, SCATTER, SCATTER_INTO, TOP
+from ..recorded import run_fused
+from ..settings import Settings, changed
+from . import routines
+from .jit import Compiled
+from .launch import parts_of
+from .nest import dense_strides
+from .pool import thread_count
+from .steps import Densifier, HostStep, Scalars
+
+# About how many bytes one part moves, and how long a row must be to be moved as one.
+_PART_BYTES, _ROW_BYTES = 1 << 18, 32
+
+
+def _one_step(shape: Shape, strides: Shape) -> int | None:
+    """Return the stride that walks some axes as one, if there is one."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else 0
+
+
+class _Native(HostStep):
+    """A step whose work is mostly in a routine."""
+
+    @staticmethod
+    def covers(graph: Graph, node: Node) -> bool:
+        """Whether the routine has the node's dtypes."""
+        return graph.nodes[node.args[0]].dtype not in ("bool", *HALVES)
+
+    def steps(self, x: Any, shape: Shape, axis: int) -> list[int] | None:
+        """Return the three strides of an array, or of a vector along the axis, broadcast to a shape."""
+        strides = self.backend.strides(x)
+        if x.ndim == 1:
+            return [0, strides[0], 0]
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)])
+        before, after = (
+            _one_step(shape[:axis], strides[:axis]),
+            _one_step(shape[axis + 1 :], strides[axis + 1 :]),
+        )
+        return None if before is None or after is None else [before, strides[axis], after]
+
+    def launch(
+        self, routine: Compiled, parts: int, work: int, words: Sequence[int], settings: Settings
+    ) -> None:
+        if settings.log is not None:
+            settings.note(f"kernel: {self.node.primitive} -> {self.node.dtype}{list(self.shape)}")
+            settings.note(f"  pass in {parts} part(s)")
+        parts_of(routine, parts, work // parts).run(struct.pack(f"{len(words)}q", *words), settings.threaded)
+
+    def new(self, shape: Shape, dtype: str) -> Any:
+        return self.backend.empty(shape, dtype, dense_strides(shape, range(len(shape)), dtype))
+
+
+def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[int]) -> routines.Inner:
+    row = steps[2] == item and not index_steps[2] and width * item >= _ROW_BYTES
+    return "one" if width == 1 else "row" if row else "any"
+
+
+class GatherStep(_Native):
+    @staticmethod
+    def covers(graph: Graph, node: Node) -> bool:
+        return True
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        (x, indices), (axis,), shape = [values[node] for node in self.reads], self.node.params, self.shape
+        steps, index_steps = self.steps(x, shape, axis), self.steps(indices, shape, axis)
+        if steps is None or index_steps is None or indices.itemsize != 8:
+            return super().compute(values, scalars, settings)
+        outer, width, item = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), x.itemsize
+        result, run = self.new(shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
+        words = [
+            *map(self.backend.address, (result, x, indices)),
+            outer,
+            shape[axis],
+            width,
+            x.shape[axis],
+            run,
+        ]
+        routine = routines.gathering(item, _inner(width, item, steps, index_steps))
+        parts = -(-outer * shape[axis] // run)
+        self.launch(routine, parts, 4 * math.prod(shape), [*words, *steps, *index_steps], settings)
+        return result
+
+
+class ScatterStep(_Native):
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(backend, graph, shapes, index)
+        self.dense = [Densifier(backend, graph, shapes, node) for node in self.reads]
+        self.axis, self.reduce = self.node.params[-2:]
+        #: Where the values are among the operands.
+        self.place = 0 if self.node.primitive is SCATTER else 2
+
+    def _operand(
+        self, place: int, values: dict[int, Any], shape: Shape, *context: Any
+    ) -> tuple[Any, list[int]]:
+        x = values[self.reads[place]]
+        if self.steps(x, shape, self.axis) is None:
+            x = self.dense[place].copy(x, *context)
+        return x, self.steps(x, shape, self.axis) or []
+
+    def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
+        if self.place and dtype == self.node.dtype:
+            return self.dense[0].copy(values[self.reads[0]], scalars, settings)
+        total = self.new(self.shape, dtype)
+        total[...] = (
+            values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
+        )
+        return total
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        shape, axis, dtype = tuple(values[self.reads[self.place]].shape), self.axis, self.node.dtype
+        if values[self.reads[1]].itemsize != 8 or (dtype == "uint64" and self.reduce == "min"):
+            return super().compute(values, scalars, settings)
+        (updates, steps), (indices, index_steps) = (
+            self._operand(place, values, shape, scalars, settings) for place in (self.place, 1)
+        )
+        outer, width, size = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), self.shape[axis]
+        wide = (self.reduce, dtype) == ("add", "float32") and (
+            piles_up(self.backend.to_host(indices), size) if indices.ndim == 1 else shape[axis] > BLOCK
+        )
+        total = self._start(values, total_dtype := "float64" if wide else dtype, scalars, settings)
+        inner = _inner(width, updates.itemsize, steps, index_steps)
+        threads = thread_count() if settings.threaded else 1
+        owners = min(threads, size) if inner == "row" and outer < threads else 1
+        run = max(1, _PART_BYTES // (shape[axis] * width * updates.itemsize))
+        words = [*map(self.backend.address, (total, updates, indices)), outer, shape[axis], width, size]
+        words += [run, owners, -(-size // owners), *steps, *index_steps]
+        routine = routines.scattering(dtype, total_dtype, self.reduce, inner)
+        self.launch(routine, -(-outer // run) * owners, 4 * math.prod(shape), words, settings)
+        return self.backend.quietly(self.backend.astype, total, dtype)
+
+
+class TopStep(_Native):
+    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(backend, graph, shapes, index)
+        self.dense = Densifier(backend, graph, shapes, self.reads[0])
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        x, (k, axis, largest), backend = values[self.reads[0]], self.node.params, self.backend
+        others = [each for each in range(x.ndim) if each != axis]
+
+        def row_step(x: Any) -> int | None:
+            strides = backend.strides(x)
+            step = _one_step(tuple(x.shape[each] for each in others), tuple(strides[each] for each in others))
+            return step if strides[axis] == x.itemsize else None
+
+        if row_step(x) is None:
+            x = self.dense.copy(x, scalars, settings, [*others, axis])
+        size, rows = x.shape[axis], math.prod(resized(x.shape, axis, 1))
+        run = max(1, _PART_BYTES // (size * x.itemsize))
+        parts = -(-rows // run)
+        result = backend.empty(self.shape, "int64", dense_strides(self.shape, [*others, axis], "int64"))
+        keys = np.empty(parts * k, np.int64)
+        words = [backend.address(result), NUMPY.address(keys), backend.address(x), rows, size, k, run]
+        routine = routines.selecting(self.dense.dtype, largest)
+        self.launch(routine, parts, rows * (2 * size + 200 * k), [*words, row_step(x) or 0], settings)
+        return result
+
+
+class DistancesStep(_Native):
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        def fused(function: Any, *arrays: Any) -> tuple[Any, ...]:
+            return run_fused(function, function, arrays)
+
+        with changed(**settings._asdict()):
+            a, b = [values[node] for node in self.reads]
+            return distances(a, b, fused)
+
+
+#: The steps that stand in for the host, by primitive.
+STEPS: dict[Any, type[_Native]] = {
+    DISTANCES: DistancesStep,
+    GATHER: GatherStep,
+    SCATTER: ScatterStep,
+    SCATTER_INTO: ScatterStep,
+    TOP: TopStep,
+}
