@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, gradients, startup
+from . import against_numpy, against_peers, core, gradients, startup
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -31,6 +31,9 @@ SECTIONS = {
     "layouts": against_numpy.layouts,
     "fuse": against_numpy.fused,
     "dask": against_numpy.on_dask,
+    "core": core.large,
+    "core-small": core.small,
+    "core-dask": core.on_dask,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,
@@ -43,7 +46,8 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
     parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
     arguments = parser.parse_args()
-    ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift"}
+    ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
+    ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)}
     if unknown := (set(arguments.sections) - SECTIONS.keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))

@@ -114,6 +114,8 @@ def _run(outer: GradTrace, function: Callable[..., Any], args: Any, kwargs: dict
     passed: list[tuple[Any, Any, Any]] = []
 
     def argument(x: Any) -> Any:
+        if twins := [taken for given, taken, _ in passed if given is x]:
+            return twins[0]
         taken = recorder.take(x)
         if taken is not x:
             passed.append((x, taken, taken.value))
@@ -141,6 +143,10 @@ def _run(outer: GradTrace, function: Callable[..., Any], args: Any, kwargs: dict
 
         outer.customized |= recorder.customized
         found = outer.joint(checkpoint(replay), inputs, forward)
+    for root, output in zip(roots, found, strict=True):
+        for given, taken, _ in passed:
+            if root.writes is not None and root.writes is taken.writes and not written:  # a view of an argument
+                output.share_with(given)
     traced = iter(found)
     result, new = structure.unflatten(
         [

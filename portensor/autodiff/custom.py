@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from ..backends import Proxy, array_namespace, backend_of, common_backend
+from ..backends import Backend, Proxy, array_namespace, backend_of, common_backend
 from ..backends.registry import is_array
 from ..tracing.arguments import flattened, mapped
 from ..tracing.trace import Traced, innermost
@@ -44,8 +44,8 @@ class custom_vjp(Generic[P, R]):
     output's cotangent. It returns a tuple with a cotangent, or None, for each other argument.
 
     Under one transform both get plain arrays, so they may call compiled code. For second derivatives
-    they must be traceable. torch's and JAX's own autograd use the derivative too, and run ``forward`` on
-    the way back.
+    they must be traceable. torch's and JAX's own autograd use the derivative too. JAX runs ``forward`` again
+    on the way back, as does torch for a second derivative.
 
     Examples
     --------
@@ -157,6 +157,24 @@ class _Call:
                 )
         return parts
 
+    def _in_host_autograd(self, backend: Backend, arrays: list[Any]) -> Any:
+        if not backend.autograd_enabled():  # JAX traces both directions, and its functions are pure.
+            return backend.attach(self._plain, lambda needs, gs, xs: self._forward(0, xs, needs)[1](gs), arrays)
+        needs = tuple([backend.watching([x]) for x in arrays])
+        results, pull = self._forward(0, stop_gradient(arrays), needs)
+        if backend.watching(results):
+            raise self._error("it uses a value that requires a gradient and is not an argument; pass it as one")
+
+        def backward(needs: tuple[bool, ...], cotangents: Sequence[Any], inputs: Sequence[Any]) -> Any:
+            if not backend.watching(inputs):
+                return pull(cotangents)
+            again, tracked = self._forward(0, inputs, needs)  # A second derivative needs the residuals' history.
+            if any(bool(backend.xp.any((a != b) & (a == a))) for a, b in zip(results, again, strict=True)):
+                raise self._error("a second derivative runs forward again, and it gave another output")
+            return tracked(cotangents)
+
+        return backend.attach(lambda *_: stop_gradient(results), backward, arrays)
+
     def run(self) -> Any:
         arrays = [self.leaves[place] for place in self.places]
         self.leaves = [None if _is_array(x) else x for x in self.leaves]
@@ -174,9 +192,7 @@ class _Call:
             trace.customized = True
             results = trace.joint(self._again, arrays, functools.partial(self._forward, trace.level))
         elif trace is None and arrays and any(backend_of(x).watching([x]) for x in arrays):
-            results = common_backend(arrays).attach(
-                self._plain, lambda needs, gs, xs: self._forward(0, xs, needs)[1](gs), arrays
-            )
+            results = self._in_host_autograd(common_backend(arrays), arrays)
         else:
             return self.custom.function(*args)
         return self.output.unflatten(results)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import Proxy, array_namespace, backend_of
+from ..backends import Backend, Proxy, array_namespace, backend_of
 from ..backends.registry import is_array
 from ..fusion.recorded import as_op
 from ..fusion.settings import LARGE_TRACED, SETTINGS
@@ -58,7 +58,12 @@ def link(
         edges.append((pull, saved, how))
     # A cotangent may be a plain NumPy array where the result is traced or lazy.
     home = array_namespace(first) if trace.mixed else None
-    return parents, partial(_pull, edges, home, len(result) if several else 0)
+    pull_all = partial(_pull, edges, home, len(result) if several else 0)
+    if isinstance(first, Traced) and type(first.backend) is Backend and not several:
+        # The operators of a library that we do not know may refuse a tracer on their right.
+        owner: Any = first.owner
+        return parents, lambda g: pull_all(g if isinstance(g, Proxy) else owner.constant(g))
+    return parents, pull_all
 
 
 def _shape(x: Any) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from ..backends.registry import is_array
 from ..tracing.namespace import namespace_for
 from ..tracing.trace import ACTIVE, Trace, Traced, WholeOp, dispatch, innermost
 from . import natives, quick, writes
-from .errors import lost
+from .errors import GradientError, lost
 from .pulling import link
 from .rules import COMPOSITES, CONSTANT, RULES, Rule
 from .rules.indexing import is_basic
@@ -41,6 +41,11 @@ class GradTrace(Trace):
         self.mixed = self.parent is not None or backend.lazy
         #: Whether any derivative is a user's own, and so perhaps not traceable.
         self.customized = False
+        #: Whether the library's own switch for gradients was on, so that turning it off means something.
+        self.switchable = backend.autograd_enabled()
+        #: An error that other code may have swallowed, and the copies that it was given, with their originals.
+        self.swallowed: GradientError | None = None
+        self.exported: list[tuple[Any, Any]] = []
         plain = [x for x in arrays if not isinstance(x, Proxy)]
         self.fusable = all(x.owner.fusable for x in arrays if isinstance(x, Traced)) and (
             not plain or backend.executor(plain) is not None
@@ -50,9 +55,19 @@ class GradTrace(Trace):
         self._token = ACTIVE.set(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.open = False
         ACTIVE.reset(self._token)
+        exported, self.exported = self.exported, []
+        if error is not None:
+            if isinstance(error.__cause__, GradientError):  # NumPy hides it, as in ``plain[0] = x[0]``.
+                raise error.__cause__.with_traceback(error.__traceback__) from None
+        elif self.swallowed is not None:
+            raise self.swallowed
+        elif any(copy.tobytes() != value.tobytes() for copy, value in exported):
+            raise GradientError(
+                "the result of np.asarray(x) was written to, but under grad it is a copy; write to x itself"
+            )
 
     # Tracers
 
@@ -126,6 +141,8 @@ class GradTrace(Trace):
         return self.below(dispatch, name, host, opened.args, opened.kwargs)
 
     def call(self, name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.switchable and not self.backend.autograd_enabled():
+            args = self._stopped(args)
         if self.open and not self.mixed and (found := quick.call(self, name, host, args, kwargs)) is not None:
             return found
         rule = RULES.get(name)
@@ -133,6 +150,8 @@ class GradTrace(Trace):
             return self.native(name, host, args, kwargs)
         if name in ("asarray", "astype") and self._changes_nothing(name, args, kwargs):
             return args[0]
+        if name == "getitem" and self.backend.writable:
+            args = args[0], self._with_integers(args[1])
         private = name == "getitem" and self.owns(args[0]) and args[0].private
         opened = Opened(self, args, kwargs)
         operands: list[str] = []
@@ -154,6 +173,23 @@ class GradTrace(Trace):
         if (rule is not None and rule.views) or name in ("asarray", "astype", "stop_gradient"):
             self.note_sharing(name, args, kwargs, traced)
         return traced
+
+    def _stopped(self, x: Any) -> Any:
+        """Return arguments with constants in place of differentiated values."""
+        if isinstance(x, _SEQUENCES):
+            return _like(x, list(map(self._stopped, x)))
+        return self.constant(Opened(self, (x,), {}).args[0], x.borrowed) if self.owns(x) and x.node else x
+
+    def _with_integers(self, key: Any) -> Any:
+        """Return a key with Python integers for the 0-d arrays that, untraced, would give a view as those do."""
+        if type(key) is tuple:
+            return tuple(map(self._with_integers, key))
+        if (isinstance(key, Proxy) or is_array(key)) and not key.shape:
+            home = backend_of(key)
+            scalar = home.element_views or (isinstance(key, Traced) and key.immutable)
+            if scalar and KIND[home.dtype_name(key.dtype)] == "i" and (isinstance(key, Proxy) or home.readable(key)):
+                return int(key)
+        return key
 
     def _changes_nothing(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         x, dtype = args[0], args[1] if len(args) == 2 else kwargs.get("dtype")
@@ -278,6 +314,8 @@ class GradTrace(Trace):
 
         if out is not None:
             raise TypeError("out cannot be used under grad; use the returned array instead")
+        if self.switchable and not self.backend.autograd_enabled():
+            operands = self._stopped(operands)
         opened = Opened(self, operands, {})
         if not op.large or (opened.differentiated and not self.fusable):
             # Some libraries' operators refuse a tracer on their right.
@@ -302,7 +340,18 @@ class GradTrace(Trace):
     def export(self, x: Any, convert: Callable[[Any], Any]) -> Any:
         if Opened(self, (x,), {}).differentiated:
             raise lost("Conversion to a plain array, as by np.asarray, compiled code or another library,")
-        return convert(frozen(x.value) if self.open else x.value)  # The tape may hold the value.
+        copy = frozen(x.value) if self.open else x.value  # The tape may hold the value.
+        result = convert(copy)
+        if self.open and result is copy and type(copy) is np.ndarray:
+            self.exported.append((copy, x.value))
+        return result
+
+    def capture(self, x: Any, convert: Callable[[Any], Any]) -> Any:
+        try:
+            return self.export(x, convert)
+        except GradientError as error:
+            self.swallowed = error
+            raise
 
     def set_item(self, target: Any, key: Any, value: Any) -> None:
         writes.set_item(self, target, key, value)

@@ -290,6 +290,10 @@ class Backend:
         """Whether ``x`` may share its memory with another array."""
         return self.writable
 
+    def autograd_enabled(self) -> bool:
+        """Whether the library has a switch for its own autograd, and it is on."""
+        return False
+
     def watching(self, arrays: Sequence[Any]) -> bool:
         """Whether the library's own autograd follows these arrays, and `attach` can join in."""
         return False

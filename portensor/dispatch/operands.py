@@ -28,7 +28,8 @@ class Typing(NamedTuple):
 
 def weight(name: str, value: Any) -> Any:
     """Return a weight as a Python scalar."""
-    value = value.item() if isinstance(value, np.generic) else value
+    traced = isinstance(value, Proxy) and value.backend.scalar_results and getattr(value, "immutable", False)
+    value = value.item() if traced or isinstance(value, np.generic) else value
     if type(value) not in SCALAR_KINDS:
         raise TypeError(f"{name} must be a Python scalar, got {type(value).__name__}")
     return value

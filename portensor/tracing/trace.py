@@ -90,6 +90,10 @@ class Trace:
         """Return ``convert(value)``, untraced. Whoever receives it may write to its memory."""
         raise NotImplementedError
 
+    def capture(self, x: Any, convert: Callable[[Any], Any]) -> Any:
+        """The same for code that stores a value to use later, and may swallow an error."""
+        return self.export(x, convert)
+
     def set_item(self, target: Any, key: Any, value: Any) -> None:
         """Carry out ``target[key] = value``."""
         raise NotImplementedError

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.spelling import numpy_call
 from .namespace import namespace_for
 from .trace import Traced, dispatch, innermost
+
+_NUMPY_LIKE = ("numpy", "dask", "cupy")
 
 
 class _Size(int):
@@ -29,7 +32,10 @@ class Tracer(Traced):
     """A stand-in for an array, which hands whatever is done with it to its trace."""
 
     __slots__ = ()
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        scalar = not self.shape and self.backend.scalar_results and self.immutable
+        return int(self.owner.convert(hash, self)) if scalar else object.__hash__(self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return namespace_for(self.owner.backend)
@@ -66,7 +72,7 @@ class Tracer(Traced):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("len() of a 0-d array")
+            raise TypeError("len() of a 0-d array; to join traced values, use the stack of pt.array_namespace(x)")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -106,7 +112,13 @@ class Tracer(Traced):
         return self.owner.export(self, convert)
 
     def __reduce__(self) -> Any:
-        return self.owner.export(self, lambda x: (operator.getitem, ([x], 0)))
+        return self.owner.capture(self, lambda x: (operator.getitem, ([x], 0)))
+
+    def __dask_tokenize__(self) -> Any:
+        """Without this hook, Dask would put a tracer in its graph as it is."""
+        from dask.base import tokenize
+
+        return self.owner.capture(self, tokenize)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.owner.export(self, lambda x: np.array(x, dtype=dtype, copy=copy))
@@ -129,13 +141,16 @@ class Tracer(Traced):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and getattr(np, ufunc.__name__, None) is ufunc:
+            foreign = self.backend.name not in _NUMPY_LIKE and isinstance(args[0], np.generic) and not kwargs
+            if foreign and (standard := numpy_call(ufunc.__name__, args, {})):  # np.sqrt(2) * tensor
+                return dispatch(standard[0], self.backend.function(standard[0]), (args[0].item(), self), {})
             return self.__array_function__(ufunc, (), args, kwargs)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _native(f"ufunc {name}", getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
-        own = self.owner.backend.name in ("numpy", "dask", "cupy")
+        own = self.owner.backend.name in _NUMPY_LIKE
         return _native(name.removeprefix("numpy.") if own else name, function, args, kwargs)
 
     @classmethod

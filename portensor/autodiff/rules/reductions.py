@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ...backends import Axes, Shape
+from ...backends import Axes, Shape, backend_of
+from ...backends.dtypes import HALVES
 from ...backends.shapes import some_axes
 from .elementwise import nonzero
 from .table import along, composite, conj, define, resized, zeros
@@ -21,9 +22,15 @@ def _count(shape: Shape, axis: Axes) -> int:
     return math.prod([shape[each] for each in some_axes(axis, shape)])
 
 
+def _roomy(xp: Any, g: Any) -> Any:
+    """Return a cotangent in a dtype that can hold a count, which float16 cannot."""
+    return xp.astype(g, xp.float32) if backend_of(g).names.get(g.dtype) in HALVES else g
+
+
 def _extreme(xp: Any, g: Any, x: Any, y: Any, axis: Axes = None) -> Any:
     """Ties share the cotangent evenly. A NaN is the extreme of its slice."""
     chosen = (x == _kept(xp, y, x.shape, axis)) | xp.isnan(x)
+    g = _roomy(xp, g)
     count = xp.sum(xp.astype(chosen, g.dtype), axis=axis, keepdims=True)
     return xp.where(chosen, _kept(xp, g, x.shape, axis) / count, 0)
 
@@ -31,7 +38,7 @@ def _extreme(xp: Any, g: Any, x: Any, y: Any, axis: Axes = None) -> Any:
 def _variance(xp: Any, g: Any, x: Any, axis: Axes = None, correction: float = 0) -> Any:
     count = _count(x.shape, axis) - correction
     deviation = conj(xp, x - xp.mean(x, axis=axis, keepdims=True))
-    return _kept(xp, g, x.shape, axis) * (2 / count if count > 0 else math.nan) * deviation
+    return _kept(xp, _roomy(xp, g), x.shape, axis) * (2 / count if count > 0 else math.nan) * deviation
 
 
 def _deviation(xp: Any, g: Any, x: Any, y: Any, axis: Axes = None, correction: float = 0) -> Any:
@@ -128,7 +135,7 @@ define("sum", "x axis dtype keepdims", x=lambda xp, g, shape, axis=None: _kept(x
 define(
     "mean",
     "x axis dtype keepdims",
-    x=lambda xp, g, shape, axis=None: _kept(xp, g, shape, axis) / max(_count(shape, axis), 1),
+    x=lambda xp, g, shape, axis=None: _kept(xp, _roomy(xp, g), shape, axis) / max(_count(shape, axis), 1),
 )
 define("max min", "x axis keepdims", fuses=True, x=_extreme)
 define("var", "x axis correction keepdims", fuses=True, x=_variance)

@@ -193,6 +193,9 @@ class Torch(MemoryBackend):
     def is_view(self, x: Any) -> bool:
         return x._base is not None
 
+    def autograd_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
     def watching(self, arrays: Sequence[Any]) -> bool:
         wanted = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
         return wanted and not self.compiling() and not _watched()
