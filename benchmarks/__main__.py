@@ -5,9 +5,10 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, core, gradients, startup
+from . import against_numpy, against_peers, core, gradients, out_of_core, startup
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -37,23 +38,29 @@ SECTIONS = {
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,
+    "zarr": partial(out_of_core.peaks, 2, True),
+    "graphs": out_of_core.graphs,
     "startup": startup.report,
 }
+#: These take long, so they run only when they are named.
+LONG = {"zarr-20": partial(out_of_core.peaks, 20, False), "zarr-40": partial(out_of_core.peaks, 40, False)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS | LONG)}; by default, all but the last two"
+    )
     parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
     arguments = parser.parse_args()
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
-    ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)}
-    if unknown := (set(arguments.sections) - SECTIONS.keys()) | (set(arguments.op) - ops):
+    ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
+    if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     for name in arguments.sections or SECTIONS:
-        SECTIONS[name](arguments.op)
+        (SECTIONS | LONG)[name](arguments.op)
 
 
 main()

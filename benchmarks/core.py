@@ -79,9 +79,17 @@ def _statistics(x: Any, y: Any, axis: int) -> Iterator[Case]:
         ("standardize", [x], pt.standardize, standardized, by_torch),
         ("moments", [x], pt.moments, moments, lambda x: torch.var_mean(x, axis, correction=0)[::-1]),
         ("normalize", [x], pt.normalize, normalized, partial(F.normalize, dim=axis)),
-        ("cosine_similarity", [x, y], pt.cosine_similarity, partial(_cosine, axis), partial(F.cosine_similarity, dim=axis)),
+        (
+            "cosine_similarity",
+            [x, y],
+            pt.cosine_similarity,
+            partial(_cosine, axis),
+            partial(F.cosine_similarity, dim=axis),
+        ),
     ]:
-        yield Case(f"{name}, axis {axis}", arrays, partial(ours, axis=axis), by_hand, eager, partial(by_hand, jnp))
+        yield Case(
+            f"{name}, axis {axis}", arrays, partial(ours, axis=axis), by_hand, eager, partial(by_hand, jnp)
+        )
 
 
 def cases(tiny: bool = False) -> Iterator[Case]:
@@ -126,12 +134,19 @@ def cases(tiny: bool = False) -> Iterator[Case]:
     ]:
         yield Case(
             f"einsum, {subscripts}", [normal(*shape) for shape in shapes], partial(pt.einsum, subscripts),
-            lambda xp, *xs, s=subscripts: xp.einsum(s, *xs, optimize=not tiny), partial(torch.einsum, subscripts),
-            partial(jnp.einsum, subscripts),
+            lambda xp, *xs, s=subscripts: xp.einsum(s, *xs, optimize=not tiny),
+            partial(torch.einsum, subscripts),            partial(jnp.einsum, subscripts),
         )  # fmt: skip
     for columns in (3, 128):
         arrays = [normal(3000, columns), normal(2000, columns)]
-        yield Case(f"cdist, 3,000 x 2,000 x {columns}", arrays, pt.cdist, _distances, torch.cdist, partial(_distances, jnp))
+        yield Case(
+            f"cdist, 3,000 x 2,000 x {columns}",
+            arrays,
+            pt.cdist,
+            _distances,
+            torch.cdist,
+            partial(_distances, jnp),
+        )
 
 
 def _chosen(ops: list[str], tiny: bool = False) -> Iterator[Case]:
@@ -192,7 +207,9 @@ def on_dask(ops: list[str]) -> None:
     for case in _chosen(ops):
         first, *others = case.arrays
         size = -(-len(first) // 4)
-        lazy = [da.from_array(x, {0: size} | dict.fromkeys(range(1, x.ndim), -1)).persist() for x in case.arrays]
+        lazy = [
+            da.from_array(x, {0: size} | dict.fromkeys(range(1, x.ndim), -1)).persist() for x in case.arrays
+        ]
         lazy = [lazy[0], *others] if case.name.startswith(("take", "cdist", "einsum, ij")) else lazy
         runs: dict[str, Run] = {
             "ours": lambda case=case, lazy=lazy: pt.compute(case.ours(*lazy)),  # type: ignore[misc]

@@ -32,12 +32,14 @@ def medians(
 
 
 def check_agreement(label: str, runs: Mapping[str, Run], loose: bool = False) -> None:
-    """Raise unless every run gives the first one's result. It is ``loose`` where the peers' formula cancels."""
+    """Raise unless every run gives the first one's result. ``loose`` is for formulas that cancel."""
     results = {name: np.asarray(run()) for name, run in runs.items()}
     expected = next(iter(results.values()))
     for name, result in results.items():
         scale = float(np.abs(expected).max())
-        np.testing.assert_allclose(result, expected, rtol=2e-3, atol=(1e-3 if loose else 2e-5) * scale, err_msg=f"{label}: {name}")
+        np.testing.assert_allclose(
+            result, expected, rtol=2e-3, atol=(1e-3 if loose else 2e-5) * scale, err_msg=f"{label}: {name}"
+        )
 
 
 def table(title: str, heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

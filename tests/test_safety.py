@@ -3,6 +3,7 @@
 What could crash runs in a process of its own.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import scipy.special
 import portensor as pt
 from portensor.dispatch import formula
 from portensor.fusion.cpu import program, tile
+from portensor.fusion.cpu.packing import compile_copy
 from portensor.fusion.settings import changed
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's system calls")
@@ -228,3 +230,12 @@ def test_caches_are_bounded_and_evicted_kernels_are_freed():
         clear()
     assert alive() < before
     assert pt.erf(np.zeros(3)).tolist() == [0, 0, 0]
+
+
+def test_a_plan_keeps_its_code_when_a_cache_drops_it():
+    x = np.arange(300_000.0).reshape(500, 600)
+    expected = x.T * 2 + x.reshape(600, 500)
+    for _ in range(2):
+        np.testing.assert_array_equal(pt.multiply_broadcast(x.T, 2, c=x.reshape(600, 500)), expected)
+        compile_copy.cache_clear()  # as when two threads compile the same copy at once
+        gc.collect()

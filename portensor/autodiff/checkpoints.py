@@ -145,7 +145,9 @@ def _run(outer: GradTrace, function: Callable[..., Any], args: Any, kwargs: dict
         found = outer.joint(checkpoint(replay), inputs, forward)
     for root, output in zip(roots, found, strict=True):
         for given, taken, _ in passed:
-            if root.writes is not None and root.writes is taken.writes and not written:  # a view of an argument
+            if (
+                root.writes is not None and root.writes is taken.writes and not written
+            ):  # a view of an argument
                 output.share_with(given)
     traced = iter(found)
     result, new = structure.unflatten(

@@ -159,16 +159,22 @@ class _Call:
 
     def _in_host_autograd(self, backend: Backend, arrays: list[Any]) -> Any:
         if not backend.autograd_enabled():  # JAX traces both directions, and its functions are pure.
-            return backend.attach(self._plain, lambda needs, gs, xs: self._forward(0, xs, needs)[1](gs), arrays)
+            return backend.attach(
+                self._plain, lambda needs, gs, xs: self._forward(0, xs, needs)[1](gs), arrays
+            )
         needs = tuple([backend.watching([x]) for x in arrays])
         results, pull = self._forward(0, stop_gradient(arrays), needs)
         if backend.watching(results):
-            raise self._error("it uses a value that requires a gradient and is not an argument; pass it as one")
+            raise self._error(
+                "it uses a value that requires a gradient and is not an argument; pass it as one"
+            )
 
         def backward(needs: tuple[bool, ...], cotangents: Sequence[Any], inputs: Sequence[Any]) -> Any:
             if not backend.watching(inputs):
                 return pull(cotangents)
-            again, tracked = self._forward(0, inputs, needs)  # A second derivative needs the residuals' history.
+            again, tracked = self._forward(
+                0, inputs, needs
+            )  # A second derivative needs the residuals' history.
             if any(bool(backend.xp.any((a != b) & (a == a))) for a, b in zip(results, again, strict=True)):
                 raise self._error("a second derivative runs forward again, and it gave another output")
             return tracked(cotangents)

@@ -43,7 +43,8 @@ class GradTrace(Trace):
         self.customized = False
         #: Whether the library's own switch for gradients was on, so that turning it off means something.
         self.switchable = backend.autograd_enabled()
-        #: An error that other code may have swallowed, and the copies that it was given, with their originals.
+        #: An error that other code may have swallowed, and the copies that it was given, with their
+        #: originals.
         self.swallowed: GradientError | None = None
         self.exported: list[tuple[Any, Any]] = []
         plain = [x for x in arrays if not isinstance(x, Proxy)]
@@ -181,13 +182,17 @@ class GradTrace(Trace):
         return self.constant(Opened(self, (x,), {}).args[0], x.borrowed) if self.owns(x) and x.node else x
 
     def _with_integers(self, key: Any) -> Any:
-        """Return a key with Python integers for the 0-d arrays that, untraced, would give a view as those do."""
+        """Return a key with Python integers for the 0-d arrays that would give a view, as those do."""
         if type(key) is tuple:
             return tuple(map(self._with_integers, key))
         if (isinstance(key, Proxy) or is_array(key)) and not key.shape:
             home = backend_of(key)
             scalar = home.element_views or (isinstance(key, Traced) and key.immutable)
-            if scalar and KIND[home.dtype_name(key.dtype)] == "i" and (isinstance(key, Proxy) or home.readable(key)):
+            if (
+                scalar
+                and KIND[home.dtype_name(key.dtype)] == "i"
+                and (isinstance(key, Proxy) or home.readable(key))
+            ):
                 return int(key)
         return key
 

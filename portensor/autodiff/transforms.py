@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,20 @@ from ..backends import Proxy, array_namespace, backend_of
 from ..backends.registry import is_array
 from ..backends.shapes import integer
 from ..fusion.deferred import fuse, unfused
-from ..tracing.arguments import flattened
+from ..tracing.arguments import arrays_in, flattened
+from ..tracing.trace import ACTIVE
 from .errors import GradientError
 from .running import Run, adopted, beside, describe, dtype_kind
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+
+
+def _needs_fusing(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments are lazy. Only the fused executor keeps a gradient's memory bounded."""
+    if "dask.array" not in sys.modules or ACTIVE.get() is not None:
+        return False
+    return any(backend_of(x).lazy for value in (*args, *kwargs.values()) for x in arrays_in(value))
 
 
 def _transformed(
@@ -37,7 +46,12 @@ def _transformed(
         places = [place % len(args) for place in wanted]
         if len(set(places)) < len(places):
             raise ValueError(f"{name}: argnums {argnums} names an argument twice")
-        run = Run(name, function, args, kwargs, places, has_aux)
+        if _needs_fusing(args, kwargs):
+            return fuse(once)(*args, **kwargs)
+        return once(*args, **kwargs)
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        run = Run(name, function, args, kwargs, [place % len(args) for place in wanted], has_aux)
         return finish(run, lambda leaves: run.nested(leaves) if several else run.nested(leaves)[0])
 
     return transformed
@@ -164,8 +178,12 @@ def hvp(function: Function, x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any
     if (inner := unfused(function)) is not None:
         return fuse(functools.partial(hvp, inner))(x, v, *args, **kwargs)
     slope = _transformed("hvp", function, 0, False, lambda run, nested: nested(_gradients(run)))
-    run = Run("hvp", slope, (x, *args), kwargs, [0], False)
-    return run.nested(run.pull(_matching("hvp", "v", v, run.output_structure, run.outputs), once=True))[0]
+
+    def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = Run("hvp", slope, (x, *args), kwargs, [0], False)
+        return run.nested(run.pull(_matching("hvp", "v", v, run.output_structure, run.outputs), once=True))[0]
+
+    return (fuse(product) if _needs_fusing((x, *args), kwargs) else product)(x, v, *args, **kwargs)
 
 
 def _size(arrays: Sequence[Any]) -> int:

@@ -253,6 +253,10 @@ class Backend:
         """Return an array of ``source`` as one of this library, on the device of ``like``."""
         return self.xp.asarray(x if source is self else source.to_host(x), device=self.device(like))
 
+    def across_chunks(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Return ``function(*operands)``, in such a way that no large lazy operand is held."""
+        raise NotImplementedError
+
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
         """Return the values of some lazy arrays."""
         raise NotImplementedError

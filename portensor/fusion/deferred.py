@@ -8,7 +8,7 @@ from ..backends import Proxy, backend_of, common_backend
 from ..tracing.arguments import SIMPLE, Copies, arrays_in, mapped
 from ..tracing.trace import ACTIVE
 from .cache import BoundedCache
-from .settings import DEFAULT, SETTINGS, changed
+from .settings import DEFAULT, SETTINGS, Log, changed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,7 +118,8 @@ def _traced(trace: Any, function: Callable[..., Any], args: Any, kwargs: Any, fo
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Describe how ``fuse(function)(*args, **kwargs)`` runs: its kernels and passes, and what is not fused.
 
-    The function is called, since its path may depend on values. On Dask nothing is computed.
+    The function is called, since its path may depend on values. On Dask nothing is computed, and the first
+    line gives the passes, the tasks and the projected peak of memory.
 
     Examples
     --------
@@ -127,14 +128,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     kernel: max, subtract, exp, sum, reciprocal, multiply -> float32[512, 512]
       pass over 512 x 512: 16 tile(s) of 32 x 512
     """
-    log: list[str] = []
+    log = Log()
     with changed(log=log):
-        fuse(function)(*args, **kwargs)
+        result = fuse(function)(*args, **kwargs)
+    if lazy := [x for x in arrays_in(result) if backend_of(x).lazy]:
+        from .chunked.report import summary
+
+        return "\n".join([summary(log, lazy), *log])
     kernels, passes = (sum(line.startswith(start) for line in log) for start in ("kernel:", "  pass"))
-    layers = sum(line.startswith("tasks:") for line in log)
-    summary = (
-        f"{layers} layer(s) of fused tasks"
-        if layers
-        else f"{kernels} kernel(s), {passes} pass(es) over the data"
-    )
-    return "\n".join([summary, *log])
+    return "\n".join([f"{kernels} kernel(s), {passes} pass(es) over the data", *log])

@@ -21,7 +21,8 @@ from .settings import LARGE_TRACED, SETTINGS
 
 # A captured array up to this size is copied, as it may change before its use is evaluated.
 _COPY_LIMIT = 1 << 16
-# Pending work is run once it has this many terms, or keeps this many bytes of temporaries alive.
+# Pending work is run once it has this many terms, or keeps this many bytes of temporaries alive. On Dask,
+# where each cut costs a pass over the data, it may have sixteen times as many terms.
 _MAX_TERMS, _MAX_BYTES = 256, 1 << 27
 
 
@@ -62,7 +63,10 @@ class PendingTrace(GraphTrace):
 
     def accepts(self, x: Any) -> bool:
         """Whether ``x`` is an array that this trace's executor can take."""
-        return is_array(x) and backend_of(x) is self.backend and self.backend.executor([x]) == self.executor
+        if not is_array(x) or backend_of(x) is not self.backend:
+            return False
+        unsized = self.backend.lazy and x.dtype in self.backend.names and math.isnan(x.size)
+        return unsized or self.backend.executor([x]) == self.executor
 
     def _known(self, x: Any, sharing: str, borrowed: bool = False) -> GraphTracer:
         term = Term(INPUT, tuple(x.shape), self.backend.names[x.dtype], x)
@@ -77,12 +81,12 @@ class PendingTrace(GraphTrace):
 
     def lift(self, x: Any) -> Traced:
         if isinstance(x, GraphTracer):
-            if x.owner is self:
+            if x.owner is self and not (self.backend.lazy and math.isnan(sum(x.shape))):
                 return x
             raise NotRecordable
         if self.backend.lazy and type(x) is np.ndarray:
             x = self.backend.adopt(x)
-        if isinstance(x, LITERALS) or not self.accepts(x):
+        if isinstance(x, LITERALS) or not self.accepts(x) or math.isnan(sum(x.shape)):
             raise NotRecordable
         if self.backend.lazy:
             return self._known(self.backend.snapshot(x), "shared")
@@ -128,7 +132,7 @@ class PendingTrace(GraphTrace):
         return term
 
     def _keep_bounded(self, terms: Sequence[Term]) -> None:
-        if self._terms > _MAX_TERMS or self._bytes > _MAX_BYTES:
+        if self._terms > _MAX_TERMS * (16 if self.backend.lazy else 1) or self._bytes > _MAX_BYTES:
             SETTINGS.get().note("evaluated, to bound the memory that pending work holds:")
             self.flush()
         elif borrowing := [term for term in terms if term.borrowed and term.args]:
@@ -216,12 +220,17 @@ class PendingTrace(GraphTrace):
         for trace in {self, *(x.owner for x in tracers)}:
             if isinstance(trace, PendingTrace):
                 trace.evaluate([x.term for x in tracers if x.owner is trace]) if pure else trace.flush()
-        args, kwargs = structure.unflatten(map(value_of, leaves))  # type: ignore[assignment]
         if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
             reason = "on its values" if self.records(tracers) else "as it is small"
             SETTINGS.get().note(f"on {self.backend.name}: {name}, {reason}")
-        result = function(*args, **kwargs)
+
+        def call(*values: Any) -> Any:
+            given: Any = structure.unflatten(values)
+            return function(*given[0], **given[1])
+
+        values = list(map(value_of, leaves))
+        result = self.backend.across_chunks(call, values) if self.backend.lazy and pure else call(*values)
         if not self.open:
             return result
         for x in tracers:

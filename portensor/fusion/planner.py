@@ -1,6 +1,6 @@
 """The planner. It answers one question: along which axes is this stretch of the graph independent?
 
-``plan`` uses the answer to gather nodes into kernels, and ``carve`` to cut a graph into blocks.
+``plan`` uses the answer to gather nodes into kernels, and ``blocks.carve`` to cut a graph into blocks.
 """
 
 import math
@@ -12,7 +12,7 @@ from ..backends import Shape
 from ..backends.dtypes import KIND
 from ..backends.gathering import resized
 from ..tracing.graph import Graph, Node
-from ..tracing.primitives import ARRANGE, BROADCAST_TO, CONCAT, INPUT, SCALAR
+from ..tracing.primitives import ARRANGE, CONCAT, INPUT, SCALAR
 from .codegen.costs import COSTLY, cost_of
 from .kernel import Dims, Expr, Kernel, side_by_side
 
@@ -24,7 +24,7 @@ _TEMPORARY_COST = 24
 _MAX_PIECES, _MIN_PIECE = 64, 1 << 13
 
 
-def operand_dims(
+def _operand_dims(
     graph: Graph, shapes: Sequence[Shape], index: int, dims: Dims, consumed: Dims = ()
 ) -> list[Dims]:
     """Given the loops along a node's axes and along those it consumes, return the loops of its operands."""
@@ -112,7 +112,7 @@ class _Nest:
             self.cuts.add(index)
             return self._load(index, dims, node.dtype)
         self.inlined.add(index)
-        each_dims = operand_dims(planner.graph, planner.shapes, index, dims, consumed)
+        each_dims = _operand_dims(planner.graph, planner.shapes, index, dims, consumed)
         name = node.primitive.name
         if name == "full_like":
             return self.value(node.args[1], ())
@@ -321,51 +321,3 @@ def plan(graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]
 def results_of(step: Step) -> list[int]:
     """Return the nodes that a step stores."""
     return [node for node, _, _ in step.stores] if isinstance(step, Kernel) else [step.node]
-
-
-class Block(NamedTuple):
-    """A graph that computes one block of a node from blocks of other nodes."""
-
-    graph: Graph
-    #: For each input of ``graph``, the node it is a block of, and the cut along each of that node's axes.
-    inputs: tuple[tuple[int, Dims], ...]
-
-
-def carve(
-    graph: Graph, shapes: Sequence[Shape], root: int, cuts: Dims, whole: Callable[[int], bool]
-) -> Block:
-    """Return as much of the graph behind ``root`` as is independent along the axes that ``cuts`` numbers.
-
-    Nodes for which ``whole`` is true, and those that are not independent, become inputs.
-    """
-    wanted: list[dict[Dims, list[Dims] | None]] = [{} for _ in range(root + 1)]
-    wanted[root][cuts] = None
-    for index in range(root, -1, -1):
-        node = graph.nodes[index]
-        for dims in wanted[index]:
-            # A broadcast names its sizes, which a block does not have.
-            sized = node.primitive is BROADCAST_TO and bool(_loops(dims))
-            if node.primitive.follows is None or sized or whole(index):
-                continue
-            each_dims = operand_dims(graph, shapes, index, dims)
-            if {cut for each in each_dims for cut in each} >= set(_loops(dims)):
-                wanted[index][dims] = each_dims
-                for arg, arg_dims in zip(node.args, each_dims, strict=True):
-                    wanted[arg][arg_dims] = None
-    nodes: list[Node] = []
-    inputs: list[tuple[int, Dims]] = []
-    place: dict[tuple[int, Dims], int] = {}
-    for index, uses in enumerate(wanted):
-        node = graph.nodes[index]
-        for dims, operands in uses.items():
-            place[index, dims] = len(nodes)
-            if operands is not None:
-                nodes.append(
-                    node._replace(args=tuple(place[p] for p in zip(node.args, operands, strict=True)))
-                )
-            elif node.primitive is SCALAR:
-                nodes.append(node)
-            else:
-                nodes.append(Node(INPUT, (), node.dtype, (len(inputs),)))
-                inputs.append((index, dims))
-    return Block(Graph(tuple(nodes), (len(nodes) - 1,)), tuple(inputs))

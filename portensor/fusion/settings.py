@@ -11,6 +11,16 @@ LARGE = 1 << 12
 LARGE_TRACED = 1 << 18
 
 
+class Log(list[str]):
+    """The lines of an explanation, and what it has learnt of the memory that Dask will need."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The bytes that the hungriest task takes, and those of each array that stays in memory.
+        self.working = 0
+        self.held: dict[str, int] = {}
+
+
 class Settings(NamedTuple):
     """How the current context runs graphs."""
 
@@ -18,7 +28,7 @@ class Settings(NamedTuple):
     #: Whether kernels may use more threads than the caller's.
     threaded: bool = True
     #: Where executors describe what they do, if anyone asked.
-    log: list[str] | None = None
+    log: Log | None = None
 
     def wants(self, size: float, fuse_from: float = LARGE) -> bool:
         """Whether to fuse work on ``size`` elements."""

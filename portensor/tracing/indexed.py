@@ -92,6 +92,8 @@ SCATTER_INTO = define(
         _of_indices(each, axis, len(result) + bool(place)) for place, each in enumerate(shapes)
     ],
 )
+#: Its first operand, in the chunks of the second.
+CHUNK_LIKE = define("chunk_like", "other", lambda shapes: shapes[0], _host("chunk_like"))
 WINDOWS = define(
     "windows",
     "view",
@@ -146,6 +148,11 @@ def _top_k(trace: Trace, host: Any, x: Any, k: int, axis: int, largest: bool, /)
     return trace.apply(GATHER, (x, indices), x.dtype_name, axis), indices
 
 
+def _chunk_like(trace: Trace, host: Any, x: Any, like: Any, /) -> Traced:
+    x = trace.lift(x)
+    return trace.apply(CHUNK_LIKE, (x, trace.lift(like)), x.dtype_name) if trace.backend.lazy else x
+
+
 def _widened(trace: Trace, host: Any, x: Any, /) -> Traced:
     lifted = trace.lift(x)
     return trace.apply(ASTYPE, (lifted,), "float64") if lifted.dtype_name == "float32" else lifted
@@ -161,6 +168,7 @@ RULES.update(
     **{each.name: _as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES)},
     scatter_into=_as_called(SCATTER_INTO, 3),
     check_indices=_check_indices,
+    chunk_like=_chunk_like,
     positions=lambda trace, host, like, size: trace.apply(
         POSITIONS, (Scalar(0, _index_dtype(trace)),), _index_dtype(trace), size
     ),

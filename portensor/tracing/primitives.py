@@ -179,20 +179,35 @@ BROADCAST_TO = define(
     lambda backend, args, dtype, shape: backend.xp.broadcast_to(args[0], shape),
     _follows_broadcast,
 )
+
+
+def _reshaped(shapes: Sequence[Shape], shape: tuple[int | None, ...]) -> Shape:
+    return tuple([shapes[0][axis] if size is None else size for axis, size in enumerate(shape)])
+
+
+#: A size of None is that of the operand's axis in the same place.
 RESHAPE = define(
     "reshape",
     "view",
-    lambda shapes, shape: shape,
-    lambda backend, args, dtype, shape: backend.xp.reshape(args[0], shape),
+    _reshaped,
+    lambda backend, args, dtype, shape: backend.xp.reshape(args[0], _reshaped([args[0].shape], shape)),
 )
 
 
-def _slice(backend: Backend, args: Sequence[Any], dtype: str, ranges: tuple[range, ...]) -> Any:
-    return backend.xp.getitem(args[0], tuple(map(as_slice, ranges)))
+def _sliced_shape(shapes: Sequence[Shape], ranges: tuple[range | None, ...]) -> Shape:
+    return tuple(
+        [size if taken is None else len(taken) for size, taken in zip(shapes[0], ranges, strict=True)]
+    )
 
 
-#: Takes a range of indices along each axis.
-SLICE = define("slice", "view", lambda shapes, ranges: tuple(map(len, ranges)), _slice)
+def _slice(backend: Backend, args: Sequence[Any], dtype: str, ranges: tuple[range | None, ...]) -> Any:
+    return backend.xp.getitem(
+        args[0], tuple([slice(None) if each is None else as_slice(each) for each in ranges])
+    )
+
+
+#: Takes a range of indices along each axis, or with None, all of them.
+SLICE = define("slice", "view", _sliced_shape, _slice)
 
 
 # The rest

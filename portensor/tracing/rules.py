@@ -351,13 +351,6 @@ def _flip(trace: Trace, host: Function, x: Any, /, *, axis: Axes = None) -> Trac
     return trace.apply(p.SLICE, (x,), x.dtype_name, tuple(ranges))
 
 
-@_rule
-def _chunk_like(trace: Trace, host: Function, x: Any, like: Any, /) -> Traced:
-    if trace.backend.lazy:
-        raise NotRecordable
-    return trace.lift(x)
-
-
 def _one_dtype(trace: Trace, arrays: Sequence[Any]) -> list[Traced]:
     lifted = [trace.lift(x) for x in arrays]
     if len({x.dtype_name for x in lifted}) != 1:
@@ -380,7 +373,14 @@ def _stack(trace: Trace, host: Function, arrays: Sequence[Any], /, *, axis: int 
 
 @_rule
 def _matmul(trace: Trace, host: Function, a: Any, b: Any, /) -> Traced:
-    a, b = _one_dtype(trace, (a, b))
-    if min(len(a.shape), len(b.shape)) < 2 or result_dtype(trace, host, (a, b)) != a.dtype_name:
+    a, b = trace.lift(a), trace.lift(b)
+    dtype, ranks = result_dtype(trace, host, (a, b)), (len(a.shape), len(b.shape))
+    # In memory, BLAS's own routines for vectors are quicker, and a product of two is a NumPy scalar.
+    if min(ranks) < (1 if trace.backend.lazy else 2):
         raise NotRecordable
-    return trace.apply(p.MATMUL, (a, b), a.dtype_name)
+    a = _arrange(trace, a, (None, 0)) if ranks[0] == 1 else a
+    b = _arrange(trace, b, (0, None)) if ranks[1] == 1 else b
+    product = trace.apply(p.MATMUL, (cast(trace, a, dtype), cast(trace, b, dtype)), dtype)
+    added = tuple([axis for axis, rank in zip((-2, -1), ranks, strict=True) if rank == 1])
+    result: Traced = _squeeze(trace, host, product, added) if added else product
+    return result

@@ -72,7 +72,9 @@ class Tracer(Traced):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("len() of a 0-d array; to join traced values, use the stack of pt.array_namespace(x)")
+            raise TypeError(
+                "len() of a 0-d array; to join traced values, use the stack of pt.array_namespace(x)"
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -140,12 +142,13 @@ class Tracer(Traced):
         return self.owner.export(self, da.asarray)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and getattr(np, ufunc.__name__, None) is ufunc:
+        name = ufunc.__name__
+        if method == "__call__" and ufunc is vars(np).get(name, np):
             foreign = self.backend.name not in _NUMPY_LIKE and isinstance(args[0], np.generic) and not kwargs
-            if foreign and (standard := numpy_call(ufunc.__name__, args, {})):  # np.sqrt(2) * tensor
+            if foreign and (standard := numpy_call(name, args, {})):  # np.sqrt(2) * tensor
                 return dispatch(standard[0], self.backend.function(standard[0]), (args[0].item(), self), {})
             return self.__array_function__(ufunc, (), args, kwargs)
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        name = name if method == "__call__" else f"{name}.{method}"
         return _native(f"ufunc {name}", getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -1,11 +1,10 @@
 """Dask arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import array_api_compat.dask.array as compat
-import dask
 import dask.array as da
 import numpy as np
 
@@ -13,7 +12,7 @@ from ..base import Backend, Call, Executor
 from ..numpy import check_plain_array, numpy_dtypes
 from ..registry import backend_of
 from ..spelling import numpy_call
-from . import arithmetic, indexing, linalg, ordering, scattering
+from . import arithmetic, indexing, linalg, ordering, passes, scattering, selection, sorting
 from .chunks import (
     check_known,
     chunk_like,
@@ -25,6 +24,7 @@ from .chunks import (
     positions,
     without_empty_chunks,
 )
+from .computing import compute
 
 
 def _checked(x: Any, valid: Any, message: str, /) -> Any:
@@ -50,6 +50,8 @@ class Dask(Backend):
             "positions": positions,
             **ordering.REPAIRS,
             **scattering.REPAIRS,
+            **selection.REPAIRS,
+            **sorting.REPAIRS,
             **arithmetic.REPAIRS,
             **indexing.REPAIRS,
             **linalg.REPAIRS,
@@ -88,7 +90,10 @@ class Dask(Backend):
         return da.from_array(x, chunks="auto" if x.size else -1, asarray=False, name=False)
 
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
-        return [np.asarray(x) if isinstance(x, np.generic) else x for x in dask.compute(*arrays)]
+        return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(arrays)]
+
+    def across_chunks(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        return passes.across_chunks(function, operands)
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:

@@ -2,22 +2,18 @@
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.utils import format_bytes, parse_bytes
+from dask.utils import format_bytes
 
 from ..registry import array_namespace
 from ..types import Shape
-
-#: A new chunk may take this many bytes, however small the operands' chunks are.
-SMALL_CHUNK = 1 << 24
+from .memory import chunk_bytes, memory_bytes
 
 
 def on_chunks(name: str, count: int, /, *args: Any, **options: Any) -> Any:
@@ -87,7 +83,7 @@ def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
     like = like if isinstance(like, da.Array) else lazy(np.empty(0))
     if chunks is None:
         chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
-    chunks = da.core.normalize_chunks(chunks, shape, 2 * SMALL_CHUNK, np.dtype(float))
+    chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
     return [
         da.arange(size, chunks=(sizes,), dtype=dtype, like=like._meta)
         for size, sizes in zip(shape, chunks, strict=True)
@@ -121,13 +117,20 @@ def combined(parts: Any, name: str) -> Any:
         return parts[0]
     kind = meta(parts, parts.ndim - 1, parts.dtype)
     return da.reduction(
-        parts, _as_it_is, partial(_folded, name), axis=0, dtype=parts.dtype, meta=kind, name=name
+        parts,
+        _as_it_is,
+        partial(_folded, name),
+        axis=0,
+        dtype=parts.dtype,
+        meta=kind,
+        name=name,
+        split_every=4,
     )
 
 
 def fits_in_memory(size: float) -> bool:
     """Whether one task can work on an array of ``size`` bytes, with room for its copies and its results."""
-    return size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 8
+    return size <= memory_bytes() / 8
 
 
 def whole_axes(name: str, x: Any, axes: Sequence[int]) -> Any:
@@ -143,6 +146,7 @@ def whole_axes(name: str, x: Any, axes: Sequence[int]) -> Any:
             "over an eighth of this machine's memory"
         )
     whole = x.rechunk(dict.fromkeys(axes, -1))
-    if math.prod(whole.chunksize) * x.itemsize <= parse_bytes(dask.config.get("array.chunk-size")):
+    limit = max(chunk_bytes(), math.prod(x.chunksize) * x.itemsize)
+    if math.prod(whole.chunksize) * x.itemsize <= 2 * limit:
         return whole
-    return x.rechunk({axis: -1 if axis in axes else "auto" for axis in range(x.ndim)})
+    return x.rechunk({axis: -1 if axis in axes else "auto" for axis in range(x.ndim)}, block_size_limit=limit)

@@ -14,7 +14,10 @@ from ..ordering import span as along
 from ..registry import array_namespace
 from ..shapes import broadcast, one_axis
 from .arithmetic import REPAIRS as ARITHMETIC
-from .chunks import SMALL_CHUNK, check_known, combined, filled, lazy, meta, on_chunks, spans
+from .chunks import check_known, combined, filled, lazy, meta, on_chunks, spans
+from .exchange import exchanged
+from .memory import chunk_bytes, held_bytes
+from .passes import is_large
 
 _reshape = ARITHMETIC["reshape"]
 
@@ -40,11 +43,12 @@ def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
             raise IndexError("every index is out of range for an axis of size 0")
         return filled(x, shape, x.dtype, 0)
     flat = indices if indices.ndim == 1 else _reshape(indices, (-1,))
-    picked = _gather(x, flat, axis) if isinstance(flat, da.Array) else x[(*[slice(None)] * axis, flat)]
+    direct = not isinstance(flat, da.Array) and x.numblocks[axis] > 1 and _streams(x, flat, axis)
+    picked = x[(*[slice(None)] * axis, flat)] if direct else _gather(x, lazy(flat), axis)
     return picked if indices.ndim == 1 else _reshape(picked, shape)
 
 
-def _found_here(x: Any, indices: Any, span: Any, axis: int) -> Any:
+def _found_here(indices: Any, x: Any, span: Any, axis: int) -> Any:
     """Return where in ``indices`` this chunk's slices are wanted, and those slices."""
     xp, local = array_namespace(x), indices - int(span[0])
     (places,) = xp.nonzero((local >= 0) & (local < x.shape[axis]))
@@ -61,20 +65,27 @@ def _gather(x: Any, indices: Any, axis: int) -> Any:
     """Take with lazy indices. Each chunk of ``x`` hands over only the slices that are wanted from it."""
     axes = tuple(map(str, range(x.ndim)))
     slab = math.prod(resized(x.chunksize, axis, x.itemsize))
-    if max(indices.chunks[0]) > 2 * (longest := max(*x.chunks[axis], SMALL_CHUNK // slab)):
+    if max(indices.chunks[0]) > 1.5 * (longest := max(*x.chunks[axis], chunk_bytes() // slab)):
         indices = indices.rechunk(longest)
-    found = da.blockwise(
-        _found_here,
-        ("source", *axes),
-        *(x, (*axes[:axis], "source", *axes[axis + 1 :])),
-        *(indices, (axes[axis],)),
-        *(spans(x.chunks[axis]), ("source",)),
-        axis=axis,
-        align_arrays=False,
-        meta=meta(x, x.ndim + 1, x.dtype),
-        token="found",
+    sources = [(x, (*axes[:axis], "source", *axes[axis + 1 :])), (spans(x.chunks[axis]), ("source",))]
+    large = is_large(x) and indices.shape[0] * slab > held_bytes()
+    found = exchanged(functools.partial(_found_here, axis=axis), indices, sources, axis, large)
+    chunks = dict(zip(axes, (*x.chunks[:axis], indices.chunks[0], *x.chunks[axis + 1 :]), strict=True))
+    return da.blockwise(
+        _in_order, axes, found, axes, axis=axis, adjust_chunks=chunks, meta=x._meta, token="take"
     )
-    return da.blockwise(_in_order, axes, found, ("source", *axes), axis=axis, meta=x._meta, token="take")
+
+
+def _streams(x: Any, indices: Any, axis: int) -> bool:
+    """Whether known indices use up the chunks in turn, so that few slices wait for their place."""
+    slab = math.prod(resized(x.chunksize, axis, x.itemsize))
+    if not is_large(x) or len(indices) * slab <= held_bytes():
+        return True
+    sources = np.searchsorted(np.cumsum(x.chunks[axis]), indices, side="right")
+    _, firsts, counts = np.unique(sources, return_index=True, return_counts=True)
+    order = np.argsort(firsts)
+    waiting = np.cumsum(counts[order]) - firsts[order]
+    return bool(waiting.max() * slab <= max(held_bytes(), 2 * max(x.chunks[axis]) * slab))
 
 
 def _picked_here(x: Any, indices: Any, span: Any, axis: int) -> Any:

@@ -3,6 +3,7 @@
 ``local`` calls a primitive on chunks. The fused executor passes one that uses its kernels.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,10 @@ import dask.array as da
 from .. import gathering
 from ..gathering import resized
 from ..registry import array_namespace
-from .chunks import SMALL_CHUNK, chunk_like, combined, filled, lazy, meta, on_chunks, spans
+from .chunks import chunk_like, combined, filled, lazy, meta, on_chunks, spans
+from .exchange import exchanged
+from .memory import chunk_bytes
+from .passes import is_large
 
 Local = Callable[..., Any]
 
@@ -35,7 +39,7 @@ def scatter_reduce(
     if 0 in shape or 0 in values.shape:
         return filled(values, shape, values.dtype, nothing)
     wanted = tuple(["auto" if each == axis else sizes for each, sizes in enumerate(values.chunks)])
-    limit = max(math.prod(values.chunksize) * values.itemsize, SMALL_CHUNK)
+    limit = max(math.prod(values.chunksize) * values.itemsize, chunk_bytes())
     chunks = da.core.normalize_chunks(wanted, shape, limit, values.dtype)
     if indices.ndim == 1 and len(chunks[axis]) > 1:
         start = da.full(shape, nothing, dtype=values.dtype, chunks=chunks, meta=values._meta)
@@ -61,7 +65,7 @@ def scatter_reduce(
     return combined(parts, gathering.COMBINERS[reduce])
 
 
-def _bound_here(values: Any, indices: Any, span: Any, axis: int) -> Any:
+def _bound_here(span: Any, values: Any, indices: Any, axis: int) -> Any:
     """Return the slices that fall in one chunk of the result, and where."""
     xp, places = array_namespace(values), indices - int(span[0])
     (inside,) = xp.nonzero((places >= 0) & (places < int(span[1])))
@@ -84,20 +88,15 @@ def scatter_into(
         return chunk_like(gathering.scatter_into(array_namespace(x), x, indices, values, axis, reduce), x)
     values = values.rechunk({each: sizes for each, sizes in enumerate(x.chunks) if each != axis})
     axes = tuple(map(str, range(x.ndim)))
-    found = da.blockwise(
-        _bound_here,
-        ("source", *axes),
-        *(values, (*axes[:axis], "source", *axes[axis + 1 :])),
-        *(indices.rechunk((values.chunks[axis],)), ("source",)),
-        *(spans(x.chunks[axis]), (axes[axis],)),
-        axis=axis,
-        align_arrays=False,
-        adjust_chunks={axes[axis]: x.chunks[axis]},
-        meta=meta(x, x.ndim + 1, x.dtype),
-        token="bound",
-    )
+    sources = [
+        (values, (*axes[:axis], "source", *axes[axis + 1 :])),
+        (indices.rechunk((values.chunks[axis],)), ("source",)),
+    ]
+    piece = functools.partial(_bound_here, axis=axis)
+    found = exchanged(piece, spans(x.chunks[axis]), sources, axis, is_large(values))
     options = {"axis": axis, "reduce": reduce, "local": local, "align_arrays": False, "token": "scatter"}
-    return da.blockwise(_applied, axes, x, axes, found, ("source", *axes), meta=x._meta, **options)
+    chunks = dict(zip(axes, x.chunks, strict=True))
+    return da.blockwise(_applied, axes, x, axes, found, axes, meta=x._meta, adjust_chunks=chunks, **options)
 
 
 REPAIRS: dict[str, Any] = {"scatter_into": scatter_into, "scatter_reduce": scatter_reduce}

@@ -7,7 +7,7 @@ from typing import Any
 from ...backends import MemoryBackend
 from ...backends.dtypes import BITS
 from ...tracing.primitives import INPUT
-from ..planner import carve
+from ..blocks import Cut, carve
 from ..settings import Settings
 from .program import Program, program_for
 from .steps import KernelStep, Scalars
@@ -79,7 +79,7 @@ def _run_in_slabs(
         if min(out.shape[axis], slabs) < 2:
             break
         cuts = tuple([0 if each == axis else None for each in range(out.ndim)])
-        block = carve(graph, program.shapes, graph.outputs[0], cuts, lambda node: False)
+        block = carve(graph, program.shapes, [Cut(graph.outputs[0], cuts)], lambda node: False)
         sources = [node for node, _ in block.inputs]
         if any(graph.nodes[node].primitive is not INPUT and 0 in dims for node, dims in block.inputs):
             continue

@@ -87,6 +87,8 @@ class Launch(Tiles):
 
         count = len(nest.loads) + len(nest.stores) + len(self.compiled.buffers)
         self.scratch = _padded(8 * WORDS_PER_OPERAND * count)
+        #: The table holds only their addresses, and a cache keeps just one of two that were compiled at once.
+        self.copies: list[Compiled] = []
         self.records: list[dict[Operand, int]] = []
         #: For each operand, its step in bytes from one tile to the next along each loop.
         self.steps: list[list[int]] = []
@@ -147,6 +149,7 @@ class Launch(Tiles):
             step = lane_stride / item
             vector = mode is Mode.PACK and not rows_inside and step in VECTOR_STEPS
             copy = compile_copy(item, transposes, int(step) if vector else None)
+            self.copies.append(copy)
             record |= {
                 Operand.MODE: mode,
                 Operand.COPY: copy.addresses["copy"],

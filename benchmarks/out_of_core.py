@@ -1,0 +1,209 @@
+"""Peak memory and time on Zarr data, each job in a fresh process, beside the same job by hand in Dask."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+import portensor as pt
+
+from .timing import medians, table
+
+COLUMNS, ROWS_PER_CHUNK = 1024, 8192  # 32 MiB of float32
+# A job by hand is stopped here, rather than be left to take the machine down.
+_CAP = 12 << 30
+Job = Callable[[Any], Any]
+_rng = np.random.default_rng(0)
+_W1, _W2, _QUERIES = (
+    _rng.standard_normal(s, np.float32) / 32 for s in [(COLUMNS, 128), (128, 10), (16, COLUMNS)]
+)
+
+
+def _drained(y: Any) -> Any:
+    """Stand in for writing a large result: make every chunk, and keep one element of each."""
+    corner = (slice(1),) * y.ndim
+    return y.map_blocks(lambda chunk: chunk[corner].copy(), chunks=(1,) * y.ndim, dtype=y.dtype)
+
+
+def _standardized(x: Any, axis: int = 0) -> Any:
+    return (x - x.mean(axis, keepdims=True)) / x.std(axis, keepdims=True)
+
+
+def _softmax(x: Any, axis: int) -> Any:
+    terms = da.exp(x - x.max(axis, keepdims=True))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+def _logsumexp(x: Any) -> Any:
+    return da.log(da.exp(x - x.max(0)).sum(0)) + x.max(0)
+
+
+def _ids(x: Any, count: int) -> Any:
+    return (da.arange(x.shape[0], chunks=x.chunks[0]) * 7919) % count
+
+
+def _user(x: Any) -> Any:
+    centred = x - x.mean(axis=0)
+    return centred / abs(centred).max()
+
+
+def _rmse(w: Any, x: Any) -> Any:
+    return (((x @ w) ** 2).mean()) ** 0.5
+
+
+def _rmse_by_hand(x: Any) -> Any:
+    y = x @ _W1
+    return x.T @ (y / ((y**2).mean() ** 0.5 * y.size))
+
+
+def _mlp(params: Any, x: Any) -> Any:
+    xp = pt.array_namespace(x)
+    return xp.mean((xp.tanh(x @ params[0]) @ params[1] - x[:, :10]) ** 2)
+
+
+def _mlp_by_hand(x: Any) -> Any:
+    hidden = da.tanh(x @ _W1)
+    error = hidden @ _W2 - x[:, :10]
+    g = error * np.float32(2 / error.size)
+    return (error**2).mean(), [x.T @ ((g @ _W2.T) * (1 - hidden**2)), hidden.T @ g]
+
+
+def _nearest_by_hand(x: Any) -> Any:
+    scores = (x / da.sqrt((x * x).sum(1, keepdims=True))) @ _QUERIES.T
+    return da.topk(scores, 10, axis=0)
+
+
+def _long_vectors(x: Any) -> Any:
+    size = int(x.size**0.5)
+    return x[:size, 0], x[-size:, 1]
+
+
+def _repeated(function: Job, x: Any) -> Any:
+    for _ in range(8):
+        x = function(x)
+    return _drained(x)
+
+
+#: Each job as ours and by hand.
+JOBS: dict[str, tuple[Job, Job | None]] = {
+    "read only": (_drained, None),
+    "softmax, rows": (lambda x: _drained(pt.nn.softmax(x)), lambda x: _drained(_softmax(x, 1))),
+    "layer norm, rows": (lambda x: _drained(pt.nn.layer_norm(x)), lambda x: _drained(_standardized(x, 1))),
+    "softmax": (lambda x: _drained(pt.nn.softmax(x, 0)), lambda x: _drained(_softmax(x, 0))),
+    "layer norm": (lambda x: _drained(pt.nn.layer_norm(x, axis=0)), lambda x: _drained(_standardized(x))),
+    "standardize": (lambda x: _drained(pt.standardize(x)), lambda x: _drained(_standardized(x))),
+    "logsumexp": (partial(pt.logsumexp, axis=0), _logsumexp),
+    "median": (partial(pt.median, axis=0), partial(da.median, axis=0)),
+    "top_k": (lambda x: pt.top_k(x, 10, 0)[0], lambda x: da.topk(x, 10, axis=0)),
+    "segment_sum": (lambda x: pt.segment_sum(x, _ids(x, 1000), 1000), None),
+    "take, 5,000 rows": (
+        lambda x: pt.take(x, _rng.integers(0, len(x), 5000)),
+        lambda x: x[_rng.integers(0, len(x), 5000)],
+    ),
+    "take, a permutation": (
+        lambda x: _drained(pt.take(x, _rng.permutation(len(x)))),
+        lambda x: _drained(x[_rng.permutation(len(x))]),
+    ),
+    "outer": (
+        lambda x: _drained(pt.outer(*_long_vectors(x))),
+        lambda x: _drained(da.outer(*_long_vectors(x))),
+    ),
+    "mul_and_shift": (
+        lambda x: pt.mul_and_shift(x, x[:, :64], 1, transpose_x=True),
+        lambda x: x.T @ x[:, :64] + 1,
+    ),
+    "einsum": (
+        lambda x: pt.einsum("ij,ik,i->jk", x, x[:, :64], x[:, 0]),
+        lambda x: da.einsum("ij,ik,i->jk", x, x[:, :64], x[:, 0], optimize=True),
+    ),
+    "nearest neighbours": (lambda x: pt.top_k(pt.normalize(x) @ _QUERIES.T, 10, 0)[0], _nearest_by_hand),
+    "fuse": (lambda x: _drained(pt.fuse(_user)(x)), lambda x: _drained(_user(x))),
+    "grad of sqrt(mean(...))": (partial(pt.grad(_rmse), _W1), _rmse_by_hand),
+    "MLP step": (partial(pt.value_and_grad(_mlp), [_W1, _W2]), _mlp_by_hand),
+    "8 x standardize": (partial(_repeated, pt.standardize), partial(_repeated, _standardized)),
+}
+
+
+def _high_water() -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _child(name: str, way: str, store: str) -> None:
+    """Print the seconds of one job, and its peak above the process as it is after the imports."""
+    resource.setrlimit(resource.RLIMIT_DATA, (_CAP, _CAP))
+    job, x = JOBS[name][int(way)], da.from_zarr(store)
+    assert job is not None
+    idle, start = _high_water(), time.perf_counter()
+    with dask.config.set(num_workers=2):
+        pt.compute(job(x))
+    print(json.dumps([time.perf_counter() - start, _high_water() - idle]))
+
+
+def _measured(name: str, way: int, store: Path) -> list[Any]:
+    if JOBS[name][way] is None:
+        return ["", ""]
+    command = [sys.executable, "-m", "benchmarks.out_of_core", name, str(way), str(store)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode and way and "MemoryError" in done.stderr:
+        return ["", f"over {_CAP >> 20}"]
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    seconds, peak = json.loads(done.stdout)
+    return [seconds, round(peak)]
+
+
+def _store(directory: str, gibibytes: int) -> Path:
+    """Write uncompressed noise. Beyond 2 GiB, chunks are links to earlier ones, which spares the disk."""
+    import zarr
+
+    path, shape = Path(directory, f"{gibibytes}.zarr"), (gibibytes * 32 * ROWS_PER_CHUNK, COLUMNS)
+    array = zarr.create_array(
+        path, shape=shape, chunks=(ROWS_PER_CHUNK, COLUMNS), dtype="f4", compressors=None
+    )
+    for number in range(gibibytes * 32):
+        if number < 64:
+            array.blocks[number] = _rng.standard_normal(array.chunks, np.float32)
+        else:
+            (path / "c" / str(number)).mkdir()
+            os.link(path / "c" / str(number % 64) / "0", path / "c" / str(number) / "0")
+    return path
+
+
+def peaks(gibibytes: int, by_hand: bool, names: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        store, rows = _store(directory, gibibytes), []
+        for name in names or JOBS:
+            rows.append([name, *_measured(name, 0, store), *(_measured(name, 1, store) if by_hand else [])])
+    heads = ["job", "seconds", "peak MiB", *["by hand, seconds", "by hand, peak MiB"] * by_hand]
+    table(f"{gibibytes} GiB in Zarr, along the chunked axis unless by rows", heads, rows)
+
+
+def graphs(ops: list[str]) -> None:
+    many = da.ones((10_000 * 8, 64), chunks=(8, 64), dtype="f4")
+    pieces = [da.ones((8, 4), chunks=4) * number for number in range(2000)]
+    rows = []
+    for name, ours, by_hand in [
+        ("softmax of rows, 10,000 chunks", partial(pt.nn.softmax, many), partial(_softmax, many, 1)),
+        ("standardize, 10,000 chunks", partial(pt.standardize, many), partial(_standardized, many)),
+        ("concatenate 2,000 arrays", partial(pt.concatenate, pieces), partial(da.concatenate, pieces)),
+    ]:
+        with dask.config.set({"portensor.hold": 0}):  # as for data that is too large to hold
+            times = list(medians({"ours": ours, "by hand": by_hand}, rounds=3).values())
+        rows.append([name, *(1e3 * each for each in times), times[1] / times[0]])
+    table("Building a graph, in ms", ["work", "ours", "by hand", "x Dask"], rows)
+
+
+if __name__ == "__main__":
+    _child(*sys.argv[1:])

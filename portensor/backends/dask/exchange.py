@@ -1,0 +1,100 @@
+"""Hands pieces from every chunk of one array to every chunk of another.
+
+Dask would hold all the pieces at once. A cluster spills them by itself; on a local scheduler they go through
+a temporary directory, which lasts as long as the graph.
+"""
+
+import functools
+import os
+import pickle
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.layers import ArrayBlockIdDep
+
+from .memory import cluster
+from .passes import end_of_pass, shuffled
+
+Labels = tuple[str, ...]
+
+
+class _Scratch:
+    """A directory, which is made when it is first used. Only the original removes it, not its copies."""
+
+    def __init__(self) -> None:
+        root = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+        self.path = Path(root, f"portensor-{uuid.uuid4().hex}")
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def __dask_tokenize__(self) -> str:
+        return str(self.path)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _write(piece: Callable[..., Any], scratch: _Scratch, targets: list[Any], name: Any, *sources: Any) -> Any:
+    """Write one source's piece for each target to a file. Return its path, and where each piece starts."""
+    scratch.path.mkdir(mode=0o700, exist_ok=True)
+    starts = []
+    with tempfile.NamedTemporaryFile(dir=scratch.path, delete=False) as file:
+        for target in targets if isinstance(targets, list) else [targets]:
+            starts.append(file.tell())
+            pickle.dump(piece(target, *sources), file, protocol=5)
+    return Path(file.name).replace(scratch.path / "-".join(map(str, name))), np.asarray(starts)
+
+
+def _read(files: list[Any], target: Any) -> list[Any]:
+    pieces = []
+    for path, starts in files:
+        with path.open("rb") as file:
+            file.seek(starts[int(target[0])])
+            pieces.append(pickle.load(file))
+    return pieces
+
+
+def exchanged(
+    piece: Callable[..., Any], targets: Any, sources: Sequence[tuple[Any, Labels]], axis: int, large: bool
+) -> Any:
+    """For each chunk of the vector ``targets``, list ``piece(target, *chunks)`` over the sources' chunks.
+
+    The first source has the labels "0", "1" and so on, but "source" at ``axis``. The result stands for a grid
+    of lists, with the chunks of the targets along that axis.
+    """
+    first, operands = sources[0][0], [each for pair in sources for each in pair]
+    axes = tuple(map(str, range(first.ndim)))
+    others = tuple([label for label in axes if label != axes[axis]])
+
+    def layer(function: Any, labels: Labels, *args: Any, token: str) -> Any:
+        kind = np.empty((0,) * len(labels))
+        return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
+
+    if not large or cluster() is not None:
+        pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *operands, token="piece")
+        lists = layer(list, axes, pieces, ("source", *axes), token="pieces")
+        return shuffled(lists) if large else lists
+    grid = (first.chunks[axis], *[sizes for each, sizes in enumerate(first.chunks) if each != axis])
+    write, labels = functools.partial(_write, piece, _Scratch()), ("source", *others)
+    files = layer(
+        write,
+        labels,
+        targets,
+        ("target",),
+        ArrayBlockIdDep(grid),
+        labels,
+        *operands,
+        token="spill",
+    )
+    every = end_of_pass(layer(list, others, files, labels, token="spilled"))
+    numbers = da.arange(targets.numblocks[0], chunks=1)
+    return layer(_read, axes, every, others, numbers, (axes[axis],), token="pieces")

@@ -1,0 +1,44 @@
+"""How much a Dask graph may keep in memory."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import dask
+from dask.base import get_scheduler
+from dask.utils import format_bytes, parse_bytes
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def held_bytes() -> int:
+    """Return the size up to which an array is held between passes, rather than read again."""
+    return int(parse_bytes(dask.config.get("portensor.hold", "64 MiB")))
+
+
+def chunk_bytes() -> int:
+    """Return the size of a new chunk, unless the operands' chunks are larger."""
+    return int(parse_bytes(dask.config.get("portensor.chunk-size", "32 MiB")))
+
+
+def memory_bytes() -> int:
+    """Return the memory of this machine, or of its container."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = _CONTAINER_LIMIT.read_text().strip() if os.access(_CONTAINER_LIMIT, os.R_OK) else ""
+    limit = min(physical, int(container)) if container.isdecimal() else physical
+    return int(parse_bytes(dask.config.get("portensor.memory", limit)))
+
+
+def cluster() -> Any:
+    """Return the ``dask.distributed`` client that computes by default, which can spill, or None."""
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if hasattr(client, "scheduler_info") else None
+
+
+def check_fits(name: str, peak: float) -> None:
+    """Refuse work that must hold all its data, where a local scheduler would run out of memory."""
+    if peak > held_bytes() and cluster() is None and peak > (memory := memory_bytes()):
+        raise MemoryError(
+            f"{name} along a chunked axis would peak at about {format_bytes(int(peak))}, but there is "
+            f"{format_bytes(memory)} of memory; start a dask.distributed Client, which can spill to disk"
+        )

@@ -1,0 +1,150 @@
+"""Passes over data that does not fit in memory.
+
+When a task needs both a chunk and a result that depends on every chunk, Dask keeps all the chunks until that
+result is there. So such a result is marked as the end of a pass, and later tasks get a copy of the graph
+behind their chunks, which starts only after it. Marks live in the names of layers, so they last from one op
+to the next.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+from dask.base import clone_key, tokenize
+from dask.core import istask
+from dask.delayed import Delayed, delayed
+from dask.graph_manipulation import bind
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from .memory import held_bytes
+
+_END = "pass-"
+# What is never copied: ends of passes, what waits for them, and shuffles, which are too dear to repeat.
+_SHARED = (_END, "checkpoint", "shuffled-", "rechunk-p2p")
+
+
+def _first(x: Any, *waited_for: Any) -> Any:
+    return x
+
+
+def end_of_pass(x: Any) -> Any:
+    """Mark a small array that depends on all of a large one."""
+    return x if x.name.startswith(_END) else da.map_blocks(_first, x, meta=x._meta, token=_END[:-1])
+
+
+def shuffled(x: Any) -> Any:
+    """Mark a large array that later passes must keep, rather than make again."""
+    return da.map_blocks(_first, x, meta=x._meta, token="shuffled")
+
+
+def is_large(x: Any) -> bool:
+    """Whether ``x`` is a Dask array that should not be held. One of unknown size may be."""
+    return isinstance(x, da.Array) and x.npartitions > 1 and not x.nbytes <= held_bytes()
+
+
+def _is_data(graph: Any, name: str) -> bool:
+    """Whether a layer is values, or a handle on them, rather than work."""
+    layer = graph.layers[name]
+    plain = not graph.dependencies[name] and isinstance(layer, MaterializedLayer)
+    return plain and not istask(next(iter(layer.values()), None))
+
+
+def in_memory(x: Any) -> Any:
+    """Return the array that a Dask array of one chunk only wraps, or None."""
+    if x.npartitions == 1 and x.name in x.dask.layers and _is_data(x.dask, x.name):
+        (value,) = x.dask.layers[x.name].values()
+        return value if hasattr(value, "shape") else None
+    return None
+
+
+class _Copyable(MaterializedLayer):  # type: ignore[misc]
+    """Dask's own ``clone`` follows the keys in tasks that are tuples, but not in those that are objects."""
+
+    def clone(self, keys: set[Any], seed: Any, bind_to: Any = None) -> tuple[Any, bool]:
+        objects = {key: task for key, task in self.items() if hasattr(task, "substitute")}
+        tuples = MaterializedLayer({key: task for key, task in self.items() if key not in objects})
+        layer, bound = tuples.clone(keys, seed, bind_to)
+        tasks = dict(layer)
+        for key, task in objects.items():
+            renamed, key = (
+                {each: clone_key(each, seed) for each in task.dependencies if each in keys},
+                clone_key(key, seed),
+            )
+            tasks[key] = task.substitute(renamed, key=key)
+            if not renamed:
+                tasks[key], bound = Task(key, _first, tasks[key], TaskRef(bind_to)), True
+        return MaterializedLayer(tasks, self.annotations), bound
+
+
+def _read_again(x: Any, ends: dict[str, Any]) -> Any:
+    """Return ``x`` from a graph of its own, which starts after the passes that ``ends`` has the graphs of."""
+    graph = x.dask
+    shared = [name for name in graph.layers if name.startswith(_SHARED) or _is_data(graph, name)]
+    if x.name in shared:
+        return x
+    layers = {
+        name: layer
+        if name in shared or not layer.is_materialized() or hasattr(layer, "indices")
+        else _Copyable(dict(layer), layer.annotations)
+        for name, layer in graph.layers.items()
+    }
+    x = da.Array(HighLevelGraph(layers, graph.dependencies), x.name, x.chunks, meta=x._meta)
+
+    def standing_for(name: str, graph: Any) -> list[Any]:
+        return [
+            Delayed(key, graph, layer=name) for key in sorted(graph.layers[name].get_output_keys(), key=str)
+        ]
+
+    omit = [Delayed(name, graph, layer=name) for name in shared]
+    after = [each for name in sorted(ends) for each in standing_for(name, ends[name])]
+    # Equal copies must get equal names, and Dask would name a wait for several keys at random.
+    seed = tokenize(sorted(ends))
+    return bind(x, delayed(_first)(None, *after, dask_key_name=f"wait-{seed}"), omit=omit, seed=seed)
+
+
+def in_one_pass(operands: Sequence[Any]) -> list[Any]:
+    """Return the operands of some tasks, such that no large one is held while the tasks wait for another."""
+    large = [x for x in operands if is_large(x)]
+    if not large:
+        return list(operands)
+    # A small operand may come from a reduction of the caller's own.
+    operands = [
+        end_of_pass(x) if isinstance(x, da.Array) and not is_large(x) and _sums_up(x, large) else x
+        for x in operands
+    ]
+    graphs = [x.dask for x in operands if isinstance(x, da.Array)]
+    ends = {name: graph for graph in graphs for name in graph.layers if name.startswith(_END)}
+    again = {}
+    for x in large:
+        if x.name not in again and (
+            later := {name: ends[name] for name in ends if name not in x.dask.layers}
+        ):
+            again[x.name] = _read_again(x, later)
+    return [again.get(x.name, x) if isinstance(x, da.Array) else x for x in operands]
+
+
+def _sums_up(x: Any, large: Sequence[Any]) -> bool:
+    """Whether ``x`` comes from a large operand through a reduction that has no mark."""
+    graph, waiting, seen = x.dask, [(x.name, False)], set()
+    names = {each.name for each in large}
+    while waiting:
+        name, reduced = state = waiting.pop()
+        if state not in seen and not name.startswith(_END):
+            if reduced and name in names:
+                return True
+            seen.add(state)
+            waiting += [(each, reduced or "-aggregate-" in name) for each in graph.dependencies.get(name, ())]
+    return False
+
+
+def across_chunks(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Return ``function(*operands)``, whose results may each depend on every chunk of the operands."""
+    result = function(*in_one_pass(operands))
+    if not any(map(is_large, operands)):
+        return result
+
+    def marked(x: Any) -> Any:
+        return end_of_pass(x) if isinstance(x, da.Array) and not is_large(x) else x
+
+    return tuple(map(marked, result)) if type(result) is tuple else marked(result)

@@ -1,0 +1,104 @@
+"""The middle values along a chunked axis, found some bits at a time, with one pass for each group of bits."""
+
+import functools
+import math
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from ..gathering import resized
+from .chunks import combined, lazy, meta, on_chunks
+from .memory import held_bytes
+from .passes import end_of_pass, in_one_pass
+
+# About how many counts one chunk gives, and how many elements are looked at together.
+_COUNTS, _BATCH = 1 << 21, 1 << 18
+
+
+def _keys(x: Any) -> Any:
+    """Return unsigned integers in the order of some floats."""
+    raw, top = x.view(f"i{x.itemsize}"), 8 * x.itemsize - 1
+    return (raw ^ ((raw >> top) | -(1 << top))).view(f"u{x.itemsize}")
+
+
+def _counts(x: Any, known: Any, *, done: int, bits: int) -> Any:
+    """For each middle and line, count the next bits of the values whose leading bits are the known ones.
+
+    Lines run along the last axis. The result has the axes (1, lines..., middle, bits).
+    """
+    lines, rest = math.prod(x.shape[:-1]), 8 * x.itemsize - done - bits
+    counts, step = np.zeros_like(x, np.int64, shape=(2, lines << bits)), max(1, _BATCH // lines)
+    prefixes = known[..., 0].reshape(lines, 2).astype(f"u{x.itemsize}")
+    alike = bool((prefixes[:, 0] == prefixes[:, 1]).all())
+    starts = np.arange(lines, like=x) << bits
+    for start in range(0, x.shape[-1], step):
+        keys = _keys(x[..., start : start + step]).reshape(lines, -1) >> rest
+        for middle in range(1 if alike else 2):
+            if done:
+                line, place = np.nonzero(keys >> bits == prefixes[:, middle, None])
+                bins = starts[line] + (keys[line, place] & ((1 << bits) - 1)).astype(np.int64)
+            else:
+                bins = (starts[:, None] + keys.astype(np.int64)).ravel("K")
+            np.add.at(counts[middle], bins, 1)
+    if alike:
+        counts[1] = counts[0]
+    return np.moveaxis(counts.reshape(2, *x.shape[:-1], 1 << bits), 0, -2)[None]
+
+
+def _narrowed(known: Any, counts: Any, *, bits: int) -> Any:
+    """Extend each middle's leading bits, and count its rank among the values that have those."""
+    totals, rank = np.cumsum(counts, -1), known[..., 1].astype(np.int64)
+    digit = (totals <= rank[..., None]).sum(-1)
+    below = np.take_along_axis(totals - counts, digit[..., None], -1)[..., 0]
+    return np.stack([known[..., 0] << bits | digit.astype(np.uint64), (rank - below).astype(np.uint64)], -1)
+
+
+def _values(known: Any, dtype: Any) -> Any:
+    key, top = known[..., 0].astype(f"u{dtype.itemsize}").view(f"i{dtype.itemsize}"), 8 * dtype.itemsize - 1
+    return (key ^ ((~key >> top) | -(1 << top))).view(dtype)
+
+
+def _selected(x: Any) -> Any:
+    size, width, lines = x.shape[-1], 8 * x.itemsize, tuple(map(str, range(x.ndim - 1)))
+    most = min(16, max(4, int(math.log2(_COUNTS / 2 / math.prod(x.chunksize[:-1])))))
+    bits = -(-width // -(-width // most))
+    start = np.asarray([[0, (size - 1) // 2], [0, size // 2]], np.uint64, like=x._meta)
+    known = da.broadcast_to(lazy(start), (*x.shape[:-1], 2, 2), chunks=(*x.chunks[:-1], 2, 2))
+    state, counted = (*lines, "middle", "field"), (*lines, "middle", "bits")
+    for done in range(0, width, bits):
+        bits = min(bits, width - done)
+        chunks, known = in_one_pass([x, known])
+        parts = da.blockwise(
+            functools.partial(_counts, done=done, bits=bits),
+            ("source", *counted),
+            *(chunks, (*lines, "source"), known, state),
+            new_axes={"bits": 1 << bits},
+            adjust_chunks={"source": 1},
+            concatenate=True,
+            meta=meta(x, x.ndim + 2, np.int64),
+            token="count",
+        )
+        narrow = functools.partial(_narrowed, bits=bits)
+        counts = combined(parts, "add")
+        known = end_of_pass(
+            da.blockwise(narrow, state, known, state, counts, counted, concatenate=True, meta=known._meta)
+        )
+    return da.blockwise(_values, state[:-1], known, state, x.dtype, None, concatenate=True, meta=x._meta)
+
+
+def _middles(x: Any, axis: int, /) -> Any:
+    x = lazy(x)
+    if (
+        x.numblocks[axis] > 1
+        and math.prod(resized(x.chunksize, axis, x.shape[axis])) * x.itemsize > held_bytes()
+    ):
+        return da.moveaxis(_selected(da.moveaxis(x, axis, -1)), -1, axis)
+    chunks, local = (
+        (*x.chunks[:axis], (2,), *x.chunks[axis + 1 :]),
+        functools.partial(on_chunks, "middles", 1),
+    )
+    return da.map_blocks(local, x.rechunk({axis: -1}), axis, chunks=chunks, meta=x._meta, token="middles")
+
+
+REPAIRS: dict[str, Any] = {"middles": _middles}

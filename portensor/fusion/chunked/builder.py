@@ -1,0 +1,274 @@
+"""Builds the Dask arrays of one graph.
+
+Work that stays within a chunk is left pending, and becomes part of whichever tasks need it. The reductions
+across chunks that do not wait for each other are done together, in one task for each chunk: that is a pass.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.layers import ArrayChunkShapeDep
+
+from ...backends import Backend, backend_of
+from ...backends.dask import passes
+from ...backends.dask.chunks import filled, meta, without_empty_chunks
+from ...backends.dask.memory import chunk_bytes, held_bytes
+from ...backends.dask.ordering import top_k
+from ...backends.dask.scattering import scatter_into, scatter_reduce
+from ...backends.dtypes import BITS
+from ...backends.gathering import COMBINERS
+from ...tracing.graph import Node
+from ...tracing.indexed import CHUNK_LIKE, GATHER, SCATTER, SCATTER_INTO, TOP
+from ...tracing.primitives import BROADCAST_TO, CONCAT, INPUT, SCALAR
+from ..blocks import Block, Cut, carve, independent
+from ..execute import Runner
+from ..kernel import FOLDS, Dims
+from ..settings import Settings
+from . import report
+from .grids import Chunks, common_refinement, largest_block, numbered, within
+from .tasks import Task, combined, picked, with_kernels
+
+_SCATTERS: dict[Any, Any] = {SCATTER: scatter_reduce, SCATTER_INTO: scatter_into}
+_COMBINERS = FOLDS | {"all": "logical_and", "any": "logical_or", "matmul": "add"}
+# The most partial results that one task combines, and the most pieces that one task joins.
+_FAN_IN, _PIECES = 16, 4
+
+
+def _combiner(node: Node) -> str | None:
+    """Return the function that combines a node's partial results, if it has such."""
+    return COMBINERS[node.params[-1]] if node.primitive is SCATTER else _COMBINERS.get(node.primitive.name)
+
+
+def _labels(cuts: Dims) -> tuple[str, ...]:
+    # Axes that are whole are named from the end, so that they mostly match the result's.
+    return tuple(
+        [f"whole{len(cuts) - axis}" if cut is None else f"cut{cut}" for axis, cut in enumerate(cuts)]
+    )
+
+
+class Builder:
+    """One graph, on arrays with particular chunks."""
+
+    def __init__(self, runner: Runner, inputs: Sequence[Any], settings: Settings) -> None:
+        self.backend: Backend = runner.backend
+        self.graph, self.scalars, self.settings = runner.graph, tuple(runner.scalars), settings
+        self.shapes = self.graph.shapes([x.shape for x in inputs])
+        self.like = max(inputs, key=lambda x: x.npartitions)
+        self.limit = max(chunk_bytes(), *[math.prod(x.chunksize) * x.itemsize for x in inputs])
+        #: The nodes that exist as Dask arrays. The others are computed inside tasks.
+        self.arrays: dict[int, Any] = {}
+        self.chunks: dict[int, Chunks] = {}
+        #: The values that a selection across chunks has found along with their indices.
+        self.best: dict[Any, Any] = {}
+        for index, node in enumerate(self.graph.nodes):
+            if node.primitive is INPUT:
+                self._settle(index, inputs[node.params[0]])
+            elif node.primitive is SCALAR:
+                self.chunks[index] = ()
+        remaining = [index for index, node in enumerate(self.graph.nodes) if node.args]
+        while remaining:
+            remaining = self._one_pass(remaining)
+
+    def _settle(self, index: int, array: Any) -> None:
+        self.arrays[index] = array = without_empty_chunks(array)
+        self.chunks[index] = array.chunks
+
+    def _one_pass(self, remaining: Sequence[int]) -> list[int]:
+        """Place the nodes that wait for no further reduction across chunks, and return the rest."""
+        later, partial = [], {}
+        for index in remaining:
+            node, rank = self.graph.nodes[index], len(self.shapes[index])
+            if any(arg not in self.chunks for arg in node.args):
+                later.append(index)
+            elif (grid := self._grid(index)) is not None and all(len(sizes) == 1 for sizes in grid[rank:]):
+                self.chunks[index] = grid[:rank]
+            elif grid is not None and _combiner(node) and largest_block(grid[:rank]) <= 2 * self._room(index):
+                partial[index] = grid
+            else:
+                self._settle(index, self._across_chunks(index))
+        self._together(partial)
+        return later
+
+    def _room(self, index: int) -> int:
+        """Return how many elements one chunk of a node should have at most."""
+        return self.limit * 8 // BITS[self.graph.nodes[index].dtype]
+
+    def _sized(self, index: int, chunks: Chunks) -> Chunks:
+        """Return chunks of a sensible size, for a node that will be in memory."""
+        if 2 * largest_block(chunks) <= 3 * self._room(index):
+            return chunks
+        followed = {axis for each in independent(self.graph, self.shapes, index) or () for axis in each}
+        return within(chunks, self._room(index), [axis for axis in range(len(chunks)) if axis in followed])
+
+    def _grid(self, index: int) -> Chunks | None:
+        """Return the chunks along a node's axes, then along those it consumes; None if it has no blocks."""
+        node, shape = self.graph.nodes[index], self.shapes[index]
+        if node.primitive is BROADCAST_TO or (node.primitive is CONCAT and len(node.args) > _PIECES):
+            return None
+        followings = independent(self.graph, self.shapes, index)
+        if followings is None or any(0 in self.shapes[each] for each in (index, *node.args)):
+            return None
+        stored = node.primitive.kind == "other"
+        choices: dict[int, list[tuple[int, ...]]] = {}
+        for arg, following in zip(node.args, followings, strict=True):
+            if stored and arg not in self.arrays:
+                self.chunks[arg] = self._sized(arg, self.chunks[arg])
+            for axis, sizes in zip(following, self.chunks[arg], strict=True):
+                if axis is not None:
+                    choices.setdefault(axis, []).append(sizes)
+        extents = [*shape, *[1] * (max(choices, default=-1) + 1 - len(shape))]
+        grid = tuple([common_refinement(choices.get(axis, [(size,)])) for axis, size in enumerate(extents)])
+        if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
+            return None  # Pieces of one chunk each stay chunks of their own.
+        return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if stored else grid
+
+    def _across_chunks(self, index: int) -> Any:
+        """Run a node with Dask's own functions, and our repairs to them."""
+        node, shape = self.graph.nodes[index], self.shapes[index]
+        # Dask mishandles arrays with no elements, and what follows from them needs no computing.
+        if 0 in shape or (node.primitive is not SCATTER and all(0 in self.shapes[arg] for arg in node.args)):
+            return filled(
+                self.like, shape, self.backend.dtypes[node.dtype], node.primitive.name in ("prod", "all")
+            )
+        if node.primitive is GATHER and (chosen := self.best.get((node.args, node.params[0]))) is not None:
+            return chosen
+        if node.primitive is CHUNK_LIKE:
+            return self.array(node.args[0]).rechunk(self.chunks[node.args[1]])
+        args = [arg for arg in node.args if self.graph.nodes[arg].primitive is not SCALAR]
+        operands = list(map(self.array, args))
+        if node.primitive is GATHER and (indices := self._known(node.args[1])) is not None:
+            operands[1] = indices
+
+        def run(*arrays: Any) -> Any:
+            if node.primitive is TOP:
+                k, axis, largest = node.params
+                return top_k(arrays[0], k, axis, largest, with_kernels)
+            if node.primitive in _SCATTERS:
+                return _SCATTERS[node.primitive](*arrays, *node.params, local=with_kernels)
+            return self.graph.run_node(
+                index, self.backend, dict(zip(args, arrays, strict=True)), self.scalars, self.like
+            )
+
+        # A view of a few chunks does not wait for the others.
+        result = run(*operands) if node.primitive.kind == "view" else passes.across_chunks(run, operands)
+        if node.primitive is TOP:
+            self.best[(node.args[0], index), node.params[1]], result = result
+        report.across_chunks(self.settings, node, operands, result)
+        return result
+
+    def _known(self, index: int) -> Any:
+        """Return a node's value if it follows from arrays in memory, since Dask can plan by known indices."""
+        root = Cut(index, (None,) * len(self.shapes[index]))
+        block = carve(self.graph, self.shapes, [root], lambda node: self.graph.nodes[node].primitive is INPUT)
+        values = [node in self.arrays and passes.in_memory(self.arrays[node]) for node, _ in block.inputs]
+        if not values or any(type(x) is not np.ndarray for x in values):
+            return None
+        try:
+            return block.graph.replay(backend_of(values[0]), values, self.scalars)[0]
+        except IndexError:  # It is raised again when the result is computed.
+            return None
+
+    def outputs(self) -> list[Any]:
+        """Return the graph's outputs. Those that are far smaller than their inputs share their tasks."""
+        pending = {index: self.chunks[index] for index in self.graph.outputs if index not in self.arrays}
+        small = {
+            i: grid
+            for i, grid in pending.items()
+            if 8 * largest_block(grid) <= largest_block(self.like.chunks)
+        }
+        if len(small) > 1:
+            self._together(small)
+        return list(map(self.array, self.graph.outputs))
+
+    def array(self, index: int) -> Any:
+        """Return a node as a Dask array."""
+        if index in self.arrays:
+            return self.arrays[index]
+        chunks = self._sized(index, self.chunks[index])
+        dims, grid = numbered(chunks)
+        dtype = self.backend.dtypes[self.graph.nodes[index].dtype]
+        return self._tasks([Cut(index, dims)], grid, _labels(dims), chunks, dtype)
+
+    def _together(self, grids: dict[int, Chunks]) -> None:
+        """Compute nodes in shared tasks wherever their chunks agree, and combine any partial results."""
+        groups: dict[tuple[Chunks, Dims], list[Cut]] = {}
+        for index, grid in grids.items():
+            (dims, cuts), rank = numbered(grid), len(self.shapes[index])
+            consumed = tuple([cut for cut in dims[rank:] if cut is not None])
+            groups.setdefault((cuts, consumed), []).append(Cut(index, dims[:rank], dims[rank:]))
+        found = {}
+        for (cuts, folded), roots in groups.items():
+            labels, ones = _labels(tuple(range(len(cuts)))), tuple([(1,) * len(sizes) for sizes in cuts])
+            results = self._tasks(roots, cuts, labels, ones, None)
+            if folded:
+                results = self._combined(results, roots, cuts, folded)
+                labels = tuple([label for cut, label in enumerate(labels) if cut not in folded])
+            for place, (index, dims, _) in enumerate(roots):
+                chunks, dtype = grids[index][: len(dims)], self.backend.dtypes[self.graph.nodes[index].dtype]
+                found[index] = self._layer(
+                    functools.partial(picked, place),
+                    [results, labels],
+                    _labels(dims),
+                    chunks,
+                    dtype,
+                    "result",
+                )
+        for index, array in found.items():
+            self._settle(index, array)
+
+    def _combined(self, parts: Any, roots: Sequence[Cut], cuts: Chunks, consumed: Dims) -> Any:
+        nodes = [self.graph.nodes[root.node] for root in roots]
+        size = sum(
+            report.block_bytes(self.shapes[i], dims, cuts, n.dtype)
+            for (i, dims, _), n in zip(roots, nodes, strict=True)
+        )
+        step = functools.partial(combined, [_combiner(node) or "" for node in nodes])
+        fan_in = max(2, min(_FAN_IN, self.limit // max(size, 1)))
+        options = {"split_every": fan_in, "concatenate": False, "name": "combine"}
+        total = da.reduction(parts, _as_it_is, step, consumed, dtype=parts.dtype, **options)
+        # Dask holds a few chunks well enough, and reads them only once.
+        waiting = math.prod([parts.numblocks[cut or 0] for cut in consumed])
+        return passes.end_of_pass(total) if waiting * self.read > held_bytes() else total
+
+    def _tasks(
+        self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
+    ) -> Any:
+        """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
+        block: Block = carve(self.graph, self.shapes, roots, self.arrays.__contains__)
+        sources = passes.in_one_pass([self.array(node) for node, _ in block.inputs])
+        operands: list[Any] = []
+        for x, (_, cuts) in zip(sources, block.inputs, strict=True):
+            wanted = tuple(
+                [(size,) if cut is None else grid[cut] for size, cut in zip(x.shape, cuts, strict=True)]
+            )
+            operands += [x if x.chunks == wanted else x.rechunk(wanted), _labels(cuts)]
+        #: The bytes of the chunks that each of the latest tasks has to itself.
+        self.read = sum(math.prod(x.chunksize) * x.itemsize for x in operands[::2] if x.npartitions > 1)
+        task = Task(block.graph, self.scalars, Settings(self.settings.fuse, threaded=not grid), dtype is None)
+        array = self._layer(task, operands, labels, chunks, dtype, "fused")
+        report.tasks(self.settings, block.graph, operands[::2], array)
+        return array
+
+    def _layer(
+        self, task: Any, operands: list[Any], labels: tuple[str, ...], chunks: Chunks, dtype: Any, name: str
+    ) -> Any:
+        # The last operand names the result's axes. With blockwise's new_axes instead, Dask's optimiser would
+        # drop chunks from a later operation that broadcasts along one of them.
+        return da.blockwise(
+            task,
+            labels,
+            *operands,
+            *(ArrayChunkShapeDep(chunks), labels),
+            token=name,
+            align_arrays=False,
+            adjust_chunks=dict(zip(labels, chunks, strict=True)),
+            meta=meta(self.like, len(chunks), dtype or np.uint8),
+        )
+
+
+def _as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
+    return x
