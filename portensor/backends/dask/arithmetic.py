@@ -10,7 +10,8 @@ import dask.array as da
 import numpy as np
 
 from ..dtypes import integer_range
-from ..registry import array_namespace
+from ..gathering import identity
+from ..registry import Proxy, array_namespace
 from ..shapes import broadcast, some_axes
 from ..types import Axes, Shape
 from .chunks import check_known, filled, known, lazy, meta, on_chunks, without_empty_chunks
@@ -19,6 +20,8 @@ from .chunks import check_known, filled, known, lazy, meta, on_chunks, without_e
 def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
     # Dask sums each chunk with NumPy's sum, which is inaccurate along all axes but one.
     x = lazy(x)
+    if dtype is not None and np.dtype(dtype).kind in "fc":
+        x, dtype = x.astype(dtype), None
     if x.dtype.kind not in "fc" or dtype is not None or not x.ndim:
         return compat.sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
     wide = x.astype(np.float32) if x.dtype == np.float16 else x
@@ -27,10 +30,28 @@ def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = Fa
     return total.astype(x.dtype)
 
 
-def _extreme(function: Any, x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
+def _count(x: Any, axis: Axes, keepdims: bool) -> Any:
+    """Return how many elements each result of a reduction has, lazily if that is not known."""
+    count = math.prod([x.shape[each] for each in some_axes(axis, x.shape)])
+    return da.sum(da.ones_like(x, dtype=int), axis=axis, keepdims=keepdims) if math.isnan(count) else count
+
+
+def _chunk_extreme(name: str, x: Any, axis: Shape, keepdims: bool) -> Any:
+    xp = array_namespace(x)
+    if all(x.shape[each] for each in axis):
+        return getattr(xp, name)(x, axis=axis, keepdims=keepdims)
+    return xp.full_like(xp.sum(x, axis=axis, keepdims=keepdims), identity(xp, name, x.dtype), dtype=x.dtype)
+
+
+def _extreme(name: str, x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
     if 0 in x.shape and all(x.shape[each] for each in some_axes(axis, x.shape)):
         return da.sum(x, axis=axis, dtype=x.dtype, keepdims=keepdims)  # nothing to compare, and Dask fails
-    return function(lazy(x), axis=axis, keepdims=keepdims)
+    if known(x):
+        return getattr(da, name)(lazy(x), axis=axis, keepdims=keepdims)
+    # A mask may have left some chunks empty, on which Dask fails, or all of them.
+    step, count = partial(_chunk_extreme, name), _count(x, axis, keepdims)
+    result = da.reduction(x, step, step, axis=axis, keepdims=keepdims, dtype=x.dtype, name=name)
+    return array_namespace(x).checked(result, count > 0, f"{name}: there are no elements to compare")
 
 
 def _chunk_product(a: Any, b: Any) -> Any:
@@ -63,8 +84,9 @@ def _matmul(a: Any, b: Any, /) -> Any:
 def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
     if not isinstance(x, da.Array):
         return array_namespace(x).reshape(x, shape, copy=copy)
-    if not known(x):
-        return compat.reshape(x, shape, copy=copy)
+    if x.ndim == 1 and shape in (-1, (-1,), [-1]):
+        return x.copy()
+    check_known(x)  # Dask's error is "cannot convert float NaN to integer".
     x = without_empty_chunks(x)
     if 0 in x.shape and -1 not in shape and 0 in shape:
         return filled(x, shape, x.dtype, 0)
@@ -80,15 +102,13 @@ def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
     if x.dtype.kind not in "fc":
         return da.mean(x, axis=axis, keepdims=keepdims)
     wide = x.astype(np.promote_types(x.dtype, np.float32))
-    count: Any = math.prod([x.shape[each] for each in some_axes(axis, x.shape)])
-    if math.isnan(count):
-        count = da.sum(da.ones_like(x, dtype=int), axis=axis, keepdims=keepdims)
-    return (_sum(wide, axis=axis, keepdims=keepdims) / count).astype(x.dtype)
+    return (_sum(wide, axis=axis, keepdims=keepdims) / _count(x, axis, keepdims)).astype(x.dtype)
 
 
-def _spread(function: Any, x: Any, /, **options: Any) -> Any:
+def _accumulating(function: Any, x: Any, /, **options: Any) -> Any:
+    # In float16 a total stalls at 2048 and a count overflows. Running totals also fail after an empty chunk.
     x = lazy(x)
-    if x.dtype != np.float16:
+    if x.dtype != np.float16 or options.get("dtype") is not None:
         return function(x, **options)
     return function(x.astype(np.float32), **options).astype(x.dtype)
 
@@ -156,28 +176,76 @@ def _asarray(x: Any, /, **options: Any) -> Any:
     return compat.asarray(x, **options)
 
 
-def _running(function: Any, x: Any, /, **options: Any) -> Any:
-    return function(lazy(x), **options)  # Dask's running totals fail after an empty chunk.
+def _from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    # Dask has none.
+    return compat.asarray(x if isinstance(x, da.Array) else np.from_dlpack(x), device=device, copy=copy)
+
+
+def refuse_lazy(what: str, *values: Any) -> None:
+    """Raise if a value that decides a shape is lazy. Dask would compute it at once, and in silence."""
+    if any(isinstance(x, da.Array) or (isinstance(x, Proxy) and x.backend.lazy) for x in values):
+        raise TypeError(
+            f"{what} must be known now, but one is a lazy array; "
+            "compute it first with int() or float(), or select with xp.where"
+        )
+
+
+def _arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Any:
+    refuse_lazy("the arguments of arange", start, stop, step)
+    return compat.arange(start, stop, step, **options)
+
+
+def _linspace(
+    start: Any, stop: Any, /, num: int, *, dtype: Any = None, device: Any = None, endpoint: bool = True
+) -> Any:
+    if not isinstance(start, da.Array) and not isinstance(stop, da.Array):
+        return compat.linspace(start, stop, num, dtype=dtype, device=device, endpoint=endpoint)
+    # Dask's computes lazy ends at once.
+    natural = np.result_type(*[getattr(end, "dtype", end) for end in (start, stop)], 1.0)
+    start, stop = (lazy(end).astype(np.promote_types(natural, float)) for end in (start, stop))
+    steps, last = da.arange(num)[(..., *[None] * max(start.ndim, stop.ndim))], max(num - endpoint, 1)
+    points = da.where(steps == last, stop, start + steps * ((stop - start) / last))
+    dtype = natural if dtype is None else np.dtype(dtype)
+    return (da.floor(points) if dtype.kind in "iu" else points).astype(dtype)
+
+
+def _searchsorted(x: Any, values: Any, /, *, side: str = "left", sorter: Any = None) -> Any:
+    # Dask's takes no sorter and no scalar.
+    x = lazy(x)
+    x = x if sorter is None else array_namespace(x).take(x, sorter)
+    values = values if hasattr(values, "dtype") else np.asarray(values, np.result_type(x.dtype, values))
+    found = da.searchsorted(x, da.atleast_1d(lazy(values)), side=side)
+    return found if values.ndim else found[0]
+
+
+def _roll(x: Any, /, shift: Any, *, axis: Axes = None) -> Any:
+    check_known(x)  # Dask's error is "cannot convert float NaN to integer".
+    return da.roll(lazy(x), shift, axis)
 
 
 REPAIRS: dict[str, Any] = {
+    "arange": _arange,
     "argmax": partial(_position, da.argmax),
     "argmin": partial(_position, da.argmin),
     "asarray": _asarray,
     "broadcast_shapes": np.broadcast_shapes,
     "clip": _clip,
-    "cumulative_prod": partial(_running, compat.cumulative_prod),
-    "cumulative_sum": partial(_running, compat.cumulative_sum),
+    "cumulative_prod": partial(_accumulating, compat.cumulative_prod),
+    "cumulative_sum": partial(_accumulating, compat.cumulative_sum),
     "diff": _diff,
     "float16": np.float16,
+    "from_dlpack": _from_dlpack,
+    "linspace": _linspace,
     "matmul": _matmul,
-    "max": partial(_extreme, da.max),
+    "max": partial(_extreme, "max"),
     "mean": _mean,
-    "min": partial(_extreme, da.min),
+    "min": partial(_extreme, "min"),
     "reshape": _reshape,
-    "std": partial(_spread, compat.std),
+    "roll": _roll,
+    "searchsorted": _searchsorted,
+    "std": partial(_accumulating, compat.std),
     "sum": _sum,
     "tensordot": _tensordot,
-    "var": partial(_spread, compat.var),
+    "var": partial(_accumulating, compat.var),
     "vecdot": _vecdot,
 }

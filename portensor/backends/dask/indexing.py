@@ -9,12 +9,13 @@ import dask.array as da
 import numpy as np
 
 from .. import slicing
-from ..gathering import resized
+from ..gathering import laid_along, resized
 from ..ordering import span as along
 from ..registry import array_namespace
 from ..shapes import broadcast, one_axis
 from .arithmetic import REPAIRS as ARITHMETIC
-from .chunks import SMALL_CHUNK, check_known, combined, filled, lazy, meta, on_chunks, spans
+from .arithmetic import refuse_lazy
+from .chunks import SMALL_CHUNK, check_known, combined, filled, known, lazy, meta, on_chunks, spans
 
 _reshape = ARITHMETIC["reshape"]
 
@@ -141,44 +142,139 @@ def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
     return da.map_blocks(local, reaching, size, axis, step, chunks=chunks, new_axis=x.ndim, meta=kind)
 
 
+def _items(key: Any) -> tuple[Any, ...]:
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if type(item) is slice:
+            refuse_lazy("the bounds of a slice", item.start, item.stop, item.step)
+    return tuple([item[()] if type(item) is np.ndarray and not item.ndim else item for item in items])
+
+
+def _kind(item: Any) -> str:
+    """Return "b" for a mask, "i" for an array of integers, and "" for any other item of a key."""
+    kind = item.dtype.kind if hasattr(item, "ndim") and not isinstance(item, np.integer) else ""
+    return {"b": "b", "i": "i", "u": "i"}.get(kind, "")
+
+
+def _merged(x: Any, first: int, count: int) -> Any:
+    sizes = (*x.shape[:first], math.prod(x.shape[first : first + count]), *x.shape[first + count :])
+    return x if count == 1 else _reshape(x, sizes)
+
+
+def _on_one_axis(x: Any, items: tuple[Any, ...]) -> tuple[Any, Any, int] | None:
+    """Restate a mask, or a run of integer arrays among whole slices: ``x``, indices or a mask, their axis."""
+    if len(items) == 1 and _kind(mask := items[0]) == "b" and known(x) and known(mask):
+        if mask.shape != x.shape[: mask.ndim]:
+            raise IndexError(f"a mask of shape {mask.shape} does not fit an array of shape {x.shape}")
+        x, flat = _merged(x, 0, mask.ndim), _merged(mask, 0, mask.ndim)
+        return x, flat.rechunk(x.chunks[:1]) if isinstance(flat, da.Array) else np.flatnonzero(flat), 0
+    if "b" in map(_kind, items) or not any(_kind(item) and item.ndim for item in items):
+        return None
+    places = [place for place, item in enumerate(items) if _kind(item) or isinstance(item, (int, np.integer))]
+    before, indices, after = items[: places[0]], items[places[0] : places[-1] + 1], items[places[-1] + 1 :]
+    whole = all(item is ... or (type(item) is slice and item == slice(None)) for item in (*before, *after))
+    if not whole or len(indices) > len(places) or sum(item is not ... for item in items) > x.ndim:
+        return None
+    first, flat = x.ndim - len(after) - len(indices) if ... in before else len(before), 0
+    check_known(x)
+    for each, size in zip(indices, x.shape[first:], strict=False):
+        flat = flat * size + _check_indices(each, size)
+    return _merged(x, first, len(indices)), flat, first
+
+
+def _opened(x: Any, items: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[int, Any]]:
+    """Check a key's integer arrays. If all are 0-d, give whole slices for them, and them by result axis."""
+    widths = [0 if i is None or i is ... else i.ndim if _kind(i) == "b" else 1 for i in items]
+    if sum(widths) > x.ndim:
+        raise IndexError(f"{sum(widths)} indices are too many for shape {x.shape}")
+    checked, scalars, source, axis = list(items), {}, 0, 0
+    for place, (item, width) in enumerate(zip(items, widths, strict=True)):
+        if _kind(item) == "i":
+            check_known(x)
+            checked[place] = scalars[axis] = _check_indices(item, x.shape[source])
+        width = x.ndim - sum(widths) if item is ... else width
+        source, axis = source + width, axis + (1 if item is None else width * (not np.isscalar(item)))
+    key = tuple([slice(None) if _kind(item) == "i" and not item.ndim else item for item in items])
+    return (key, scalars) if slicing.is_basic(key) else (tuple(checked), {})
+
+
 def _get_item(x: Any, key: Any, /) -> Any:
     """Index with several arrays of integers, or with one of any rank, which Dask's own operator cannot."""
-    x, items = lazy(x), key if isinstance(key, tuple) else (key,)
-    arrays = [item for item in items if getattr(item, "ndim", 0)]
-    if not arrays or any(each.dtype.kind not in "iu" for each in arrays):
-        return x[key]
-    first = next(place for place, item in enumerate(items) if type(item) is not slice or item != slice(None))
-    indices = list(
-        itertools.takewhile(lambda item: isinstance(item, int) or hasattr(item, "ndim"), items[first:])
-    )
-    rest = items[first + len(indices) :]
-    if first + len(indices) > x.ndim or not all(
-        item is ... or (type(item) is slice and item == slice(None)) for item in rest
-    ):
-        return x[key]
-    sizes, flat = x.shape[first : first + len(indices)], 0
-    for each, size in zip(indices, sizes, strict=True):
-        flat = flat * size + _check_indices(each, size)
-    merged = (*x.shape[:first], math.prod(sizes), *x.shape[first + len(indices) :])
-    return _take(_reshape(x, merged), flat, axis=first)
+    x, items = lazy(x), _items(key)
+    if found := _on_one_axis(x, items):
+        x, flat, axis = found
+        return x[flat] if _kind(flat) == "b" else _take(x, flat, axis=axis)
+    key, scalars = _opened(x, items)
+    x = x[key]
+    for axis in reversed(scalars):
+        x = _take(x, scalars[axis][None], axis=axis)[(*[slice(None)] * axis, 0)]
+    return x
+
+
+def _fitted(value: Any, shape: Any) -> Any:
+    """Broadcast the value of an assignment, which may have more leading axes of size 1."""
+    check_known(value)
+    return da.broadcast_to(_reshape(value, value.shape[max(value.ndim - len(shape), 0) :]), shape)
+
+
+_UNLIKE = "a value of unknown size must come from the same mask and chunks; call compute_chunk_sizes() on it"
+
+
+def _filled_here(x: Any, mask: Any, value: Any) -> Any:
+    if len(value) != mask.sum():
+        raise ValueError(_UNLIKE)
+    return on_chunks("with_item", 1, x, mask, value)
+
+
+def _with_mask(x: Any, mask: Any, value: Any) -> Any:
+    """Assign through a lazy mask of the first axis. Dask's own assignment takes only a scalar."""
+    xp, axes = array_namespace(x), tuple(range(x.ndim))
+    if not known(value):  # As in y[mask] = f(x[mask]), each chunk of the value belongs to one of x.
+        if value.ndim != x.ndim or value.numblocks[0] != x.numblocks[0] or value.shape[1:] != x.shape[1:]:
+            raise ValueError(_UNLIKE)
+        value = value.rechunk({axis: x.chunks[axis] for axis in axes[1:]})
+        options = {"align_arrays": False, "adjust_chunks": dict(enumerate(x.chunks)), "meta": x._meta}
+        return da.blockwise(_filled_here, axes, x, axes, mask, (0,), value, axes, token="fill", **options)
+    count = value.shape[-x.ndim] if value.ndim >= x.ndim else 1
+    value = _fitted(value, (count, *x.shape[1:]))
+    if count != 1:
+        message = f"{count} values were assigned through a mask that selects another number"
+        mask = xp.checked(mask, da.sum(mask) == count, message)
+        value = _take(value, da.maximum(da.cumsum(mask, axis=0) - 1, 0), axis=0) if count else x
+    return da.where(mask[(..., *[None] * (x.ndim - 1))], value, x)
 
 
 def _with_item(x: Any, key: Any, value: Any, /) -> Any:
-    result = lazy(x).copy()
-    items = key if isinstance(key, tuple) else (key,)
-    if slicing.is_basic(items):  # Dask's own assignment fails on None, and on a key that selects nothing.
-        taken = slicing.spans(items, x.shape)
-        selected = np.broadcast_to(False, x.shape)[items].shape
+    # Dask's own assignment passes over a lazy index that is out of range. It fails on several arrays of
+    # indices, on a 0-d one, on None, and on a key that selects nothing.
+    x, items, xp = lazy(x), _items(key), array_namespace(lazy(x))
+    value = lazy(value).astype(x.dtype) if hasattr(value, "dtype") else lazy(np.asarray(value, x.dtype))
+    if found := _on_one_axis(x, items):
+        merged, flat, axis = found
+        if _kind(flat) == "b":
+            merged = _with_mask(merged, flat, value)
+        else:
+            value = _fitted(value, (*merged.shape[:axis], *flat.shape, *merged.shape[axis + 1 :]))
+            value = _merged(value, axis, flat.ndim)
+            merged = xp.scatter_into(merged, _reshape(flat, (-1,)), value, axis, "set")
+        return xp.chunk_like(_reshape(merged, x.shape), x)
+    key, scalars = _opened(x, items)
+    result = x.copy()
+    if slicing.is_basic(key):
+        check_known(x)
+        taken, selected = slicing.spans(key, x.shape), np.broadcast_to(False, x.shape)[key].shape
         if 0 in selected:
             return result
-        if np.ndim(value):
-            value = lazy(value)
-            whole = da.broadcast_to(
-                _reshape(value, value.shape[max(value.ndim - len(selected), 0) :]), selected
-            )
-            value = _reshape(whole, tuple(map(len, taken)))
+        if value.ndim:
+            value = _fitted(value, [size for axis, size in enumerate(selected) if axis not in scalars])
+        if scalars:
+            old, value = x[key], da.expand_dims(value, tuple(scalars)) if value.ndim else value
+            for axis, index in scalars.items():
+                places = da.arange(selected[axis], chunks=(old.chunks[axis],))
+                value = da.where(laid_along(xp, places, axis, old.ndim) == index, value, old)
+        value = _reshape(value, tuple(map(len, taken))) if value.ndim else value
         key = tuple(map(slicing.as_slice, taken))
-    result[key] = value
+    result[key[0] if len(key) == 1 else key] = value  # With unknown sizes, Dask takes only a bare mask.
     return result
 
 
@@ -204,7 +300,7 @@ def _repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 
 def _triangle(lower: bool, x: Any, /, *, k: int = 0) -> Any:
     # Dask's own go through the dtype of x for their indices.
-    x = lazy(x)
+    check_known(x := lazy(x))
     rows, columns = (da.arange(x.shape[axis], chunks=(x.chunks[axis],)) for axis in (-2, -1))
     kept = columns <= rows[:, None] + k if lower else columns >= rows[:, None] + k
     return x if 0 in x.shape else da.where(kept, x, np.zeros((), x.dtype))

@@ -82,7 +82,10 @@ def _on_matrices(name: str, x: Any, /, *extra: Any, **options: Any) -> Any:
     )
     tall = x.ndim == 2 and x.shape[0] > x.shape[1] and not fits_in_memory(x.nbytes)
     if tall and (thin or name == "svdvals"):  # Dask can factorise a tall matrix block by block.
-        return getattr(compat.linalg, name)(whole_axes(name, x, [1]), **options)
+        x = whole_axes(name, x, [1])
+        if name == "svdvals":  # array-api-compat's asks for the full factors, which Dask refuses.
+            return compat.linalg.svd(x, full_matrices=False)[1]
+        return getattr(compat.linalg, name)(x, **options)
     return _on_last_axes(f"linalg.{name}", 2, [x], *extra, **options)
 
 
