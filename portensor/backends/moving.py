@@ -11,22 +11,22 @@ from .registry import Proxy, backend_of, is_array
 Tree = TypeVar("Tree")
 
 
-def _is_leaf(x: Any) -> bool:
-    return isinstance(x, Proxy) or is_array(x)
-
-
-def _each(name: str, tree: Any, move: Callable[[Any], Any], computed: bool) -> Any:
-    """Apply a function to each array of a tree. Lazy ones are first ``computed``, all in one pass."""
+def _each(name: str, tree: Any, stays: Callable[[Any], bool], move: Callable[[Any], Any], lazy: bool) -> Any:
+    """Move a tree's arrays, but not the tracers that stay. Unless ``lazy``, first compute all in one pass."""
     import optree
+
+    def untraced(x: Any) -> Any:
+        return untraced(x.exported(lambda value: value)) if isinstance(x, Proxy) and not stays(x) else x
 
     leaves, structure = optree.tree_flatten(tree)
     try:
-        lazy = [place for place, x in enumerate(leaves) if computed and is_array(x) and backend_of(x).lazy]
-        if lazy:
-            values = backend_of(leaves[lazy[0]]).compute([leaves[place] for place in lazy])
-            for place, value in zip(lazy, values, strict=True):
+        leaves = list(map(untraced, leaves))
+        places = [place for place, x in enumerate(leaves) if not lazy and is_array(x) and backend_of(x).lazy]
+        if places:
+            values = backend_of(leaves[places[0]]).compute([leaves[place] for place in places])
+            for place, value in zip(places, values, strict=True):
                 leaves[place] = value
-        return structure.unflatten([move(x) if _is_leaf(x) else x for x in leaves])
+        return structure.unflatten([move(x) if is_array(x) else x for x in leaves])
     except TypeError as error:
         if type(error) is TypeError and len(error.args) == 1:
             error.args = (f"{name}: {error}",)
@@ -34,21 +34,31 @@ def _each(name: str, tree: Any, move: Callable[[Any], Any], computed: bool) -> A
 
 
 def _moved(x: Any, target: Backend, like: Any) -> Any:
-    if isinstance(x, Proxy):
-        if x.backend is target and (like is None or target.device(x) == target.device(like)):
-            return x
-        return x.exported(lambda value: _each("convert", value, lambda x: _moved(x, target, like), True))
     source = backend_of(x)
     if source is target and source.lazy:
+        if isinstance(x._meta, np.ndarray):
+            backend_of(x._meta).adopt(x._meta)  # which raises if the chunks are masked
         return x
-    x = source.adopt(source.finish(x))
+    # Only a scalar is made an array first, as that would drop a mask before it could be refused.
+    x = source.adopt(np.asarray(x) if isinstance(x, np.generic) else x)
     dtype = source.dtype_name(x.dtype)
     if dtype not in target.dtypes:
         raise TypeError(
             f"{target.name} has no {dtype}; cast the array to a dtype that it has, such as float32"
         )
     target.arithmetic_dtype(dtype)  # which raises if the dtype would be narrowed
+    if isinstance(x, np.ndarray) and source is not target and any(step % x.itemsize for step in x.strides):
+        x = x.copy()  # a field of a record, whose strides DLPack cannot describe
     return target.receive(x, source, like)
+
+
+def _converted(name: str, tree: Any, like: Any) -> Any:
+    target = backend_of(like)
+
+    def stays(x: Any) -> bool:
+        return x.backend is target and target.device(x) == target.device(like)
+
+    return _each(name, tree, stays, lambda x: _moved(x, target, like), target.lazy)
 
 
 def convert(tree: Any, /, *, like: Any) -> Any:
@@ -71,10 +81,9 @@ def convert(tree: Any, /, *, like: Any) -> Any:
     >>> pt.convert({"w": np.arange(3, dtype=">f4"), "name": "layer"}, like=torch.empty(0))
     {'w': tensor([0., 1., 2.]), 'name': 'layer'}
     """
-    if not _is_leaf(like):
+    if not isinstance(like, Proxy) and not is_array(like):
         raise TypeError(f"convert: like must be an array, got {type(like).__name__}")
-    target = backend_of(like)
-    return _each("convert", tree, lambda x: _moved(x, target, like), computed=not target.lazy)
+    return _converted("convert", tree, like)
 
 
 def to_numpy(tree: Any, /) -> Any:
@@ -86,8 +95,7 @@ def to_numpy(tree: Any, /) -> Any:
     >>> pt.to_numpy([da.arange(3), torch.ones(1, requires_grad=True)])
     [array([0, 1, 2]), array([1.], dtype=float32)]
     """
-    like = np.empty(0)
-    return _each("to_numpy", tree, lambda x: _moved(x, backend_of(like), like), computed=True)
+    return _converted("to_numpy", tree, np.empty(0))
 
 
 def compute(tree: Tree, /) -> Tree:
@@ -102,9 +110,5 @@ def compute(tree: Tree, /) -> Tree:
     >>> pt.compute({"total": x.sum(), "squares": x * x})
     {'total': array(6.), 'squares': array([0., 1., 4., 9.])}
     """
-
-    def concrete(x: Any) -> Any:
-        return x.exported(compute) if isinstance(x, Proxy) and x.backend.lazy else x
-
-    result: Tree = _each("compute", tree, concrete, computed=True)
+    result: Tree = _each("compute", tree, lambda x: not x.backend.lazy, lambda x: x, lazy=False)
     return result
