@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..backends import Proxy, Shape, array_namespace, backend_of
+from ..backends import Proxy, Shape, array_namespace, backend_of, slicing
 from ..backends.dtypes import KIND
 
 _next_order = itertools.count().__next__
@@ -82,6 +82,14 @@ def conform(part: Any, layout: Layout) -> Any:
     return part
 
 
+def plain_key(array: Any, key: Any) -> bool:
+    """Whether the library's own assignment reads a key as our namespace does. torch's may not."""
+    if backend_of(array).assigns_any_view:
+        return True
+    keys = key if isinstance(key, tuple) else (key,)
+    return slicing.is_basic(keys) and not slicing.backwards(keys)
+
+
 def _in_memory(x: Any) -> bool:
     return not isinstance(x, Proxy) and backend_of(x).writable
 
@@ -113,6 +121,7 @@ def _added(total: Any, part: Any, layout: Layout | None) -> Any:
         key, values = part
         keys = key if isinstance(key, tuple) else (key,)
         direct = layout.like is None and not any(isinstance(each, Proxy) for each in keys)
+        direct = direct and plain_key(values, key)
         if direct and _in_memory(values) and (total is None or _in_memory(_array(total))):
             if total is None:
                 total = Buffer(_zeros(layout, values))
@@ -140,7 +149,7 @@ def _erased(total: Any, key: Any) -> Any:
     array = _array(total)
     keys = key if isinstance(key, tuple) else (key,)
     traced = [each for each in keys if isinstance(each, Proxy)]
-    if traced or not _in_memory(array):
+    if traced or not _in_memory(array) or not plain_key(array, key):
         return array_namespace(array, *traced).with_item(array, key, 0)
     total = _buffer(total)
     total.array[key] = 0

@@ -6,6 +6,7 @@ from ..backends import Proxy
 from ..backends.dtypes import KIND, RANK
 from .errors import into_plain_array
 from .rules import RULES
+from .tape import plain_key
 from .tracer import GradTracer, Opened
 
 
@@ -44,7 +45,7 @@ def overwrite(trace: Any, target: Any, new: Any) -> Any:
 def set_item(trace: Any, target: Any, key: Any, value: Any) -> None:
     """Carry out ``target[key] = value``."""
     _check_target(trace, target)
-    private, args = target.private, (target, key, value)
+    private, args = target.private and plain_key(target.value, key), (target, key, value)
     if private and target.window is None and trace.open and not isinstance(value, (list, tuple)):
         rest = Opened(trace, (key, value), {})
         if not trace.mixed and not any(isinstance(x, Proxy) for x in rest.others) and target.private:

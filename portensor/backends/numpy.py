@@ -48,6 +48,16 @@ def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
     return total / (x.size // total.size)
 
 
+def _accumulating(general: Any) -> Any:
+    # In float16 a total stalls at 2048, and a count overflows.
+    def function(x: Any, /, **options: Any) -> Any:
+        if getattr(x, "dtype", None) != np.float16 or options.keys() & {"dtype", "out"}:
+            return general(x, **options)
+        return general(x.astype(np.float32), **options).astype(np.float16)
+
+    return function
+
+
 def _extreme(ufunc: Any, general: Any) -> Any:
     def extreme(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
         if type(x) is np.ndarray:  # np.max spends longer in Python than a small reduction takes
@@ -137,7 +147,8 @@ class NumPy(MemoryBackend):
     def repairs(self) -> dict[str, Any]:
         return {
             "sum": _sum,
-            "mean": _mean,
+            "mean": _accumulating(_mean),
+            **{name: _accumulating(getattr(compat, name)) for name in ("cumulative_sum", "std", "var")},
             "max": _extreme(np.maximum, compat.max),
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,

@@ -332,6 +332,8 @@ def _getitem(trace: Trace, host: Function, x: Traced, key: Any, /) -> Traced:
         if item is None:
             order.append(None)
             continue
+        if type(item) is slice and any(hasattr(n, "chunks") for n in (item.start, item.stop, item.step)):
+            raise NotRecordable  # a lazy bound, which range would compute
         indices = range(x.shape[len(ranges)])[item]
         if isinstance(item, slice):
             order.append(len(ranges))

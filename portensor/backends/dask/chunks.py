@@ -85,7 +85,7 @@ def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
         chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
     chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
     return [
-        da.arange(size, chunks=(sizes,), dtype=dtype, like=like._meta)
+        da.arange(size, chunks=(sizes,), dtype=dtype, like=meta(like, 1, dtype))
         for size, sizes in zip(shape, chunks, strict=True)
     ]
 

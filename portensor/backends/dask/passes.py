@@ -6,11 +6,12 @@ behind their chunks, which starts only after it. Marks live in the names of laye
 to the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import dask.array as da
 from dask.base import clone_key, tokenize
+from dask.blockwise import Blockwise, blockwise
 from dask.core import istask
 from dask.delayed import Delayed, delayed
 from dask.graph_manipulation import bind
@@ -19,9 +20,9 @@ from dask.task_spec import Task, TaskRef
 
 from .memory import held_bytes
 
-_END = "pass-"
-# What is never copied: ends of passes, what waits for them, and shuffles, which are too dear to repeat.
-_SHARED = (_END, "checkpoint", "shuffled-", "rechunk-p2p")
+_END, _AGAIN = "pass-", "again-"
+# What is never copied: ends of passes, and shuffles, which are too dear to repeat.
+_SHARED = (_END, "shuffled-", "rechunk-p2p")
 
 
 def _first(x: Any, *waited_for: Any) -> Any:
@@ -77,36 +78,63 @@ class _Copyable(MaterializedLayer):  # type: ignore[misc]
         return MaterializedLayer(tasks, self.annotations), bound
 
 
+def _identity(name: str, source: str, blocks: Sequence[int]) -> Any:
+    axes = tuple(range(len(blocks)))
+    return blockwise(_first, name, axes, source, axes, numblocks={source: tuple(blocks)})
+
+
+def _without_copies(x: Any) -> tuple[Any, list[str]]:
+    """Return ``x`` as it would be had nothing been read again, and the layers that a copy shares with it.
+
+    Copies of copies would double at each fork in the graph.
+    """
+    graph, waiting, shared = x.dask, [x.name], set()
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    seen = set(waiting)
+    while waiting:
+        layer = layers[name := waiting.pop()]
+        if name.startswith(_SHARED) or _is_data(graph, name):
+            shared.add(name)
+            continue
+        if (
+            name.startswith(_AGAIN)
+            and (original := name.partition("@")[2]) in layers
+            and isinstance(layer, Blockwise)
+        ):
+            layers[name], dependencies[name] = (
+                _identity(name, original, *layer.numblocks.values()),
+                {original},
+            )
+        elif not isinstance(layer, Blockwise):
+            layers[name] = _Copyable(dict(layer), layer.annotations)
+        waiting += (fresh := dependencies[name] - seen)
+        seen |= fresh
+    return da.Array(HighLevelGraph(layers, dependencies), x.name, x.chunks, meta=x._meta), sorted(shared)
+
+
 def _read_again(x: Any, ends: dict[str, Any]) -> Any:
     """Return ``x`` from a graph of its own, which starts after the passes that ``ends`` has the graphs of."""
-    graph = x.dask
-    shared = [name for name in graph.layers if name.startswith(_SHARED) or _is_data(graph, name)]
+    original, shared = _without_copies(x)
     if x.name in shared:
         return x
-    layers = {
-        name: layer
-        if name in shared or not layer.is_materialized() or hasattr(layer, "indices")
-        else _Copyable(dict(layer), layer.annotations)
-        for name, layer in graph.layers.items()
-    }
-    x = da.Array(HighLevelGraph(layers, graph.dependencies), x.name, x.chunks, meta=x._meta)
-
-    def standing_for(name: str, graph: Any) -> list[Any]:
-        return [
-            Delayed(key, graph, layer=name) for key in sorted(graph.layers[name].get_output_keys(), key=str)
-        ]
-
-    omit = [Delayed(name, graph, layer=name) for name in shared]
-    after = [each for name in sorted(ends) for each in standing_for(name, ends[name])]
+    after = [
+        Delayed(key, ends[name], layer=name)
+        for name in sorted(ends)
+        for key in sorted(ends[name].layers[name].get_output_keys(), key=str)
+    ]
     # Equal copies must get equal names, and Dask would name a wait for several keys at random.
     seed = tokenize(sorted(ends))
-    return bind(x, delayed(_first)(None, *after, dask_key_name=f"wait-{seed}"), omit=omit, seed=seed)
+    wait = delayed(_first)(None, *after, dask_key_name=f"wait-{seed}")
+    copy = bind(original, wait, omit=[Delayed(name, x.dask, layer=name) for name in shared], seed=seed)
+    name = f"{_AGAIN}{seed}@{x.name}"
+    graph = HighLevelGraph.from_collections(name, _identity(name, copy.name, x.numblocks), [copy])
+    return da.Array(HighLevelGraph.merge(graph, x.dask), name, x.chunks, meta=x._meta)
 
 
 def in_one_pass(operands: Sequence[Any]) -> list[Any]:
     """Return the operands of some tasks, such that no large one is held while the tasks wait for another."""
-    large = [x for x in operands if is_large(x)]
-    if not large:
+    large = {x.name: x for x in operands if is_large(x)}
+    if not large or len(operands) == 1:
         return list(operands)
     # A small operand may come from a reduction of the caller's own.
     operands = [
@@ -115,23 +143,17 @@ def in_one_pass(operands: Sequence[Any]) -> list[Any]:
     ]
     graphs = [x.dask for x in operands if isinstance(x, da.Array)]
     ends = {name: graph for graph in graphs for name in graph.layers if name.startswith(_END)}
-    again = {}
-    for x in large:
-        if x.name not in again and (
-            later := {name: ends[name] for name in ends if name not in x.dask.layers}
-        ):
-            again[x.name] = _read_again(x, later)
+    again = {name: _read_again(x, ends) for name, x in large.items() if ends.keys() - x.dask.layers.keys()}
     return [again.get(x.name, x) if isinstance(x, da.Array) else x for x in operands]
 
 
-def _sums_up(x: Any, large: Sequence[Any]) -> bool:
+def _sums_up(x: Any, large: Container[str]) -> bool:
     """Whether ``x`` comes from a large operand through a reduction that has no mark."""
     graph, waiting, seen = x.dask, [(x.name, False)], set()
-    names = {each.name for each in large}
     while waiting:
         name, reduced = state = waiting.pop()
         if state not in seen and not name.startswith(_END):
-            if reduced and name in names:
+            if reduced and name in large:
                 return True
             seen.add(state)
             waiting += [(each, reduced or "-aggregate-" in name) for each in graph.dependencies.get(name, ())]
