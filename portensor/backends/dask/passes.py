@@ -163,10 +163,9 @@ def _sums_up(x: Any, large: Container[str]) -> bool:
 def across_chunks(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Return ``function(*operands)``, whose results may each depend on every chunk of the operands."""
     result = function(*in_one_pass(operands))
-    if not any(map(is_large, operands)):
-        return result
+    most = max([x.npartitions for x in operands if is_large(x)], default=0)
 
     def marked(x: Any) -> Any:
-        return end_of_pass(x) if isinstance(x, da.Array) and not is_large(x) else x
+        return end_of_pass(x) if isinstance(x, da.Array) and x.npartitions < most and not is_large(x) else x
 
     return tuple(map(marked, result)) if type(result) is tuple else marked(result)
