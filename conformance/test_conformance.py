@@ -13,6 +13,7 @@ NOT_OPS = {
     "compute",
     "convert",
     "to_numpy",
+    "random",  # It has no reference values, and is tested apart.
     *pt.autodiff.__all__,
 }
 

@@ -15,8 +15,8 @@ import portensor as pt
 from portensor.fusion import forced
 
 from .derivatives import Loss, dot
-from .oracle import assert_matches, reference, result_dtype
-from .spec import Call, Expected, Spec
+from .oracle import assert_matches, dtype_of, reference, result_dtype
+from .spec import Call, Expected, Result, Spec
 from .strategies import choosers
 from .targets import TARGETS, Target
 
@@ -66,14 +66,18 @@ def _ways(spec: Spec, target: Target) -> Iterator[Callable[..., Any]]:
         yield functools.partial(within, forced, pt.fuse(spec.op))
 
 
+def _example(spec: Spec) -> Call:
+    return spec.changed(spec.example, lambda x: x.astype(np.float32))
+
+
 def _several(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Expected, ...], dtype: Any) -> None:
+def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Result, ...], dtype: Any) -> None:
     for actual, each in zip(_several(result), expected, strict=True):
         assert target.is_native(actual), f"the result is a {type(actual).__name__}, or on another device"
-        assert_matches(target.numpy(actual), each, dtype, spec.ulps)
+        assert_matches(target.numpy(actual), each, dtype_of(each, target, dtype), spec.ulps)
 
 
 def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -> None:
@@ -102,7 +106,7 @@ def values(spec: Spec, target: Target, effort: Effort) -> None:
 @_check
 def lists(spec: Spec, target: Target, effort: Effort) -> None:
     """Lists and scalars may stand beside an array, and do not widen it."""
-    call, dtype = spec.example.map(lambda x: x.astype(np.float32)), np.dtype(np.float32)
+    call, dtype = _example(spec), np.dtype(np.float32)
     first, *others = call.arrays()
     for way in _ways(spec, target):
         result = call.on(way, [target.array(first), *(x.tolist() for x in others)])
@@ -160,12 +164,18 @@ def _overlapping(
 @_check
 def edges(spec: Spec, target: Target, effort: Effort) -> None:
     """Fixed calls give fixed values."""
-    for call, result in spec.edges:
-        dtype = result.dtype if isinstance(result, np.ndarray) else result_dtype(spec, target, call)
-        if all(x.dtype.name in target.dtypes for x in call.arrays()):
-            expected = np.asarray(result, object if dtype.kind in "biu" else float)
-            for way in _ways(spec, target):
-                actual = call.on(way, [target.array(x) for x in call.arrays()])
+    for call, results in spec.edges:
+        if any(x.dtype.name not in target.dtypes for x in spec.operands(call)):
+            continue
+        promoted = result_dtype(spec, target, call)
+        for way in _ways(spec, target):
+            found = _several(call.on(way, [target.array(x) for x in call.arrays()]))
+            for place, (actual, result) in enumerate(zip(found, _several(results), strict=True)):
+                if isinstance(result, np.ndarray):
+                    dtype = result.dtype
+                else:
+                    dtype = dtype_of(reference(spec, call, promoted)[place], target, promoted)
+                expected = np.asarray(result, {"f": float, "c": complex}.get(dtype.kind, object))
                 _verify(spec, target, actual, (Expected(expected, 16 * abs(expected)),), dtype)
 
 
@@ -174,9 +184,15 @@ def refusals(spec: Spec, target: Target, effort: Effort) -> None:
     """Bad calls get an error that names the op and the cause. So do mixed libraries and masked arrays."""
     for call, error, pattern in spec.refusals:
         for way in _ways(spec, target):
-            with pytest.raises(error, match=f"^{spec.name}: .*{pattern}"):
-                call.on(way, [target.array(x) for x in call.arrays()])
-    call = spec.example.map(lambda x: x.astype(np.float32))
+            given = [target.array(x) for x in call.arrays()]
+            if error is IndexError and target.lazy:
+                result = call.on(way, given)
+                with pytest.raises(error, match=pattern):
+                    target.numpy(result)
+            else:
+                with pytest.raises(error, match=f"^{spec.name}: .*{pattern}"):
+                    call.on(way, given)
+    call = _example(spec)
     *arrays, last = [target.array(x) for x in call.arrays()]
     values = target.numpy(last)
     intruders = [(np.ma.masked_array(values), "masked|cannot mix"), ("1.0", "must be an array")]
@@ -202,7 +218,9 @@ def laws(spec: Spec, target: Target, effort: Effort) -> None:
     @_for_all(spec, target, effort, 0.25, ["float32"])
     def _(call: Call, choose: random.Random) -> None:
         rng = np.random.default_rng(choose.getrandbits(32))
-        tame = call.map(lambda x: np.asarray(rng.choice([-2, -1, -0.5, 0.5, 1, 2, 4], x.shape), x.dtype))
+        tame = spec.changed(
+            call, lambda x: np.asarray(rng.choice([-2, -1, -0.5, 0.5, 1, 2, 4], x.shape), x.dtype)
+        )
         for law in spec.laws:
             np.testing.assert_allclose(*law(run, tame), rtol=1e-5, atol=1e-5, err_msg=law.__name__)
 
@@ -210,7 +228,7 @@ def laws(spec: Spec, target: Target, effort: Effort) -> None:
 @_check
 def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
     """A second call gives the same bits. On Dask, an axis that the op leaves alone keeps its chunks."""
-    call = spec.example.map(lambda x: x.astype(np.float32))
+    call = _example(spec)
     first, *others = call.arrays()
     arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]
     for way in _ways(spec, target):
@@ -236,11 +254,13 @@ def _transforms(target: Target) -> Iterator[Callable[..., Any]]:
 @_check
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
     """First and second derivatives match finite differences, and have their input's dtype and chunks."""
+    if not spec.operands(spec.example):
+        return
     wide = "float64" in target.dtypes
     dtypes = ["float64", "complex128"] if wide else ["float32", "complex64"]
     first, second = (1e-6, 1e-4) if wide else (1e-4, 1e-3)
 
-    @_for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain == "real" else 2])
+    @_for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
     def _(call: Call, choose: random.Random) -> None:
         rng = np.random.default_rng(choose.getrandbits(32))
 
@@ -295,32 +315,40 @@ def kinks(spec: Spec, target: Target, effort: Effort) -> None:
 @_check
 def machinery(spec: Spec, target: Target, effort: Effort) -> None:
     """The op works inside the backend's own compiler, and its autograd agrees with finite differences."""
-    call, dtype = spec.example.map(lambda x: x.astype(np.float32)), np.dtype(np.float32)
+    call, dtype = _example(spec), np.dtype(np.float32)
     originals, expected = call.arrays(), reference(spec, call, dtype)
 
-    def last_result(*arrays: Any) -> Any:
-        return _several(call.on(spec.op, arrays))[-1]
+    def results(*arrays: Any) -> Any:
+        return _several(call.on(spec.op, arrays))
 
     with forced():
         for transform in {"as it is": lambda f: f, **target.machinery()}.values():
-            _verify(spec, target, transform(last_result)(*map(target.array, originals)), expected[-1:], dtype)
-        weights = np.cos(np.arange(np.size(expected[-1].value), dtype=dtype)).reshape(
-            np.shape(expected[-1].value)
-        )
-        gradients = target.gradients(
-            lambda *xs: (last_result(*xs) * target.array(weights)).sum(), [target.array(x) for x in originals]
-        )
-    for place, gradient in enumerate(gradients or []):
+            _verify(spec, target, transform(results)(*map(target.array, originals)), expected, dtype)
+    places = [place for place in range(len(originals)) if place != spec.indices]
+    if not places:
+        return
+    last = max(place for place, each in enumerate(expected) if isinstance(each, Expected))
+    shape = np.shape(expected[last].value)
+    weights = np.cos(np.arange(np.prod(shape), dtype=dtype)).reshape(shape)
+
+    def loss(*operands: Any) -> Any:
+        given = dict(zip(places, operands, strict=True))
+        arrays = [given[place] if place in given else target.array(x) for place, x in enumerate(originals)]
+        return (results(*arrays)[last] * target.array(weights)).sum()
+
+    with forced():
+        gradients = target.gradients(loss, [target.array(originals[place]) for place in places])
+    for place, gradient in zip(places, gradients or [], strict=gradients is not None):
         direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
-        slope = np.sum(_directional_difference(spec, call, place, direction) * weights)
+        slope = np.sum(_directional_difference(spec, call, place, direction, last) * weights)
         np.testing.assert_allclose(np.sum(target.numpy(gradient) * direction), slope, rtol=1e-4, atol=1e-4)
 
 
-def _directional_difference(spec: Spec, call: Call, place: int, direction: Any) -> Any:
-    """Return the slope of the reference's last result as one operand moves along ``direction``."""
+def _directional_difference(spec: Spec, call: Call, place: int, direction: Any, result: int) -> Any:
+    """Return the slope of one of the reference's results as one operand moves along ``direction``."""
     ends = []
     for step in (1e-6, -1e-6):
-        arrays = [x.astype(float) for x in call.arrays()]
+        arrays = spec.changed(call, lambda x: x.astype(float)).arrays()
         arrays[place] += step * direction
-        ends.append(reference(spec, call.on(Call, arrays), np.dtype(float))[-1].value)
+        ends.append(reference(spec, call.on(Call, arrays), np.dtype(float))[result].value)
     return (ends[0] - ends[1]) / 2e-6

@@ -5,7 +5,7 @@ from typing import Any
 import array_api_strict as strict
 import numpy as np
 
-from .spec import Call, Expected, Spec
+from .spec import Call, Expected, Result, Spec, Typed
 from .targets import Target
 
 
@@ -15,13 +15,13 @@ def _scalars(call: Call) -> list[Any]:
 
 def result_dtype(spec: Spec, target: Target, call: Call) -> Any:
     """Return the dtype that the call must give, or None if it must be refused."""
-    dtypes = [x.dtype for x in call.arrays()]
+    dtypes = [x.dtype for x in spec.operands(call)]
     inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
     integers = [getattr(strict, dtype.name) for dtype in dtypes if dtype.kind in "iu"]
     if inexact:
         dtype = np.result_type(*inexact)
-        return None if dtype.kind == "c" and spec.domain == "real" else dtype
-    if spec.domain != "any" or any(isinstance(weight, float) for weight in _scalars(call)):
+        return None if dtype.kind == "c" and spec.domain in ("ordered", "real") else dtype
+    if spec.domain in ("floating", "real") or any(isinstance(weight, float) for weight in _scalars(call)):
         return np.dtype(target.default_float)
     if not integers:
         return np.dtype(
@@ -33,7 +33,15 @@ def result_dtype(spec: Spec, target: Target, call: Call) -> Any:
         return None
 
 
-def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Expected, ...]:
+def dtype_of(result: Result, target: Target, promoted: Any) -> Any:
+    """Return the dtype that one result must have."""
+    if isinstance(result, Expected):
+        return promoted
+    defaults = {"integer": target.default_integer, "floating": target.default_float}
+    return np.dtype(defaults.get(result.dtype, result.dtype))
+
+
+def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Result, ...]:
     """Run the spec's reference on the operands as the op's arithmetic sees them."""
 
     def widen(x: Any) -> Any:
@@ -42,17 +50,20 @@ def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Expected, ...]:
         return x.astype(np.promote_types(dtype, np.float32)).astype(np.promote_types(dtype, np.float64))
 
     with np.errstate(all="ignore"):
-        found = call.on(spec.reference, [widen(x) for x in call.arrays()])
-    return (found,) if isinstance(found, Expected) else found
+        found = call.on(spec.reference, spec.changed(call, widen).arrays())
+    return (found,) if isinstance(found, (Expected, Typed)) else found
 
 
-def assert_matches(actual: Any, expected: Expected, dtype: Any, ulps: float) -> None:
+def assert_matches(actual: Any, expected: Result, dtype: Any, ulps: float) -> None:
     """Raise unless a NumPy array has the right dtype, shape and values."""
     exact = np.asarray(expected.value)
     assert actual.dtype == dtype, f"the dtype is {actual.dtype}, not {dtype}"
     assert actual.shape == exact.shape, f"the shape is {actual.shape}, not {exact.shape}"
     if dtype.kind in "biu":
-        wrapped = [value != 0 if dtype.kind == "b" else value % 2**64 for value in exact.flat]
+        # An infinity stands for that end of the dtype's range.
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        numbers = [{-np.inf: low, np.inf: high}.get(value, value) for value in exact.ravel().tolist()]
+        wrapped = [value != 0 if dtype.kind == "b" else value % 2**64 for value in numbers]
         np.testing.assert_array_equal(
             actual, np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
         )

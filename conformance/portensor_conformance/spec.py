@@ -48,8 +48,20 @@ class Expected(NamedTuple):
     magnitude: Any
 
 
+class Typed(NamedTuple):
+    """A reference result whose dtype does not come from promotion."""
+
+    value: Any
+    #: A dtype's name, or ``"integer"`` or ``"floating"`` for the backend's default of that kind.
+    dtype: str
+    magnitude: Any = 0
+
+
+Result = Expected | Typed
+
+
 class Edge(NamedTuple):
-    """A call with a fixed result. Its dtype counts, unless it is given as a list."""
+    """A call with a fixed result, or a tuple of them. A result's dtype counts, unless it is a list."""
 
     call: Call
     result: Any
@@ -72,12 +84,13 @@ class Spec:
     """Everything that the checks know about one op."""
 
     op: Callable[..., Any]
-    #: The dtypes it works in: as they come, with at least floats, or with at least floats and no complex.
-    domain: Literal["any", "floating", "real"]
+    #: The dtypes it works in: as they come ("any") or at least floats ("floating"). "ordered" and "real" are
+    #: the same two with complex numbers refused.
+    domain: Literal["any", "ordered", "floating", "real"]
     #: Given a strategy for the dtype of each array, returns a strategy for calls.
     calls: Callable[[SearchStrategy[str]], SearchStrategy[Call]]
     #: Takes the op's arguments, with arrays of exact integers or of 64-bit floats. Never the op's own body.
-    reference: Callable[..., Expected | tuple[Expected, ...]]
+    reference: Callable[..., Result | tuple[Result, ...]]
     #: The error allowed, in units of the dtype's epsilon times the reference's magnitude.
     ulps: float
     #: A typical call on finite floats, which leaves the first array's leading axis alone.
@@ -87,7 +100,19 @@ class Spec:
     refusals: Sequence[Refusal]
     #: Calls with a fixed gradient for the first array, of the finite results weighted by 1, 2, 3 and so on.
     kinks: Sequence[Edge] = ()
+    #: The place, among a call's arrays, of one that holds indices. It takes no part in promotion.
+    indices: int | None = None
 
     @property
     def name(self) -> str:
         return self.op.__name__
+
+    def operands(self, call: Call) -> list[Any]:
+        """Return a call's arrays, but for its indices."""
+        return [x for place, x in enumerate(call.arrays()) if place != self.indices]
+
+    def changed(self, call: Call, function: Callable[[Any], Any]) -> Call:
+        """Return a call with ``function`` applied to each array but its indices."""
+        arrays = [x if place == self.indices else function(x) for place, x in enumerate(call.arrays())]
+        changed: Call = call.on(Call, arrays)
+        return changed

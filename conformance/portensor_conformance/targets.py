@@ -38,6 +38,8 @@ class Target:
     #: Whether it has an executor, so that fused and plain runs differ.
     fuses = True
     writable = True
+    #: Whether values are read only after the call, so that a bad index is found then.
+    lazy = False
     #: The share of the usual examples to run, for backends that compile each operation.
     pace = 1.0
 
@@ -76,7 +78,7 @@ class Target:
         return contextlib.nullcontext()
 
     def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
-        """Return the backend's own transforms that must leave a function's values as they are."""
+        """Return the backend's own transforms that must leave a function's tuple of results as it is."""
         return {}
 
     def gradients(self, function: Callable[..., Any], arrays: list[Any]) -> list[Any] | None:
@@ -131,13 +133,23 @@ class Torch(Target):
     def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
         torch = self.torch
 
+        def on_meta(function: Callable[..., Any]) -> Callable[..., Any]:
+            def checked(*xs: Any) -> Any:
+                results = function(*xs)
+                for hollow, y in zip(function(*[x.to("meta") for x in xs]), results, strict=True):
+                    assert (hollow.device.type, hollow.shape, hollow.dtype) == ("meta", y.shape, y.dtype)
+                return results
+
+            return checked
+
         def batched(function: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *xs: torch.vmap(function)(*[torch.stack([x, x]) for x in xs])[1]
+            return lambda *xs: tuple(y[1] for y in torch.vmap(function)(*[torch.stack([x, x]) for x in xs]))
 
         torch.compiler.reset()
         return {
             "compile": functools.partial(torch.compile, backend="aot_eager", fullgraph=True),
             "vmap": batched,
+            "meta": on_meta,
         }
 
     def gradients(self, function: Callable[..., Any], arrays: list[Any]) -> list[Any] | None:
@@ -206,7 +218,7 @@ class Jax(Target):
 
 
 class Dask(Target):
-    name, writable, pace = "dask", False, 0.6
+    name, writable, lazy, pace = "dask", False, True, 0.6
 
     def __init__(self) -> None:
         import dask.array

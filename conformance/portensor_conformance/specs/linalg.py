@@ -1,0 +1,5 @@
+"""Specs of the linear algebra ops."""
+
+from ..spec import Spec
+
+SPECS: list[Spec] = []

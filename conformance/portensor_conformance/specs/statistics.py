@@ -1,0 +1,5 @@
+"""Specs of the statistics."""
+
+from ..spec import Spec
+
+SPECS: list[Spec] = []
