@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import operator
 import secrets
 import threading
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from ...backends import Shape, array_namespace, backend_of
-from ...backends.dtypes import HALVES, KIND, integer_range, wrap_integer
+from ...backends import Proxy, Shape, array_namespace, backend_of
+from ...backends.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
 from ...backends.registry import plain_like
 from ...backends.shapes import broadcast, check_expands, integer, one_axis
 from ...backends.threefry import threefry
@@ -63,9 +64,9 @@ class Generator:
     """A stream of random arrays, from `default_rng`.
 
     Every method takes ``size`` as NumPy does, and on Dask ``chunks``; by default an array with the shape of
-    ``like`` gets its chunks. A floating ``dtype`` is by default that of ``like``, or else the backend's
-    default. Parameters may be arrays, except in ``integers``, and gradients flow to ``low``, ``high``,
-    ``loc`` and ``scale``. The [guide](random.md) has the details.
+    ``like`` gets its chunks. A floating ``dtype`` is by default that of the array parameters, or else of
+    ``like``, or else the backend's default. Parameters may be arrays, except in ``integers``, and gradients
+    flow to ``low``, ``high``, ``loc`` and ``scale``. The [guide](random.md) has the details.
 
     Examples
     --------
@@ -86,7 +87,9 @@ class Generator:
 
     @state.setter
     def state(self, state: dict[str, int]) -> None:
-        first, second, calls = (integer(state[name], name) for name in ("key0", "key1", "calls"))
+        if not isinstance(state, dict) or state.keys() != self.state.keys():
+            raise ValueError(f"state must have the keys {', '.join(self.state)}, got {state!r:.80}")
+        first, second, calls = (integer(state[name], name) for name in self.state)
         self._key, self._calls = (first, second), calls
 
     def _keys(self) -> list[tuple[int, int]]:
@@ -117,10 +120,11 @@ class Generator:
     def _floating(self, dtype: Any, *parameters: Any) -> str:
         backend = backend_of(self._like)
         if dtype is None:
-            names = [
-                backend_of(x).names.get(x.dtype, "bool") for x in (*parameters, self._like) if _is_array(x)
-            ]
-            return next((name for name in names if KIND[name] == "f"), backend.default_dtype("f", self._like))
+            for given in (parameters, [self._like]):
+                names = [backend_of(x).dtype_name(x.dtype) for x in given if _is_array(x)]
+                if floating := [name for name in names if KIND[name] == "f"]:
+                    return promote(floating)
+            return backend.default_dtype("f", self._like)
         if KIND[name := backend.named(dtype)] != "f":
             raise TypeError(f"dtype must be real floating, got {name}")
         return name
@@ -132,6 +136,9 @@ class Generator:
         for name, x in parameters.items():
             if _is_array(x):
                 array_namespace(self._like, x)  # which refuses a mixture of libraries
+                x = x if isinstance(x, Proxy) else backend_of(x).adopt(x)
+                if KIND[held := backend_of(x).dtype_name(x.dtype)] == "c":
+                    raise TypeError(f"{name} must be real, got {held}")
                 values.append(array_namespace(x).astype(x, backend.dtypes[dtype], copy=False))
             elif isinstance(x, (Real, list, tuple)):
                 values.append(float(x) if isinstance(x, Real) else backend.asarray(x, dtype, self._like))
@@ -160,9 +167,12 @@ class Generator:
         """Draw ``low + (high - low) * random()``, which rounding can take to ``high``."""
         name = self._floating(dtype, low, high)
         shape, (low, high) = self._given(size, name, low=low, high=high)
-        width = high - low
+        backend = backend_of(self._like)
+        subtract = array_namespace(low, high).subtract if _is_array(low) and _is_array(high) else operator.sub
+        width, most = backend.quietly(subtract, high, low), float(backend.xp.finfo(backend.dtypes[name]).max)
+        width = width if _is_array(width) else float(width)
         width = _checked(
-            width, (width >= 0) & (width < math.inf), "high - low must be finite and not negative"
+            width, (width >= 0) & (width <= most), f"high - low must fit {name}, and not be negative"
         )
         return self._scaled("uniform", shape, name, chunks, width, low)
 
@@ -207,10 +217,11 @@ class Generator:
         """Draw True with probability ``p``, to within ``2**-24``, or as a float64 ``p`` has it."""
         backend = backend_of(self._like)
         wanted = "bool" if dtype is None else backend.named(dtype)
-        name = "float64" if _is_array(p) and backend_of(p).names.get(p.dtype) == "float64" else "float32"
+        name = "float64" if _is_array(p) and backend_of(p).dtype_name(p.dtype) == "float64" else "float32"
         shape, (p,) = self._given(size, name, p=p)
         p = _checked(p, (p >= 0) & (p <= 1), "p must be from 0 to 1")
-        result = self._draw("uniform", shape, name, chunks) < p
+        uniforms = self._draw("uniform", shape, name, chunks)
+        result = array_namespace(uniforms, p).less(uniforms, p) if _is_array(p) else uniforms < p
         return backend.finish(array_namespace(result).astype(result, backend.dtypes[wanted], copy=False))
 
     @named
@@ -232,6 +243,8 @@ class Generator:
     @named
     def permutation(self, x: Any, axis: int = 0, *, chunks: Any = None) -> Any:
         """Return ``range(x)`` in a random order, or a copy of an array that is shuffled along an axis."""
+        if isinstance(x, (list, tuple)):
+            x = backend_of(self._like).xp.asarray(x, device=backend_of(self._like).device(self._like))
         size = x.shape[one_axis(axis, x.shape)] if _is_array(x) else integer(x, "x")
         order = in_order_of(*[self._draw("word", shape_of(size), "int32", chunks) for _ in range(2)])
         return take(x, order, axis) if _is_array(x) else order
@@ -266,9 +279,9 @@ def default_rng(seed: int | Sequence[int] | None = None, *, like: Any = None) ->
     --------
     >>> import torch
     >>> pt.random.default_rng(7).integers(10, size=5)
-    array([...])
+    array([8, 3, 5, 0, 1])
     >>> pt.random.default_rng(7, like=torch.empty(0)).integers(10, size=5)
-    tensor([...])
+    tensor([8, 3, 5, 0, 1])
     """
     given = [secrets.randbits(64)] if seed is None else seed if isinstance(seed, Sequence) else [seed]
     numbers = [integer(each, "seed") for each in given]
