@@ -8,7 +8,8 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..backends import Array, Shape, array_namespace
+from ..backends import Array, Proxy, Shape, array_namespace, backend_of
+from ..backends.registry import is_array
 from ..dispatch import op
 
 # The axes that an ellipsis stands for get labels from here on, counted from its end.
@@ -107,8 +108,7 @@ def _summed(xp: Any, term: _Term, needed: str) -> _Term:
 
 
 def _contracted(xp: Any, a: _Term, b: _Term, needed: str, sizes: dict[str, int]) -> _Term:
-    """Multiply two terms, and sum over the labels that are not ``needed`` later."""
-    a, b = _summed(xp, a, needed + b.labels), _summed(xp, b, needed + a.labels)
+    """Multiply two terms, and sum over the shared labels that are not ``needed`` later."""
     rows, columns = ("".join([c for c in x.labels if c not in y.labels]) for x, y in ((a, b), (b, a)))
     if rows and columns and needed.index(columns[0]) < needed.index(rows[0]):  # as the result will want them
         a, b, rows, columns = b, a, columns, rows
@@ -141,7 +141,7 @@ def _order(expression: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
 
 
 @op("arithmetic", fuse_from=1 << 15)
-def _einsum(arrays: Sequence[Array], subscripts: str) -> Any:
+def _einsum(arrays: Sequence[Array], subscripts: str, boolean: bool) -> Any:
     xp = array_namespace(*arrays)
     inputs, output, sizes = _parse(subscripts, [tuple(x.shape) for x in arrays])
     terms = [_without_repeats(xp, _Term(x, labels), sizes) for x, labels in zip(arrays, inputs, strict=True)]
@@ -153,11 +153,19 @@ def _einsum(arrays: Sequence[Array], subscripts: str) -> Any:
         taken = [terms.pop(place) for place in sorted(places, reverse=True)]
         while len(taken) > 1:
             a, b = taken.pop(), taken.pop()
-            taken.append(_contracted(xp, a, b, output + "".join([t.labels for t in terms + taken]), sizes))
+            needed = output + "".join([term.labels for term in terms + taken])
+            a, b = _summed(xp, a, needed + b.labels), _summed(xp, b, needed + a.labels)
+            if boolean:  # These are counts of true terms, whose products could wrap round to 0.
+                a, b = (_Term(xp.astype(x != 0, x.dtype), labels) for x, labels in (a, b))
+            taken.append(_contracted(xp, a, b, needed, sizes))
         terms += taken
     total = _summed(xp, terms[0], output)
     result = _arranged(xp, total, output)
     return xp.astype(result, result.dtype) if len(arrays) == 1 and total is terms[0] else result
+
+
+def _is_boolean(x: Any) -> bool:
+    return (is_array(x) or isinstance(x, Proxy)) and backend_of(x).names.get(x.dtype) == "bool"
 
 
 def einsum(subscripts: str, /, *arrays: Array) -> Array:
@@ -173,5 +181,5 @@ def einsum(subscripts: str, /, *arrays: Array) -> Array:
     array([[3., 3.],
            [3., 3.]])
     """
-    result: Array = _einsum(arrays, subscripts)
+    result: Array = _einsum(arrays, subscripts, all(map(_is_boolean, arrays)))
     return result

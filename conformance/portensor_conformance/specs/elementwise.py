@@ -27,6 +27,29 @@ def _erf(x: Any) -> Expected:
     return Expected(value, abs(value))
 
 
+def _erfc(x: Any) -> Expected:
+    value = np.vectorize(math.erfc, otypes=[float])(x)
+    # The condition number grows as 2 * x**2, in the tail that has not underflowed.
+    return Expected(value, value * (1 + np.clip(x, 0, 30) ** 2 / 2))
+
+
+@st.composite
+def _quotients(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    # Few elements, so that finite differences seldom step across a jump.
+    shape = draw(some.shapes(most=2, long=False))
+    shapes = [draw(some.broadcastable_to(shape)) for _ in range(2)]
+    return Call(*[draw(some.arrays(dtypes, each, extreme=True)) for each in shapes])
+
+
+def _fmod(a: Any, b: Any) -> Expected:
+    def one(a: Any, b: Any) -> Any:
+        if isinstance(a, int):
+            return abs(a) % abs(b) * (-1 if a < 0 else 1) if b else 0
+        return math.fmod(a, b) if b and math.isfinite(a) else NAN
+
+    return Expected(np.vectorize(one, otypes=[a.dtype])(a, b), 0)
+
+
 def _gelu(x: Any, approximate: str = "none") -> Expected:
     def one(x: float) -> tuple[float, float]:
         if not abs(x) < 50:
@@ -42,6 +65,15 @@ def _gelu(x: Any, approximate: str = "none") -> Expected:
 
 def _is_odd(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
     return run(pt.erf, np.asarray(-call.args[0])), -run(pt.erf, *call.args)
+
+
+def _complements_erf(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    return run(pt.erfc, *call.args), 1 - run(pt.erf, *call.args)
+
+
+def _takes_the_sign_of_a(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    a, b = call.args
+    return np.copysign(1, run(pt.fmod, a, b)), np.sign(a) * np.ones_like(b)
 
 
 def _reflection_differs_by_x(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
@@ -63,6 +95,54 @@ SPECS = [
         laws=[_is_odd],
         edges=[Edge(Call(_LIMITS), f32([-1, -1, 0, 1, 1, NAN]))],
         refusals=[_COMPLEX],
+    ),
+    Spec(
+        pt.erfc,
+        "real",
+        _elements,
+        _erfc,
+        ulps=4,
+        example=Call(sample(4, 5)),
+        laws=[_complements_erf],
+        edges=[
+            Edge(Call(_LIMITS), f32([2, 2, 1, 0, 0, NAN])),
+            Edge(Call(f32(9)), f32(4.13703174651381e-37)),
+            Edge(Call(np.array(26.0)), 5.663192408856143e-296),
+        ],
+        refusals=[_COMPLEX],
+        kinks=[Edge(Call(f32([-INF, -3e38, 0, 3e38])), [0, 0, -6 / math.sqrt(math.pi), 0])],
+    ),
+    Spec(
+        pt.fmod,
+        "ordered",
+        _quotients,
+        _fmod,
+        ulps=0,
+        example=Call(sample(4, 5), sample(5)),
+        laws=[_takes_the_sign_of_a],
+        edges=[
+            Edge(
+                Call(f32([-7, 7, 1, INF, -1, -1e-30]), f32([3, -3, 0, 1, INF, 1])),
+                f32([-1, 1, NAN, NAN, -1, -1e-30]),
+            ),
+            # The quotients overflow.
+            Edge(Call(f32([2.0**127] * 40), f32(3 * 2.0**-100)), f32([2.0**-99] * 40)),
+            Edge(Call(np.full(40, 2.0**1023), np.array(3 * 2.0**-1000)), np.full(40, 2.0**-999)),
+            *(
+                Edge(
+                    Call(np.array([low, low, low, 7, -7], dtype), np.array([-1, low, 3, low, 0], dtype)),
+                    [0, 0, -2, 7, 0],
+                )
+                for dtype, low in [("int8", -(2**7)), ("int32", -(2**31)), ("int64", -(2**63))]
+            ),
+            Edge(Call(np.array(2**64 - 1, "uint64"), np.array([10, 2**63], "uint64")), [5, 2**63 - 1]),
+            Edge(Call(np.array([70001], "int32"), np.array(2, "float16")), np.array([1], "float16")),
+        ],
+        refusals=[
+            Refusal(Call(ones(1), np.ones(1, "complex64")), TypeError, "expected real input"),
+            Refusal(Call(ones(2), ones(3)), ValueError, r"\(2,\) and \(3,\) do not broadcast"),
+        ],
+        kinks=[Edge(Call(f32([0, -0.0, -6, 6, 1]), f32([3, 3, 3, -3, INF])), [1, 2, 3, 4, 5])],
     ),
     Spec(
         pt.nn.gelu,
