@@ -30,7 +30,9 @@ def _packed(xp: Any, x: Any) -> tuple[Any, Any]:
     first, left = _packed(xp, x[..., :half])
     right = _rows(xp, x[..., half:], first)
     corner, below, upper = left[..., :half, :], left[..., half:, :], right[..., :half, :]
-    upper = upper if half == 1 else xp.linalg.solve(_unit_lower(xp, corner), upper)
+    if half > 1:  # Backwards, the corner is upper triangular, so solve does not pivot again and lose digits.
+        backwards = xp.flip(_unit_lower(xp, corner), axis=(-2, -1))
+        upper = xp.flip(xp.linalg.solve(backwards, xp.flip(upper, axis=-2)), axis=-2)
     second, rest = _packed(xp, right[..., half:, :] - xp.matmul(below, upper))
     order = xp.concat([first[..., :half], xp.gather(first[..., half:], second, x.ndim - 2)], axis=-1)
     blocks = [[corner, upper], [_rows(xp, below, second), rest]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -112,12 +113,16 @@ def _contracted(xp: Any, a: _Term, b: _Term, needed: str, sizes: dict[str, int])
     rows, columns = ("".join([c for c in x.labels if c not in y.labels]) for x, y in ((a, b), (b, a)))
     if rows and columns and needed.index(columns[0]) < needed.index(rows[0]):  # as the result will want them
         a, b, rows, columns = b, a, columns, rows
-    larger = max(a, b, key=lambda term: math.prod(term.array.shape)) if a.labels != b.labels else a
+    larger = b if math.prod(b.array.shape) > math.prod(a.array.shape) else a
     shared = [label for label in larger.labels if label not in rows + columns]
     batch, inner = ("".join([c for c in shared if (c in needed) == kept]) for kept in (True, False))
     if not inner or not rows + columns:
         labels = "".join([label for label in dict.fromkeys(needed + inner) if label in a.labels + b.labels])
         return _summed(xp, _Term(_arranged(xp, a, labels) * _arranged(xp, b, labels), labels), needed)
+    if backend_of(a.array).lazy:  # Merging axes would change their chunks, so all but the longest are stacks.
+        longest = [max(group, key=sizes.__getitem__, default="") for group in (rows, columns)]
+        batch += "".join([label for label in rows + columns if label not in longest])
+        rows, columns = longest
 
     def matrices(term: _Term, *groups: str) -> Any:
         x = _arranged(xp, term, batch + "".join(groups))
@@ -140,17 +145,28 @@ def _order(expression: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
     return path
 
 
+def _cheapest(terms: Sequence[_Term], sizes: dict[str, int]) -> tuple[int, ...]:
+    """Return the places of the two terms whose product takes the fewest multiplications."""
+    best, least = (0, 1), math.inf
+    for i, j in itertools.combinations(range(len(terms)), 2):
+        cost = math.prod([size for c, size in sizes.items() if c in terms[i].labels + terms[j].labels])
+        if cost < least:
+            best, least = (i, j), cost
+    return best
+
+
 @op("arithmetic", fuse_from=1 << 15)
 def _einsum(arrays: Sequence[Array], subscripts: str, boolean: bool) -> Any:
     xp = array_namespace(*arrays)
     inputs, output, sizes = _parse(subscripts, [tuple(x.shape) for x in arrays])
     terms = [_without_repeats(xp, _Term(x, labels), sizes) for x, labels in zip(arrays, inputs, strict=True)]
-    path = [tuple(range(len(terms)))]
-    if len(terms) > 2:
+    # A host's compiler cannot follow opt_einsum, so there each step is simply the cheapest.
+    path: Sequence[tuple[int, ...] | None] = [(0, 1) if len(terms) == 2 else None] * (len(terms) - 1)
+    if len(terms) > 2 and not backend_of(arrays[0]).compiling():
         shapes = tuple([tuple([max(size, 1) for size in term.array.shape]) for term in terms])
         path = _order(",".join([term.labels for term in terms]) + "->" + output, shapes)
     for places in path:
-        taken = [terms.pop(place) for place in sorted(places, reverse=True)]
+        taken = [terms.pop(place) for place in sorted(places or _cheapest(terms, sizes), reverse=True)]
         while len(taken) > 1:
             a, b = taken.pop(), taken.pop()
             needed = output + "".join([term.labels for term in terms + taken])

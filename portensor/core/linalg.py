@@ -6,6 +6,7 @@ import math
 from numbers import Real
 
 from ..backends import Array, Axes, Operand, array_namespace
+from ..backends.lu import lu as portable_lu
 from ..backends.scaling import inverse_root, rescaled
 from ..backends.shapes import broadcast, one_axis, some_axes
 from ..dispatch import ALWAYS, NEVER, op
@@ -119,5 +120,6 @@ def lu(x: Array) -> tuple[Array, Array, Array]:
     """
     if x.ndim < 2:
         raise ValueError(f"x needs a rank of 2 or more, but is {tuple(x.shape)}")
-    permutation, lower, upper = array_namespace(x).lu(x)
+    xp = array_namespace(x)
+    permutation, lower, upper = portable_lu(xp, x) if 0 in x.shape else xp.lu(x)
     return permutation, lower, upper

@@ -193,6 +193,8 @@ def average(
         count = count_of(values, axes, valid)
     else:
         weights, _ = rescaled(xp, weights if valid is None else xp.where(valid, weights, 0.0), axes)
+        if weights.dtype == x.dtype:  # With the largest at 1 or more, small values do not underflow.
+            weights = weights * 2.0**20
         repeats = math.prod([x.shape[each] // weights.shape[each] for each in axes])
         count = xp.sum(weights, axis=axes, keepdims=True) * float(repeats)
     empty = None if isinstance(count, float) else xp.equal(count, 0.0)

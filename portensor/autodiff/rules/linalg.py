@@ -6,7 +6,7 @@ The factorisations are derived for the conjugates of our cotangents, as their fo
 import math
 from typing import Any
 
-from ...backends import Shape, backend_of
+from ...backends import Proxy, Shape, array_namespace, backend_of
 from ...backends.lu import lu
 from .table import composite, conj, define, is_complex, resized
 
@@ -152,29 +152,55 @@ def _of_system(xp: Any, g: Any, a: Any, y: Any, shapes: Shapes) -> Any:
     return -xp.matmul(xp.linalg.solve(_t(xp, a), g), _t(xp, y))
 
 
-def _cofactors(xp: Any, x: Any) -> Any:
-    """Return the matrix of cofactors by way of the SVD, which holds at any rank."""
-    u, s, vh = xp.linalg.svd(x)
-    others = xp.prod(xp.where(_eye(xp, x), 1, s[..., None, :]), axis=-1)
+def _products_of_the_rest(xp: Any, x: Any) -> Any:
+    """Return for each element the product of the others in its row, without dividing."""
+    before, after = (xp.cumulative_prod(v, axis=-1, include_initial=True) for v in (x, xp.flip(x, axis=-1)))
+    return before[..., :-1] * xp.flip(after[..., :-1], axis=-1)
+
+
+def _by_svd(x: Any, step: Any = None) -> Any:
+    """Return the matrix of cofactors, or its derivative along a step, in a way that holds at any rank."""
+    xp = array_namespace(x, step)
+    (u, s, vh), eye = xp.linalg.svd(x), _eye(xp, x)
+    if step is None:
+        inner = _with_diagonal(xp, None, _products_of_the_rest(xp, s), u)
+    else:
+        pairs = xp.where(eye, 0, _products_of_the_rest(xp, xp.where(eye, 1, s[..., None, :])))
+        step = _chain(xp, _h(xp, u), step, _h(xp, vh))
+        diagonal = xp.sum(_times_columns(pairs, xp.linalg.diagonal(step)), axis=-1)
+        inner = _with_diagonal(xp, -pairs * _t(xp, step), diagonal, u)
     phase = xp.linalg.det(u) * xp.linalg.det(vh)
-    return phase[..., None, None] * conj(xp, xp.matmul(_times_columns(u, others), vh))
+    return phase[..., None, None] * _chain(xp, conj(xp, u), inner, conj(xp, vh))
+
+
+def _cofactors(x: Any) -> Any:
+    from ..custom import custom_vjp  # which imports the rules
+
+    # The SVD has no derivative where singular values repeat. A Hessian is symmetric, so it is its own pull.
+    cofactors = custom_vjp(_by_svd)
+    cofactors.defvjp(lambda x: (cofactors(x), x), lambda x, g: (_by_svd(x, g),))
+    return cofactors(x) if isinstance(x, Proxy) else _by_svd(x)  # JAX's forward mode refuses a custom pull.
+
+
+def _may_hold(xp: Any, mask: Any) -> bool | None:
+    """Whether any of a mask is true, or None if it cannot be read now."""
+    try:
+        return None if backend_of(mask).lazy else bool(xp.any(mask))
+    except (TypeError, RuntimeError):  # under jax.jit or torch.vmap, or on the meta device
+        return None
 
 
 def _determinant(xp: Any, g: Any, x: Any, y: Any) -> Any:
     if 0 in x.shape:
         return None
     singular, g, y = (y == 0)[..., None, None], g[..., None, None], y[..., None, None]
-    try:
-        any_singular = backend_of(x).lazy or bool(xp.any(singular))
-    except TypeError:  # under jax.jit
-        any_singular = True
-    if not any_singular:
-        return g * y * _t(xp, xp.linalg.inv(x))
+    if _may_hold(xp, singular) is False:
+        return xp.multiply(g, y) * _t(xp, xp.linalg.inv(x))
     # Each formula gets a harmless matrix, with distinct singular values, where the other applies.
     steps = xp.astype(xp.arange(1, x.shape[-1] + 1, device=getattr(x, "device", None)), x.dtype)
     harmless = xp.where(_eye(xp, x), steps, 0)
     regular = y * _t(xp, xp.linalg.inv(xp.where(singular, harmless, x)))
-    return g * xp.where(singular, _cofactors(xp, xp.where(singular, x, harmless)), regular)
+    return xp.multiply(g, xp.where(singular, _cofactors(xp.where(singular, x, harmless)), regular))
 
 
 def _log_determinant(xp: Any, g: list[Any], x: Any, y: Any) -> Any:
@@ -317,14 +343,39 @@ define(
 )
 
 
+def _with_pairs(xp: Any, total: Any, chosen: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
+    """Add the terms of some pairs, each from its own difference."""
+    (*batch, n, m), columns = y.shape, rows.shape[-1]
+    chosen, g, y = (xp.reshape(xp.broadcast_to(x, y.shape), (-1,)) for x in (chosen, g, y))
+    flat, rows, others = (
+        xp.reshape(xp.broadcast_to(x, (*batch, *x.shape[-2:])), (-1, columns)) for x in (total, rows, others)
+    )
+    (pairs,), step = xp.nonzero(chosen), max(1 << 20, math.prod(flat.shape)) // columns
+    for start in range(0, pairs.shape[0], step):
+        some = pairs[start : min(start + step, pairs.shape[0])]
+        gaps = xp.gather(rows, some // m, 0) - xp.gather(others, some // (n * m) * m + some % m, 0)
+        terms = xp.divide(gaps, xp.gather(y, some, 0)[:, None])
+        flat = xp.scatter_into(flat, some // m, xp.multiply(terms, xp.gather(g, some, 0)[:, None]), 0, "add")
+    return xp.reshape(flat, total.shape)
+
+
 def _away_from(xp: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
     """Add up the unit vectors from ``others`` to each row, weighted. Rows that coincide add nothing."""
-    if 0 in g.shape:
+    if 0 in (*g.shape, *rows.shape):
         return None
-    weights = xp.where(y == 0, 0, xp.widened(g)) / xp.where(y == 0, 1, xp.widened(y))
-    rows, others = xp.widened(rows), xp.widened(others)
+    coarse = float(xp.finfo(y.dtype).eps)
+    g, y, rows, others = (xp.widened(x) for x in (g, y, rows, others))
     centre = xp.stop_gradient(others)[..., :1, :]
-    return (rows - centre) * xp.sum(weights, axis=-1, keepdims=True) - xp.matmul(weights, others - centre)
+    moved, apart = rows - centre, y != 0
+    # The product below cancels for a pair that is far closer than it is to the centre.
+    reach = xp.max(xp.abs(xp.stop_gradient(moved)), axis=-1, keepdims=True)
+    close = apart & (y < reach * (float(xp.finfo(y.dtype).eps) / coarse / 256))
+    direct = _may_hold(xp, close)
+    apart = apart & ~close if direct else apart
+    weights = xp.where(apart, g, 0) / xp.where(apart, y, 1)
+    total = xp.multiply(moved, xp.sum(weights, axis=-1, keepdims=True))
+    total = total - xp.matmul(weights, others - centre)
+    return _with_pairs(xp, total, close, g, y, rows, others) if direct else total
 
 
 define(
