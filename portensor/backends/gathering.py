@@ -74,7 +74,7 @@ def scatter_reduce(xp: Any, values: Any, indices: Any, size: int, axis: int, red
         joined = xp.where(same, combine(later, xp.where(same, runs[..., :-step], later)), later)
         runs = xp.concat([runs[..., :step], joined], axis=-1)
         step *= 2
-    wanted = xp.positions(values, size)
+    wanted = xp.positions(ids, size) + xp.zeros_like(ids[:1])  # batched as ids is, or torch.vmap warns
     ends = xp.clip(xp.searchsorted(ids, wanted, side="right") - 1, min=0)
     filler = xp.full((), nothing, dtype=values.dtype, device=device)
     totals = xp.where(xp.gather(ids, ends, 0) == wanted, xp.gather(runs, ends, values.ndim - 1), filler)

@@ -85,7 +85,7 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
 
 def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
     shape = gathering.resized(x.shape, axis, (x.shape[axis] - size) // step + 1)
-    strides = gathering.resized(x.strides, axis, x.strides[axis] * min(step, x.shape[axis]))
+    strides = gathering.resized(x.strides, axis, x.strides[axis] * step)
     return np.lib.stride_tricks.as_strided(x, (*shape, size), (*strides, x.strides[axis]), writeable=False)
 
 

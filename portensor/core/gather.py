@@ -15,6 +15,14 @@ from ..dispatch import op
 THREADED_SIZE = 1 << 15
 
 
+def checked(indices: Index, size: int, negative: bool = True) -> Index:
+    """Return indices counted from the front, and raise if one is out of range."""
+    # No value need be read to see this, and a lazy result with no elements would never read one.
+    if not size and 0 not in indices.shape:
+        raise IndexError(f"every index is out of range for {'an axis of size 0' if negative else 'range(0)'}")
+    return array_namespace(indices).check_indices(indices, size, negative)
+
+
 def slices_at(x: Any, indices: Index, axis: int) -> Any:
     """Take the slices at checked indices of any rank."""
     xp = array_namespace(x, indices)
@@ -32,9 +40,9 @@ def by_coordinates(x: Any, indices: Index) -> tuple[Any, Index]:
             f"{tuple(indices.shape)} (x is {tuple(x.shape)})"
         )
     xp, depth = array_namespace(x, indices), indices.shape[-1]
-    flat = xp.check_indices(indices[..., 0], x.shape[0])
+    flat = checked(indices[..., 0], x.shape[0])
     for axis in range(1, depth):
-        flat = flat * x.shape[axis] + xp.check_indices(indices[..., axis], x.shape[axis])
+        flat = flat * x.shape[axis] + checked(indices[..., axis], x.shape[axis])
     return xp.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat
 
 
@@ -64,7 +72,7 @@ def take(x: Array, indices: Index, axis: int = 0) -> Array:
            [30, 20]])
     """
     axis = one_axis(axis, x.shape)
-    result: Array = slices_at(x, array_namespace(x).check_indices(indices, x.shape[axis]), axis)
+    result: Array = slices_at(x, checked(indices, x.shape[axis]), axis)
     return result
 
 
@@ -82,7 +90,7 @@ def take_along_axis(x: Array, indices: Index, axis: int = -1) -> Array:
     """
     xp, axis = array_namespace(x), one_axis(axis, x.shape)
     shape_along(x, indices, axis)
-    return xp.gather(x, xp.check_indices(indices, x.shape[axis]), axis)
+    return xp.gather(x, checked(indices, x.shape[axis]), axis)
 
 
 @op("any", fuse_from=THREADED_SIZE, expands=True)
@@ -106,7 +114,7 @@ def _one_hot(indices: Index, num_classes: int, axis: int, on_value: Any, off_val
     axis, num_classes = one_axis(axis, (*indices.shape, num_classes)), integer(num_classes, "num_classes")
     if num_classes < 0:
         raise ValueError(f"num_classes must not be negative, got {num_classes}")
-    chosen = xp.expand_dims(xp.check_indices(indices, num_classes, False), axis=axis)
+    chosen = xp.expand_dims(checked(indices, num_classes, False), axis=axis)
     hot = chosen == laid_along(xp, xp.positions(indices, num_classes), axis, rank)
     if (on_value, off_value) == (1, 0):
         return xp.astype(hot, dtype)

@@ -59,7 +59,7 @@ def median(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
 def _running(name: str, x: Array, axis: int | None) -> Array:
     if axis is None and x.ndim != 1:
         raise ValueError(f"axis is needed unless x is 1-D, but x is {tuple(x.shape)}")
-    xp, axis = array_namespace(x), one_axis(axis or 0, x.shape)
+    xp, axis = array_namespace(x), one_axis(0 if axis is None else axis, x.shape)
     if x.dtype == xp.bool:
         return xp.astype(xp.running(xp.astype(x, xp.uint8), name, axis), x.dtype)
     return xp.running(x, name, axis)

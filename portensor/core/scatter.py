@@ -10,7 +10,7 @@ from ..backends import Array, Index, Operand, Shape, array_namespace
 from ..backends.gathering import COMBINERS, laid_along, resized
 from ..backends.shapes import check_expands, integer, one_axis
 from ..dispatch import op
-from .gather import by_coordinates, shape_along
+from .gather import by_coordinates, checked, shape_along
 
 Reduce: TypeAlias = Literal["set", "add", "mul", "min", "max"]
 # NumPy's ufunc.at is so slow that a native loop wins almost at once.
@@ -80,9 +80,7 @@ def scatter(x: Array, indices: Index, updates: Operand, axis: int = 0, reduce: R
     array([  10,    0, 1101])
     """
     axis = one_axis(axis, x.shape)
-    result: Array = _slices_into(
-        x, array_namespace(x).check_indices(indices, x.shape[axis]), updates, axis, reduce
-    )
+    result: Array = _slices_into(x, checked(indices, x.shape[axis]), updates, axis, reduce)
     return result
 
 
@@ -100,9 +98,9 @@ def scatter_along_axis(
     array([[0., 0., 1.],
            [1., 0., 0.]])
     """
-    xp, axis = array_namespace(x), one_axis(axis, x.shape)
+    axis = one_axis(axis, x.shape)
     shape = resized(tuple(x.shape), axis, shape_along(x, indices, axis)[axis])
-    indices = _expanded("indices", xp.check_indices(indices, x.shape[axis]), shape, "x outside the axis")
+    indices = _expanded("indices", checked(indices, x.shape[axis]), shape, "x outside the axis")
     result: Array = _into(x, indices, _expanded("updates", updates, shape), axis, reduce)
     return result
 
@@ -135,7 +133,7 @@ def _segment_ids(data: Any, segment_ids: Index, num_segments: int, axis: int) ->
         )
     if count < 0:
         raise ValueError(f"num_segments must not be negative, got {count}")
-    return array_namespace(data).check_indices(segment_ids, count, False), count, index
+    return checked(segment_ids, count, False), count, index
 
 
 def _segments(reduce: str, data: Any, ids: Index, count: int, axis: int) -> Any:
@@ -177,7 +175,8 @@ def segment_mean(data: Array, segment_ids: Index, num_segments: int, axis: int =
     array([2. , 0. , 2.5])
     """
     xp, (ids, count, axis) = array_namespace(data), _segment_ids(data, segment_ids, num_segments, axis)
-    sizes = xp.astype(xp.maximum(xp.scatter_reduce(xp.ones_like(ids), ids, count, 0, "add"), 1), data.dtype)
+    sizes = xp.scatter_reduce(xp.ones_like(ids), ids, count, 0, "add")
+    sizes = xp.astype(xp.where(sizes > 0, sizes, xp.ones_like(sizes)), data.dtype)
     result: Array = _segments("add", data, ids, count, axis) / laid_along(xp, sizes, axis, data.ndim)
     return result
 

@@ -187,4 +187,4 @@ def sliding_window(x: Array, size: int, axis: int, step: int = 1) -> Array:
         raise ValueError(f"size must be from 1 to x.shape[{axis}], got {size} (x is {tuple(x.shape)})")
     if step < 1:
         raise ValueError(f"step must be at least 1, got {step}")
-    return array_namespace(x).windows(x, size, index, step)
+    return array_namespace(x).windows(x, size, index, min(step, x.shape[index]))

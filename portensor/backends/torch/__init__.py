@@ -83,6 +83,7 @@ class Torch(MemoryBackend):
         return REPAIRS | {
             "gather": gather,
             "middles": _middles,
+            "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
             "running": _running,
             "windows": lambda x, size, axis, step: x.unfold(axis, size, step),
         }
