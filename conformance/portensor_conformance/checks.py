@@ -175,7 +175,7 @@ def edges(spec: Spec, target: Target, effort: Effort) -> None:
                     dtype = result.dtype
                 else:
                     dtype = dtype_of(reference(spec, call, promoted)[place], target, promoted)
-                expected = np.asarray(result, {"f": float, "c": complex}.get(dtype.kind, object))
+                expected: Any = np.asarray(result, {"f": float, "c": complex}.get(dtype.kind, object))
                 _verify(spec, target, actual, (Expected(expected, 16 * abs(expected)),), dtype)
 
 
@@ -186,9 +186,8 @@ def refusals(spec: Spec, target: Target, effort: Effort) -> None:
         for way in _ways(spec, target):
             given = [target.array(x) for x in call.arrays()]
             if error is IndexError and target.lazy:
-                result = call.on(way, given)
                 with pytest.raises(error, match=pattern):
-                    target.numpy(result)
+                    target.numpy(call.on(way, given))
             else:
                 with pytest.raises(error, match=f"^{spec.name}: .*{pattern}"):
                     call.on(way, given)
@@ -235,7 +234,8 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
         for once, again in zip(_several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True):
             assert target.numpy(once).tobytes() == target.numpy(again).tobytes()
             if target.name == "dask":
-                assert once.chunks[0] == arrays[0].chunks[0], (
+                axis = 0 if once.shape[0] == first.shape[0] else -1
+                assert once.chunks[axis] == arrays[0].chunks[axis], (
                     f"chunks {arrays[0].chunks} became {once.chunks}"
                 )
 

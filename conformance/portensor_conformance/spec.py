@@ -93,7 +93,7 @@ class Spec:
     reference: Callable[..., Result | tuple[Result, ...]]
     #: The error allowed, in units of the dtype's epsilon times the reference's magnitude.
     ulps: float
-    #: A typical call on finite floats, which leaves the first array's leading axis alone.
+    #: A typical call on finite floats, which leaves the first array's leading axis alone, or else its last.
     example: Call
     laws: Sequence[Law]
     edges: Sequence[Edge]

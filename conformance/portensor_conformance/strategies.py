@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 Shape = tuple[int, ...]
 _SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
+_INDEX_DTYPES = ("int64", "int32", "int64", "int8", "int16", "uint8", "uint16", "uint32", "uint64")
 SIZES = st.sampled_from([1, 2, 3, 3, 4, 5, 0])
 WEIGHTS = st.sampled_from([1, 0, -1, 2, 0.5, -1.25])
 
@@ -63,6 +64,20 @@ def arrays(draw: st.DrawFn, dtypes: st.SearchStrategy[str], shape: Shape, extrem
         for special in draw(st.one_of(st.just([]), st.lists(st.sampled_from(_SPECIALS), max_size=3))):
             values.flat[rng.integers(values.size)] = special
     return values.astype(dtype)
+
+
+@st.composite
+def indices(draw: st.DrawFn, shape: Shape, size: int, negative: bool = True) -> Any:
+    """Draw indices into an axis, of any integer dtype. If the axis is empty, ``shape`` must be."""
+    dtype = np.dtype(draw(st.sampled_from(_INDEX_DTYPES)))
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    low = -size if negative and dtype.kind == "i" else 0
+    return np.asarray(rng.integers(low, max(size, 1), shape), dtype)
+
+
+def index_shapes(size: int) -> st.SearchStrategy[Shape]:
+    """Draw a shape for indices into an axis. An empty axis can only have none."""
+    return shapes(0, 2).map(lambda shape: shape if size else (*shape[1:], 0))
 
 
 def choosers() -> st.SearchStrategy[random.Random]:

@@ -15,6 +15,10 @@ def f32(values: Any) -> Any:
     return np.asarray(values, np.float32)
 
 
+def i32(values: Any) -> Any:
+    return np.asarray(values, np.int32)
+
+
 def ones(*shape: int) -> Any:
     return np.ones(shape, np.float32)
 
@@ -23,6 +27,20 @@ def sample(*shape: int) -> Any:
     """Return unremarkable floats, none of them near 0."""
     rng = np.random.default_rng(shape)
     return rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape)
+
+
+def put(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """Return a shape or an index with some entries, or none, in place of one."""
+    place = axis % len(items)
+    return (*items[:place], *new, *items[place + 1 :])
+
+
+def by_element(shape: Sequence[int], like: Any, element: Callable[[Index], Any]) -> Expected:
+    """Build an exact result one element at a time."""
+    value = np.zeros(shape, like.dtype)
+    for index in np.ndindex(*shape):
+        value[index] = element(index)
+    return Expected(value, 0)
 
 
 def at(x: Any, index: Index) -> Any:

@@ -1,6 +1,7 @@
 """Specs of the ops that join, fold and split axes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import portensor as pt
 
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
-from .building import f32, ones, sample
+from .building import by_element, f32, ones, put, sample
 
 
 @st.composite
@@ -42,6 +43,27 @@ def _splits(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     return Call(draw(some.arrays(dtypes, shape)), draw(st.one_of(counts, cuts)), axis)
 
 
+@st.composite
+def _chunks(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    shape = draw(some.shapes(1))
+    return Call(draw(some.arrays(dtypes, shape)), draw(st.integers(1, 5)), draw(some.axis_of(shape)))
+
+
+@st.composite
+def _two_axes(draw: st.DrawFn, dtypes: st.SearchStrategy[str], in_order: bool) -> Call:
+    shape = draw(some.shapes(1, 4))
+    pair = [draw(some.axis_of(shape)) for _ in range(2)]
+    axes = sorted(pair, key=lambda axis: axis % len(shape)) if in_order else pair
+    return Call(draw(some.arrays(dtypes, shape)), *axes)
+
+
+def _flattened(x: Any, start_axis: int = 0, end_axis: int = -1) -> Expected:
+    first, stop = start_axis % x.ndim, end_axis % x.ndim + 1
+    inside = list(np.ndindex(x.shape[first:stop]))
+    shape = (*x.shape[:first], len(inside), *x.shape[stop:])
+    return by_element(shape, x, lambda index: x[put(index, first, *inside[index[first]])])
+
+
 def _merged(x: Any, axis: int, leading_axis: int = 0) -> Expected:
     slices = list(np.moveaxis(x, leading_axis, 0))
     place = axis % x.ndim - 1
@@ -63,6 +85,19 @@ def _joining_undoes_splitting(run: Callable[..., Any], call: Call) -> tuple[Any,
 
 def _values_are_kept(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
     return np.sort(run(pt.merge, *call.args, **call.kwargs), None), np.sort(call.args[0], None)
+
+
+def _joining_undoes_chunking(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    return run(pt.concatenate, list(run(pt.chunk, *call.args)), call.args[2]), call.args[0]
+
+
+def _order_is_kept(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    return run(pt.flatten, run(pt.flatten, *call.args)), call.args[0].ravel()
+
+
+def _swapping_twice_changes_nothing(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    x, first, second = call.args
+    return run(pt.swapaxes, run(pt.swapaxes, x, first, second), second, first), x
 
 
 SPECS = [
@@ -116,5 +151,48 @@ SPECS = [
             Refusal(Call(ones(4), 0), ValueError, "into 0"),
             Refusal(Call(ones(4), (1.5,)), TypeError, "must be an integer"),
         ],
+    ),
+    Spec(
+        pt.chunk,
+        "any",
+        _chunks,
+        lambda x, chunks, axis=0: tuple(Expected(piece, 0) for piece in np.array_split(x, chunks, axis)),
+        ulps=0,
+        example=Call(sample(4, 5), 3, 1),
+        laws=[_joining_undoes_chunking],
+        edges=[
+            Edge(Call(f32([1, 2]), 3), (f32([1]), f32([2]), f32([]))),
+            Edge(Call(f32([1, 2, 3, 4]), 3), (f32([1, 2]), f32([3]), f32([4]))),
+        ],
+        refusals=[
+            Refusal(Call(ones(4), 0), ValueError, "chunks must be at least 1, got 0"),
+            Refusal(Call(ones(4), 2.0), TypeError, "chunks must be an integer"),
+            Refusal(Call(ones(), 1), ValueError, r"axis 0 is out of range for shape \(\)"),
+        ],
+    ),
+    Spec(
+        pt.flatten,
+        "any",
+        partial(_two_axes, in_order=True),
+        _flattened,
+        ulps=0,
+        example=Call(sample(4, 2, 3), 1),
+        laws=[_order_is_kept],
+        edges=[Edge(Call(f32(7)), f32([7])), Edge(Call(ones(0, 2, 3), 1), ones(0, 6))],
+        refusals=[
+            Refusal(Call(ones(2, 3), 1, 0), ValueError, r"start_axis 1 comes after end_axis 0 .*\(2, 3\)"),
+            Refusal(Call(ones(2, 3), 0, 2), ValueError, "end_axis 2 is out of range"),
+        ],
+    ),
+    Spec(
+        pt.swapaxes,
+        "any",
+        partial(_two_axes, in_order=False),
+        lambda x, axis1, axis2: Expected(np.swapaxes(x, axis1, axis2), 0),
+        ulps=0,
+        example=Call(sample(4, 2, 3), 1, -1),
+        laws=[_swapping_twice_changes_nothing],
+        edges=[Edge(Call(f32([[1, 2]]), 0, 1), f32([[1], [2]]))],
+        refusals=[Refusal(Call(ones(2, 3), 0, -3), ValueError, r"axis2 -3 is out of range .*\(2, 3\)")],
     ),
 ]
