@@ -18,12 +18,16 @@ from .chunks import SMALL_CHUNK, chunk_like, combined, filled, lazy, meta, on_ch
 Local = Callable[..., Any]
 
 
+def _sources(values: Any, indices: Any, axes: tuple[str, ...], axis: int) -> tuple[Any, ...]:
+    """Return values and indices in matching chunks, as arguments of ``blockwise``."""
+    labels = (*axes[:axis], "source", *axes[axis + 1 :])
+    if indices.ndim == 1:
+        return values, labels, indices.rechunk((values.chunks[axis],)), ("source",)
+    return values, labels, indices.rechunk(values.chunks), labels
+
+
 def _part(values: Any, indices: Any, span: Any, axis: int, reduce: str, local: Local) -> Any:
-    """Combine what falls in one chunk of the result. The rest goes to a spare slice, which is dropped."""
-    places, size = indices - int(span[0]), int(span[1])
-    places = array_namespace(values).where((places >= 0) & (places < size), places, size)
-    total = local("scatter_reduce", 2, values, places, size + 1, axis, reduce)
-    return total[(None, *[slice(None)] * axis, slice(size))]
+    return local("scatter_reduce", 2, values, indices, int(span[1]), axis, reduce)[None]
 
 
 def scatter_reduce(
@@ -37,24 +41,20 @@ def scatter_reduce(
     wanted = tuple(["auto" if each == axis else sizes for each, sizes in enumerate(values.chunks)])
     limit = max(math.prod(values.chunksize) * values.itemsize, SMALL_CHUNK)
     chunks = da.core.normalize_chunks(wanted, shape, limit, values.dtype)
-    if indices.ndim == 1 and len(chunks[axis]) > 1:
+    if len(chunks[axis]) > 1:
         start = da.full(shape, nothing, dtype=values.dtype, chunks=chunks, meta=values._meta)
         return scatter_into(start, indices, values, axis, reduce, local)
     axes = tuple(map(str, range(values.ndim)))
-    source = (*axes[:axis], "source", *axes[axis + 1 :])
-    slices = indices.ndim == 1
     parts = da.blockwise(
         _part,
         ("source", *axes),
-        *(values, source),
-        lazy(indices).rechunk((values.chunks[axis],) if slices else values.chunks),
-        ("source",) if slices else source,
-        *(spans(chunks[axis]), (axes[axis],)),
+        *_sources(values, lazy(indices), axes, axis),
+        *(spans((size,)), (axes[axis],)),
         axis=axis,
         reduce=reduce,
         local=local,
         align_arrays=False,
-        adjust_chunks={"source": 1, axes[axis]: chunks[axis]},
+        adjust_chunks={"source": 1, axes[axis]: size},
         meta=meta(values, values.ndim + 1, values.dtype),
         token="scatter",
     )
@@ -62,33 +62,38 @@ def scatter_reduce(
 
 
 def _bound_here(values: Any, indices: Any, span: Any, axis: int) -> Any:
-    """Return the slices that fall in one chunk of the result, and where."""
-    xp, places = array_namespace(values), indices - int(span[0])
-    (inside,) = xp.nonzero((places >= 0) & (places < int(span[1])))
-    return places[inside], xp.take(values, inside, axis=axis)
+    """Return where values fall in one chunk of the result, and those slices. Elements come flattened."""
+    xp, places, size = array_namespace(values), indices - int(span[0]), int(span[1])
+    inside = (places >= 0) & (places < size)
+    if indices.ndim > 1:
+        return gathering.flat_indices(xp, places, size, axis)[xp.reshape(inside, (-1,))], values[inside]
+    (chosen,) = xp.nonzero(inside)
+    return places[chosen], xp.take(values, chosen, axis=axis)
 
 
 def _applied(x: Any, found: list[Any], axis: int, reduce: str, local: Local) -> Any:
-    places, slices = zip(*found, strict=True)
-    xp = array_namespace(x)
-    return local("scatter_into", 3, x, xp.concat(places), xp.concat(slices, axis=axis), axis, reduce)
+    places, values = zip(*found, strict=True)
+    xp, shape = array_namespace(x), x.shape
+    if values[0].ndim < x.ndim:
+        x, axis = xp.reshape(x, (-1,)), 0
+    total = local("scatter_into", 3, x, xp.concat(places), xp.concat(values, axis=axis), axis, reduce)
+    return xp.reshape(total, shape)
 
 
 def scatter_into(
     x: Any, indices: Any, values: Any, axis: int, reduce: str, /, local: Local = on_chunks
 ) -> Any:
-    """Hand each chunk of ``x`` the slices that fall in it, in order."""
+    """Hand each chunk of ``x`` the slices or the elements that fall in it, in order."""
     x, values, indices = lazy(x), lazy(values), lazy(indices)
     many = values.shape[axis] > 2 * x.shape[axis]  # Such values are combined before they move.
-    if indices.ndim > 1 or 0 in (*x.shape, *values.shape) or (many and x.numblocks[axis] == 1):
+    if 0 in (*x.shape, *values.shape) or (many and x.numblocks[axis] == 1):
         return chunk_like(gathering.scatter_into(array_namespace(x), x, indices, values, axis, reduce), x)
     values = values.rechunk({each: sizes for each, sizes in enumerate(x.chunks) if each != axis})
     axes = tuple(map(str, range(x.ndim)))
     found = da.blockwise(
         _bound_here,
         ("source", *axes),
-        *(values, (*axes[:axis], "source", *axes[axis + 1 :])),
-        *(indices.rechunk((values.chunks[axis],)), ("source",)),
+        *_sources(values, indices, axes, axis),
         *(spans(x.chunks[axis]), (axes[axis],)),
         axis=axis,
         align_arrays=False,
