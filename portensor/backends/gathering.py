@@ -68,11 +68,13 @@ def scatter_reduce(xp: Any, values: Any, indices: Any, size: int, axis: int, red
         return xp.full(resized(values.shape, axis, size), nothing, dtype=values.dtype, device=device)
     order = xp.argsort(indices, stable=True)
     ids, runs = xp.gather(indices, order, 0), xp.gather(xp.moveaxis(values, axis, -1), order, values.ndim - 1)
-    step = 1
-    while step < count:  # A scan by doubling, which leaves each run's total in its last place.
-        later, same = runs[..., step:], ids[step:] == ids[:-step]
-        joined = xp.where(same, combine(later, xp.where(same, runs[..., :-step], later)), later)
-        runs = xp.concat([runs[..., :step], joined], axis=-1)
+    places, step = xp.positions(ids, count), 1
+    # A scan by doubling, which leaves each run's total in its last place. Every step has the same shapes, so
+    # that JAX compiles them once.
+    while step < count:
+        back = xp.abs(places - step)
+        same = (xp.gather(ids, back, 0) == ids) & (places >= step)
+        runs = xp.where(same, combine(runs, xp.where(same, xp.gather(runs, back, runs.ndim - 1), runs)), runs)
         step *= 2
     wanted = xp.positions(ids, size) + xp.zeros_like(ids[:1])  # batched as ids is, or torch.vmap warns
     ends = xp.clip(xp.searchsorted(ids, wanted, side="right") - 1, min=0)
