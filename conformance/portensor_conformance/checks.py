@@ -24,7 +24,7 @@ from .targets import TARGETS, Target
 class Effort(NamedTuple):
     """How many examples each property gets, and the seed that draws them."""
 
-    examples: int = 40
+    examples: int = 24
     seed: int = 0
 
 

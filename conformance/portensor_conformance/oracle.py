@@ -63,7 +63,7 @@ def assert_matches(actual: Any, expected: Result, dtype: Any, ulps: float) -> No
         # An infinity stands for that end of the dtype's range.
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         numbers = [{-np.inf: low, np.inf: high}.get(value, value) for value in exact.ravel().tolist()]
-        wrapped = [value != 0 if dtype.kind == "b" else value % 2**64 for value in numbers]
+        wrapped = [value != 0 if dtype.kind == "b" else int(value) % 2**64 for value in numbers]
         np.testing.assert_array_equal(
             actual, np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
         )

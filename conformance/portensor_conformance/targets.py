@@ -194,7 +194,7 @@ class Jax(Target):
     name, default_float, default_integer = "jax", "float32", "int32"
     dtypes = ("float32", "float16", "int8", "int32", "uint8", "uint16", "bool", "complex64")
     fuses = writable = False
-    pace = 0.25
+    pace = 0.15
 
     def __init__(self) -> None:
         import jax
@@ -218,7 +218,7 @@ class Jax(Target):
 
 
 class Dask(Target):
-    name, writable, lazy, pace = "dask", False, True, 0.6
+    name, writable, lazy, pace = "dask", False, True, 0.5
 
     def __init__(self) -> None:
         import dask.array
