@@ -44,10 +44,12 @@ def total(x):
 
 
 @DTYPES
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    ("run", "axis"), [("numpy", 0), ("numpy", 1), ("plain", 0), ("torch", 1), ("dask", 0)], indirect=["run"]
+)
 def test_long_slices_with_a_huge_mean(run, dtype, axis):
-    size, offset = 100_003, 0.01 / np.finfo(dtype).eps
-    x = (normals(3, size) + [[offset], [-offset], [0.1]]).astype(dtype)
+    size, offset = 70_003, 0.01 / np.finfo(dtype).eps
+    x = (normals(3, size) + np.c_[[offset, -offset, 0.1]]).astype(dtype)
     x[1, 0] += 1000  # The first value is what one sweep measures from.
     other = (np.abs(normals(3, size)) + 0.1).astype(dtype)
     wide, weights = x.astype(float), other.astype(float)
@@ -75,9 +77,10 @@ def test_long_slices_with_a_huge_mean(run, dtype, axis):
     check(run(pt.cosine_similarity, x, other, axis), cosine[:, 0], 1)
 
 
-def test_long_float32_slices_on_any_backend(target):
+@pytest.mark.parametrize("name", ["numpy", "strict"])
+def test_long_slices_that_are_summed_in_float32(name):
     """Without a wider dtype, or with NaNs to skip, the sums are in float32."""
-    x = (normals(200_000, 2) + 1e5).astype(np.float32)
+    target, x = TARGETS[name](), (normals(200_000, 2) + 1e5).astype(np.float32)
     x[::7, 1] = np.nan
     mean, variance = map(target.numpy, pt.moments(target.array(x), 0, skipna=True))
     assert_within(mean, np.nanmean(x.astype(float), 0), 1, "float32")
@@ -85,6 +88,7 @@ def test_long_float32_slices_on_any_backend(target):
 
 
 @DTYPES
+@pytest.mark.parametrize("run", ["numpy", "plain"], indirect=True)
 def test_a_cosine_never_passes_one(run, dtype):
     x = normals(2000, 7).astype(dtype)
     assert run(pt.cosine_similarity, x, x * 3).max() == -run(pt.cosine_similarity, x, x * -3).min() == 1

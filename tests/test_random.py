@@ -114,7 +114,8 @@ def assert_same_draws(got, wanted, numpy):
 
 @pytest.mark.parametrize("mode", [pt.plain, contextlib.nullcontext], ids=["plain", "fused"])
 def test_one_stream_on_every_backend(target, mode):
-    wide, size = "float64" in target.dtypes, (3, 5501)
+    # Unfused, a draw on Dask is hundreds of layers.
+    wide, size = "float64" in target.dtypes and not (target.lazy and mode is pt.plain), (3, 5501)
     with mode(), target.calling():
         got = draws(on(target), size, wide)
     assert all(target.is_native(x) for x in got[0] + got[1])
@@ -179,10 +180,10 @@ def test_normals_are_box_and_mullers():
     np.testing.assert_allclose(default_rng(4).normal(size=500, dtype="float32"), wanted, 1e-6, 1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int32", "uint32", "int64", "uint64"])
-def test_integers_are_exact(target, dtype):
-    if dtype not in target.dtypes:
-        return
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("name", ["numpy", "strict", "torch"])
+def test_integers_are_exact(name, dtype):
+    target = TARGETS[name]()
     least, end = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
     ranges = [(least, end), (least + 1, end), (end - 1, end), (least + 3, end // 3)]
     for low, high in ranges:

@@ -31,7 +31,7 @@ def erfc(x: Array) -> Array:
     return array_namespace(x).erfc(x)
 
 
-@op("arithmetic", expands=True)
+@op("ordered", expands=True)
 def fmod(a: Array, b: Operand) -> Array:
     """Compute the exact remainder of ``a / b`` that has the sign of ``a``, as C does.
 
@@ -43,9 +43,9 @@ def fmod(a: Array, b: Operand) -> Array:
     array([-1,  1])
     """
     xp = array_namespace(a, b)
-    broadcast(tuple(a.shape), tuple(b.shape))  # which raises if they do not
-    if xp.isdtype(a.dtype, "complex floating"):
-        raise TypeError("expected real input, got complex numbers")
+    shape = broadcast(tuple(a.shape), tuple(b.shape))
+    if a.dtype == xp.bool:
+        return xp.logical_and(xp.broadcast_to(a, shape), xp.zeros_like(b))  # type: ignore[no-any-return]
     if xp.isdtype(a.dtype, "real floating"):
         negative = xp.signbit(a)
         rest = xp.remainder(xp.where(negative, xp.negative(a), a), xp.abs(b))

@@ -147,8 +147,8 @@ def _laid_weights(weights: Any, x: Any, axis: Any, axes: tuple[int, ...]) -> Any
         return xp.reshape(weights, tuple([n if each in axes else 1 for each, n in enumerate(x.shape)]))
     if weights.ndim not in (0, x.ndim):
         raise ValueError(
-            f"weights is {tuple(weights.shape)}, but it needs the shape of the reduced axes, or the rank of x "
-            f"(x is {tuple(x.shape)})"
+            f"weights is {tuple(weights.shape)}, but it needs the shape of the reduced axes, or the rank of "
+            f"x (x is {tuple(x.shape)})"
         )
     check_expands("weights", weights.shape, x.shape, "the shape of x")
     return weights if weights.ndim else xp.reshape(weights, (1,) * x.ndim)

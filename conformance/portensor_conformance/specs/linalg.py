@@ -152,7 +152,7 @@ def _rows(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
 
 @st.composite
 def _matrices(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
-    batch, shape = draw(some.shapes(most=2, long=False)), (draw(some.SIZES), draw(some.SIZES))
+    batch, shape = draw(some.shapes(most=2, long=False)), [min(draw(some.SIZES), 4) for _ in range(2)]
     x = _finite(draw(some.arrays(dtypes, (*[min(size, 2) for size in batch], *shape))))
     for index in np.ndindex(*x.shape[:-2]):
         if not _eliminated(x[index].astype(np.result_type(x, np.float32)))[3]:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from ...backends import Proxy, Shape, array_namespace, backend_of
+from ...backends import Shape, array_namespace, backend_of
 from ...backends.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
-from ...backends.registry import plain_like
+from ...backends.registry import is_array, plain_like
 from ...backends.shapes import broadcast, check_expands, integer, one_axis
 from ...backends.threefry import threefry
 from ...core.along_axis import multiply_broadcast
@@ -136,7 +136,7 @@ class Generator:
         for name, x in parameters.items():
             if _is_array(x):
                 array_namespace(self._like, x)  # which refuses a mixture of libraries
-                x = x if isinstance(x, Proxy) else backend_of(x).adopt(x)
+                x = backend_of(x).adopt(x) if is_array(x) else x
                 if KIND[held := backend_of(x).dtype_name(x.dtype)] == "c":
                     raise TypeError(f"{name} must be real, got {held}")
                 values.append(array_namespace(x).astype(x, backend.dtypes[dtype], copy=False))
