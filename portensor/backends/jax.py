@@ -58,6 +58,8 @@ class Jax(Backend):
         if start is None:
             nothing = np.asarray(gathering.identity(jnp, reduce, values.dtype), values.dtype)
             start = jnp.full(gathering.resized(values.shape, axis, size), nothing)
+        if not self.readable(indices):  # One that could not be checked is dropped, and must not wrap.
+            indices = jnp.where(indices < 0, size, indices)
         return getattr(start.at[(*[slice(None)] * axis, indices)], reduce)(values)
 
     def readable(self, x: Any) -> bool:

@@ -17,9 +17,12 @@ Margin = tuple[int, int, int]
 
 
 def _margins(pad_width: Any, rank: int) -> list[Margin]:
+    def plain(x: Any) -> Any:
+        return x.tolist() if hasattr(x, "tolist") else x
+
     def items(x: Any) -> list[Any]:
-        x = x.tolist() if hasattr(x, "tolist") else x
-        return list(x) if isinstance(x, Sequence) and not isinstance(x, str) else [x]
+        x = plain(x)
+        return list(map(plain, x)) if isinstance(x, Sequence) and not isinstance(x, str) else [x]
 
     given = items(pad_width)
     pairs = [items(each) for each in given] if any(isinstance(each, Sequence) for each in given) else [given]

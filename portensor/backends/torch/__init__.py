@@ -16,7 +16,7 @@ from ..dtypes import BITS
 from ..spelling import torch_call
 from ..summation import BLOCK
 from ..types import Shape
-from .repairs import REPAIRS, WIDE_UNSIGNED, gather
+from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
 _FRESH_BYTES = 16 << 20
@@ -41,6 +41,17 @@ def _watched() -> bool:
         or torch._C._get_tracing_state()
         or torch.is_autocast_enabled("cpu")
     )
+
+
+def _moving(general: Callable[..., Any]) -> Callable[..., Any]:
+    """torch cannot flip wide unsigned integers, but it can their bits."""
+
+    def function(x: Any, /, *args: Any, **options: Any) -> Any:
+        if x.dtype in WIDE_UNSIGNED:
+            return general(signed_view(x), *args, **options).view(x.dtype)
+        return general(x, *args, **options)
+
+    return function
 
 
 def _middles(x: Any, axis: int, /) -> Any:
@@ -81,6 +92,8 @@ class Torch(MemoryBackend):
 
     def repairs(self) -> dict[str, Any]:
         return REPAIRS | {
+            "flip": _moving(compat.flip),
+            "getitem": _moving(REPAIRS["getitem"]),
             "gather": gather,
             "middles": _middles,
             "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
