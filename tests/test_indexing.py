@@ -2,6 +2,7 @@
 
 import dask
 import dask.array as da
+import jax
 import numpy as np
 import pytest
 import torch
@@ -176,6 +177,43 @@ def test_a_long_sum_is_accurate(target):
             totals.append(pt.scatter(start, ids, data, reduce="add"))
         for total in totals:
             np.testing.assert_allclose(target.numpy(total), [200_000, 0], rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [*TARGETS["numpy"]().dtypes, "bfloat16"])
+@pytest.mark.parametrize("fuse", ["never", "always"])
+def test_every_dtype_on_torch(dtype, fuse):
+    """torch lacks many of its functions for some dtypes, and random calls meet few of the pairs."""
+    ordered, ids = not dtype.startswith("complex"), [2, 0, 2, 1, 0]
+
+    def results(x):
+        yield from [pt.pad(x, n, mode) for n in (2, 9) for mode in ("constant", "reflect", "edge", "wrap")]
+        yield from [pt.take(x, ids), pt.take_along_axis(x, [ids]), pt.sliding_window(x, 2, 0)]
+        for reduce in ["set", *UFUNCS][: 5 if ordered else 3]:
+            yield from [pt.scatter(x, ids, x, 0, reduce), pt.scatter_along_axis(x, [ids], x, 1, reduce)]
+        yield pt.segment_sum(x, ids, 3)
+        if ordered:
+            yield from [pt.segment_min(x, ids, 3), pt.segment_max(x, ids, 3), pt.median(x, 0)]
+            yield from [*pt.top_k(x, 2), *pt.top_k(x, 2, 0, False)]
+            yield from [pt.cumulative_max(x, 0), pt.cumulative_min(x, 1)]
+
+    x = np.random.default_rng(0).integers(0, 4, (5, 5)).astype(dtype.replace("bfloat16", "float32"))
+    with changed(fuse=fuse):
+        found = list(results(torch.from_numpy(x).to(getattr(torch, dtype))))
+    for actual, expected in zip(found, results(x), strict=True):
+        np.testing.assert_array_equal(actual.to(torch.complex128), expected)
+
+
+def test_widths_may_be_arrays():
+    x, widths = np.ones((2, 2)), np.array([[1, 0], [0, 2]])
+    for given in (widths, list(widths)):
+        assert_same(pt.pad(x, given), np.pad(x, widths))
+
+
+def test_under_jit_an_id_out_of_range_joins_no_segment():
+    total = jax.jit(lambda data, ids: pt.segment_sum(data, ids, 2))(
+        np.float32([1, 2, 4]), np.int32([5, -1, 0])
+    )
+    assert total.tolist() == [4, 0]
 
 
 ROWS = 6000
