@@ -38,7 +38,7 @@ def test_chunk_local_work_is_one_task_for_each_chunk(function):
 
 def test_a_whole_network_is_one_layer_of_tasks():
     x = da.from_array(VALUES, chunks=(100, -1))
-    assert pt.explain(network, x).startswith("1 layer(s)")
+    assert pt.explain(network, x).count("tasks: ") == 1
     np.testing.assert_allclose(pt.fuse(network)(x).compute(), network(VALUES), rtol=1e-3, atol=1e-5)
 
 

@@ -67,7 +67,12 @@ def held_chunks(result):
         peak[0] = max(peak[0], size_of(list(state["cache"].values())))
 
     with Callback(posttask=watch):
-        dask.compute([x.map_blocks(lambda c: np.zeros((0,) * c.ndim), dtype=float).to_delayed().tolist() for x in result])
+        dask.compute(
+            [
+                x.map_blocks(lambda c: np.zeros((0,) * c.ndim), dtype=float).to_delayed().tolist()
+                for x in result
+            ]
+        )
     return peak[0] / CHUNK_BYTES
 
 
@@ -142,13 +147,26 @@ def tasks(*arrays):
 
 def test_work_on_rows_is_one_task_for_each_chunk():
     x = Source().lazy()
-    for result in (pt.nn.layer_norm(x), pt.standardize(x, 1), pt.pad(x, ((0, 0), (1, 1))), pt.median(x, 1)):
+    for result in (
+        pt.nn.layer_norm(x),
+        pt.standardize(x, 1),
+        pt.pad(x, ((0, 0), (1, 1)), "wrap"),
+        pt.median(x, 1),
+    ):
         assert tasks(result) <= CHUNKS + 2
 
 
-@pytest.mark.parametrize("layer", [pt.standardize, lambda x: pt.add_dim(pt.fuse(lambda a, b: a * 2 + b)(x, pt.standardize(pt.standardize(x))), W[:, 0], 1)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        pt.standardize,
+        lambda x: pt.add_dim(
+            pt.fuse(lambda a, b: a * 2 + b)(x, pt.standardize(pt.standardize(x))), W[:, 0], 1
+        ),
+    ],
+)
 def test_tasks_grow_with_the_square_of_the_depth(layer):
-    x, expected, sizes = Source().lazy(), VALUES, []
+    x, expected, sizes = Source().lazy((2 * ROWS, -1)), VALUES, []
     for _ in range(8):
         x, expected = layer(x), layer(expected)
         sizes.append(sum(map(len, x.dask.layers.values())))
@@ -159,7 +177,7 @@ def test_tasks_grow_with_the_square_of_the_depth(layer):
 
 def test_layers_of_every_kind_are_read_again():
     def upstream(xp, x):
-        return xp.concatenate([x[::-1][:1000], x[1000:] * 2]).reshape(-1, 16).T.T
+        return xp.concatenate([x[::-1][:1000], x[1000:] * 2]).reshape(-1, 2, 16).reshape(-1, 16)
 
     source = Source()
     result = pt.standardize(upstream(da, source.lazy()).rechunk((100, 16)))
@@ -205,7 +223,9 @@ def test_sorting_along_a_chunked_axis(shape, descending):
     values.flat[::97], values.flat[3000:9000] = np.nan, 1
     axis, x = int(np.argmax(shape)), da.from_array(values, chunks=tuple(-(-n // 13) for n in shape))
     for name in ("sort", "argsort"):
-        actual, expected = (getattr(pt.array_namespace(a), name)(a, axis=axis, descending=descending) for a in (x, values))
+        actual, expected = (
+            getattr(pt.array_namespace(a), name)(a, axis=axis, descending=descending) for a in (x, values)
+        )
         assert actual.chunks == x.chunks
         assert_array_equal(actual, expected)
 
@@ -239,7 +259,9 @@ def test_a_training_loop_does_not_grow_its_graph():
 def test_explain_runs_nothing():
     source = Source()
     text = pt.explain(pt.nn.softmax, source.lazy(), 0)
-    assert text.startswith(f"3 pass(es) over the data, {tasks(pt.nn.softmax(source.lazy(), 0))} task(s), and a projected peak of ")
+    assert text.startswith(
+        f"3 pass(es) over the data, {tasks(pt.nn.softmax(source.lazy(), 0))} task(s), and a projected"
+    )
     assert not source.reads.total()
 
 
@@ -248,7 +270,11 @@ def test_a_bar_shows_on_a_terminal_when_the_work_is_long(monkeypatch):
         def isatty(self):
             return True
 
-    for stream, patience, shown in ((Terminal(), 0, True), (Terminal(), 60, False), (io.StringIO(), 0, False)):
+    for stream, patience, shown in (
+        (Terminal(), 0, True),
+        (Terminal(), 60, False),
+        (io.StringIO(), 0, False),
+    ):
         monkeypatch.setattr(sys, "stderr", stream)
         monkeypatch.setattr(computing, "_PATIENCE", patience)
         pt.compute(pt.moments(Source().lazy()))
@@ -304,7 +330,7 @@ if __name__ == "__main__":
     x = da.from_zarr(sys.argv[1])
     expected = jobs(x.compute())
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": sys.argv[2]}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, cluster.get_client():
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local, local.get_client():
         results = pt.compute(jobs(x.map_blocks(fatal_once, sys.argv[2] + "/killed", meta=x._meta)))
     for actual, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-6)

@@ -253,9 +253,9 @@ class Backend:
         """Return an array of ``source`` as one of this library, on the device of ``like``."""
         return self.xp.asarray(x if source is self else source.to_host(x), device=self.device(like))
 
-    def across_chunks(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Return ``function(*operands)``, in such a way that no large lazy operand is held."""
-        raise NotImplementedError
+    def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """Return a call's operands, such that no large lazy one is held while the call waits for another."""
+        return operands
 
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
         """Return the values of some lazy arrays."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..backends import Array, Shape, array_namespace
+from ..backends import Array, Proxy, Shape, array_namespace, backend_of
+from ..backends.registry import is_array
 from ..dispatch import op
 
 # The axes that an ellipsis stands for get labels from here on, counted from its end.
@@ -107,17 +109,20 @@ def _summed(xp: Any, term: _Term, needed: str) -> _Term:
 
 
 def _contracted(xp: Any, a: _Term, b: _Term, needed: str, sizes: dict[str, int]) -> _Term:
-    """Multiply two terms, and sum over the labels that are not ``needed`` later."""
-    a, b = _summed(xp, a, needed + b.labels), _summed(xp, b, needed + a.labels)
+    """Multiply two terms, and sum over the shared labels that are not ``needed`` later."""
     rows, columns = ("".join([c for c in x.labels if c not in y.labels]) for x, y in ((a, b), (b, a)))
     if rows and columns and needed.index(columns[0]) < needed.index(rows[0]):  # as the result will want them
         a, b, rows, columns = b, a, columns, rows
-    larger = max(a, b, key=lambda term: math.prod(term.array.shape)) if a.labels != b.labels else a
+    larger = b if math.prod(b.array.shape) > math.prod(a.array.shape) else a
     shared = [label for label in larger.labels if label not in rows + columns]
     batch, inner = ("".join([c for c in shared if (c in needed) == kept]) for kept in (True, False))
     if not inner or not rows + columns:
         labels = "".join([label for label in dict.fromkeys(needed + inner) if label in a.labels + b.labels])
         return _summed(xp, _Term(_arranged(xp, a, labels) * _arranged(xp, b, labels), labels), needed)
+    if backend_of(a.array).lazy:  # Merging axes would change their chunks, so all but the longest are stacks.
+        longest = [max(group, key=sizes.__getitem__, default="") for group in (rows, columns)]
+        batch += "".join([label for label in rows + columns if label not in longest])
+        rows, columns = longest
 
     def matrices(term: _Term, *groups: str) -> Any:
         x = _arranged(xp, term, batch + "".join(groups))
@@ -140,24 +145,43 @@ def _order(expression: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
     return path
 
 
+def _cheapest(terms: Sequence[_Term], sizes: dict[str, int]) -> tuple[int, ...]:
+    """Return the places of the two terms whose product takes the fewest multiplications."""
+    best, least = (0, 1), math.inf
+    for i, j in itertools.combinations(range(len(terms)), 2):
+        cost = math.prod([size for c, size in sizes.items() if c in terms[i].labels + terms[j].labels])
+        if cost < least:
+            best, least = (i, j), cost
+    return best
+
+
 @op("arithmetic", fuse_from=1 << 15)
-def _einsum(arrays: Sequence[Array], subscripts: str) -> Any:
+def _einsum(arrays: Sequence[Array], subscripts: str, boolean: bool) -> Any:
     xp = array_namespace(*arrays)
     inputs, output, sizes = _parse(subscripts, [tuple(x.shape) for x in arrays])
     terms = [_without_repeats(xp, _Term(x, labels), sizes) for x, labels in zip(arrays, inputs, strict=True)]
-    path = [tuple(range(len(terms)))]
-    if len(terms) > 2:
+    # A host's compiler cannot follow opt_einsum, so there each step is simply the cheapest.
+    path: Sequence[tuple[int, ...] | None] = [(0, 1) if len(terms) == 2 else None] * (len(terms) - 1)
+    if len(terms) > 2 and not backend_of(arrays[0]).compiling():
         shapes = tuple([tuple([max(size, 1) for size in term.array.shape]) for term in terms])
         path = _order(",".join([term.labels for term in terms]) + "->" + output, shapes)
     for places in path:
-        taken = [terms.pop(place) for place in sorted(places, reverse=True)]
+        taken = [terms.pop(place) for place in sorted(places or _cheapest(terms, sizes), reverse=True)]
         while len(taken) > 1:
             a, b = taken.pop(), taken.pop()
-            taken.append(_contracted(xp, a, b, output + "".join([t.labels for t in terms + taken]), sizes))
+            needed = output + "".join([term.labels for term in terms + taken])
+            a, b = _summed(xp, a, needed + b.labels), _summed(xp, b, needed + a.labels)
+            if boolean:  # These are counts of true terms, whose products could wrap round to 0.
+                a, b = (_Term(xp.astype(x != 0, x.dtype), labels) for x, labels in (a, b))
+            taken.append(_contracted(xp, a, b, needed, sizes))
         terms += taken
     total = _summed(xp, terms[0], output)
     result = _arranged(xp, total, output)
     return xp.astype(result, result.dtype) if len(arrays) == 1 and total is terms[0] else result
+
+
+def _is_boolean(x: Any) -> bool:
+    return (is_array(x) or isinstance(x, Proxy)) and backend_of(x).names.get(x.dtype) == "bool"
 
 
 def einsum(subscripts: str, /, *arrays: Array) -> Array:
@@ -173,5 +197,5 @@ def einsum(subscripts: str, /, *arrays: Array) -> Array:
     array([[3., 3.],
            [3., 3.]])
     """
-    result: Array = _einsum(arrays, subscripts)
+    result: Array = _einsum(arrays, subscripts, all(map(_is_boolean, arrays)))
     return result

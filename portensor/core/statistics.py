@@ -147,8 +147,8 @@ def _laid_weights(weights: Any, x: Any, axis: Any, axes: tuple[int, ...]) -> Any
         return xp.reshape(weights, tuple([n if each in axes else 1 for each, n in enumerate(x.shape)]))
     if weights.ndim not in (0, x.ndim):
         raise ValueError(
-            f"weights is {tuple(weights.shape)}, but it needs the shape of the reduced axes, or the rank of x "
-            f"(x is {tuple(x.shape)})"
+            f"weights is {tuple(weights.shape)}, but it needs the shape of the reduced axes, or the rank of "
+            f"x (x is {tuple(x.shape)})"
         )
     check_expands("weights", weights.shape, x.shape, "the shape of x")
     return weights if weights.ndim else xp.reshape(weights, (1,) * x.ndim)
@@ -193,6 +193,8 @@ def average(
         count = count_of(values, axes, valid)
     else:
         weights, _ = rescaled(xp, weights if valid is None else xp.where(valid, weights, 0.0), axes)
+        if weights.dtype == x.dtype:  # With the largest at 1 or more, small values do not underflow.
+            weights = weights * 2.0**20
         repeats = math.prod([x.shape[each] // weights.shape[each] for each in axes])
         count = xp.sum(weights, axis=axes, keepdims=True) * float(repeats)
     empty = None if isinstance(count, float) else xp.equal(count, 0.0)

@@ -152,7 +152,7 @@ class PendingTrace(GraphTrace):
             return self.on_backend(op.direct, operands, {})
         self._inside_op += 1
         try:
-            result = op.formula(*tracers)
+            result = self.backend.quietly(op.formula, *tracers)
         finally:
             self._inside_op -= 1
         results = result if isinstance(result, tuple) else (result,)
@@ -220,17 +220,13 @@ class PendingTrace(GraphTrace):
         for trace in {self, *(x.owner for x in tracers)}:
             if isinstance(trace, PendingTrace):
                 trace.evaluate([x.term for x in tracers if x.owner is trace]) if pure else trace.flush()
+        values = list(map(value_of, leaves))
+        args, kwargs = structure.unflatten(self.backend.in_one_pass(values) if pure else values)  # type: ignore[assignment]
         if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
             reason = "on its values" if self.records(tracers) else "as it is small"
             SETTINGS.get().note(f"on {self.backend.name}: {name}, {reason}")
-
-        def call(*values: Any) -> Any:
-            given: Any = structure.unflatten(values)
-            return function(*given[0], **given[1])
-
-        values = list(map(value_of, leaves))
-        result = self.backend.across_chunks(call, values) if self.backend.lazy and pure else call(*values)
+        result = function(*args, **kwargs)
         if not self.open:
             return result
         for x in tracers:

@@ -92,8 +92,8 @@ class Dask(Backend):
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(arrays)]
 
-    def across_chunks(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        return passes.across_chunks(function, operands)
+    def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return passes.in_one_pass(operands)
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:

@@ -63,15 +63,14 @@ def _read(files: list[Any], target: Any) -> list[Any]:
     return pieces
 
 
-def exchanged(
-    piece: Callable[..., Any], targets: Any, sources: Sequence[tuple[Any, Labels]], axis: int, large: bool
-) -> Any:
+def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axis: int, large: bool) -> Any:
     """For each chunk of the vector ``targets``, list ``piece(target, *chunks)`` over the sources' chunks.
 
-    The first source has the labels "0", "1" and so on, but "source" at ``axis``. The result stands for a grid
-    of lists, with the chunks of the targets along that axis.
+    ``sources`` has arrays and their labels, in turn. The first has the labels "0", "1" and so on, but
+    "source" at ``axis``. The result stands for a grid of lists, with the chunks of the targets along that
+    axis.
     """
-    first, operands = sources[0][0], [each for pair in sources for each in pair]
+    first = sources[0]
     axes = tuple(map(str, range(first.ndim)))
     others = tuple([label for label in axes if label != axes[axis]])
 
@@ -80,7 +79,7 @@ def exchanged(
         return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
 
     if not large or cluster() is not None:
-        pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *operands, token="piece")
+        pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *sources, token="piece")
         lists = layer(list, axes, pieces, ("source", *axes), token="pieces")
         return shuffled(lists) if large else lists
     grid = (first.chunks[axis], *[sizes for each, sizes in enumerate(first.chunks) if each != axis])
@@ -92,7 +91,7 @@ def exchanged(
         ("target",),
         ArrayBlockIdDep(grid),
         labels,
-        *operands,
+        *sources,
         token="spill",
     )
     every = end_of_pass(layer(list, others, files, labels, token="spilled"))

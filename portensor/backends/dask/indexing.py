@@ -68,7 +68,7 @@ def _gather(x: Any, indices: Any, axis: int) -> Any:
     slab = math.prod(resized(x.chunksize, axis, x.itemsize))
     if max(indices.chunks[0]) > 1.5 * (longest := max(*x.chunks[axis], chunk_bytes() // slab)):
         indices = indices.rechunk(longest)
-    sources = [(x, (*axes[:axis], "source", *axes[axis + 1 :])), (spans(x.chunks[axis]), ("source",))]
+    sources = [x, (*axes[:axis], "source", *axes[axis + 1 :]), spans(x.chunks[axis]), ("source",)]
     large = is_large(x) and indices.shape[0] * slab > held_bytes()
     found = exchanged(functools.partial(_found_here, axis=axis), indices, sources, axis, large)
     chunks = dict(zip(axes, (*x.chunks[:axis], indices.chunks[0], *x.chunks[axis + 1 :]), strict=True))

@@ -6,7 +6,7 @@ behind their chunks, which starts only after it. Marks live in the names of laye
 to the next.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -46,8 +46,8 @@ def is_large(x: Any) -> bool:
 
 def _is_data(graph: Any, name: str) -> bool:
     """Whether a layer is values, or a handle on them, rather than work."""
-    layer = graph.layers[name]
-    plain = not graph.dependencies[name] and isinstance(layer, MaterializedLayer)
+    layer = graph.layers.get(name)
+    plain = not graph.dependencies.get(name) and isinstance(layer, MaterializedLayer)
     return plain and not istask(next(iter(layer.values()), None))
 
 
@@ -131,41 +131,48 @@ def _read_again(x: Any, ends: dict[str, Any]) -> Any:
     return da.Array(HighLevelGraph.merge(graph, x.dask), name, x.chunks, meta=x._meta)
 
 
+def _ends(arrays: Sequence[Any]) -> dict[str, Any]:
+    return {name: x.dask for x in arrays for name in x.dask.layers if name.startswith(_END)}
+
+
+def read_after(x: Any, others: Sequence[Any]) -> Any:
+    """Return ``x`` such that, if it is large, it is not held during the passes that other arrays need."""
+    ends = _ends([x, *others])
+    return _read_again(x, ends) if is_large(x) and ends.keys() - x.dask.layers.keys() else x
+
+
 def in_one_pass(operands: Sequence[Any]) -> list[Any]:
     """Return the operands of some tasks, such that no large one is held while the tasks wait for another."""
-    large = {x.name: x for x in operands if is_large(x)}
-    if not large or len(operands) == 1:
+    arrays = {x.name: x for x in operands if isinstance(x, da.Array)}
+    large = {name: x for name, x in arrays.items() if is_large(x)}
+    if not large or len(arrays) == 1:
         return list(operands)
-    # A small operand may come from a reduction of the caller's own.
-    operands = [
-        end_of_pass(x) if isinstance(x, da.Array) and not is_large(x) and _sums_up(x, large) else x
-        for x in operands
-    ]
-    graphs = [x.dask for x in operands if isinstance(x, da.Array)]
-    ends = {name: graph for graph in graphs for name in graph.layers if name.startswith(_END)}
-    again = {name: _read_again(x, ends) for name, x in large.items() if ends.keys() - x.dask.layers.keys()}
-    return [again.get(x.name, x) if isinstance(x, da.Array) else x for x in operands]
+    small = {name: x for name, x in arrays.items() if name not in large and not _is_data(x.dask, name)}
+    ends = _ends(list(arrays.values())).keys()
+    if not any(
+        ends - x.dask.layers.keys() or any(_waits_for(each, x) for each in small.values())
+        for x in large.values()
+    ):
+        return list(operands)
+    # Once the reads may start, a local scheduler runs them all before any small task that was ready earlier.
+    arrays |= {name: end_of_pass(x) for name, x in small.items()}
+    arrays |= {name: read_after(x, list(arrays.values())) for name, x in large.items()}
+    return [arrays[x.name] if isinstance(x, da.Array) else x for x in operands]
 
 
-def _sums_up(x: Any, large: Container[str]) -> bool:
-    """Whether ``x`` comes from a large operand through a reduction that has no mark."""
-    graph, waiting, seen = x.dask, [(x.name, False)], set()
+def _waits_for(small: Any, x: Any) -> bool:
+    """Whether a chunk of ``small`` needs so much of what ``x`` is made from that it should not be held."""
+    graph, waiting, seen = small.dask, [(small.name, False)], set()
     while waiting:
-        name, reduced = state = waiting.pop()
-        if state not in seen and not name.startswith(_END):
-            if reduced and name in large:
-                return True
-            seen.add(state)
-            waiting += [(each, reduced or "-aggregate-" in name) for each in graph.dependencies.get(name, ())]
+        name, narrow = state = waiting.pop()
+        if state in seen or name not in graph.layers or _is_data(graph, name):
+            continue
+        seen.add(state)
+        tasks = len(graph.layers[name])
+        if narrow and tasks > 1 and name in x.dask.layers:
+            return True
+        # A slice has few chunks too, but does not wait for the others.
+        inputs = max([len(graph.layers[each]) for each in graph.dependencies[name]], default=0)
+        narrow |= tasks < inputs and not name.startswith("getitem") and not x.nbytes <= tasks * held_bytes()
+        waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
-
-
-def across_chunks(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Return ``function(*operands)``, whose results may each depend on every chunk of the operands."""
-    result = function(*in_one_pass(operands))
-    most = max([x.npartitions for x in operands if is_large(x)], default=0)
-
-    def marked(x: Any) -> Any:
-        return end_of_pass(x) if isinstance(x, da.Array) and x.npartitions < most and not is_large(x) else x
-
-    return tuple(map(marked, result)) if type(result) is tuple else marked(result)

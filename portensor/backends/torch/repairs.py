@@ -243,7 +243,17 @@ def _unique_all(x: Any, /) -> Any:
     return UniqueAll(values, order[counts.cumsum(0) - counts], inverse, counts)
 
 
-_EXTREMES = {
+def _remainder(a: Any, b: Any, /) -> Any:
+    # torch's vector code gives NaN if a / b overflows. Taking off multiples of b first is exact.
+    dtype = getattr(a, "dtype", None)
+    if dtype in (torch.float32, torch.float64) and getattr(b, "dtype", None) == dtype:
+        step = 2.0 ** (100 if dtype == torch.float32 else 900)
+        a = torch.fmod(torch.fmod(a, b * step * step), b * step)
+    return compat.remainder(a, b)
+
+
+_ON_SIGNED = {
+    "remainder": _remainder,
     "maximum": _with_scalars(compat.maximum, torch.clamp_min),
     "minimum": _with_scalars(compat.minimum, torch.clamp_max),
 }
@@ -251,11 +261,15 @@ _PRODUCTS = ("matmul", "tensordot", "vecdot")
 _FOLDS = {name: _fold(getattr(compat, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")}
 REPAIRS: dict[str, Any] = {
     **{
-        name: _unsigned(name, _EXTREMES.get(name) or getattr(compat, name))
+        name: _unsigned(name, _ON_SIGNED.get(name) or getattr(compat, name))
         for name in (*_WRAPPING, *_ORDERED, *_NOT_VALUES, *_ON_UINT64)
     },
     **{name: _product(name, compat) for name in _PRODUCTS},
     **_FOLDS,
+    # torch's batched autograd has no rule for broadcast_to.
+    "broadcast_to": lambda x, /, shape: (
+        x.expand(shape) if min(shape, default=0) >= 0 else compat.broadcast_to(x, shape)
+    ),
     "can_cast": _can_cast,
     "clip": _clip,
     "concat": lambda arrays, /, **options: compat.concat(_alike(arrays), **options),

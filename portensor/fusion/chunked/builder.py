@@ -16,7 +16,7 @@ from dask.layers import ArrayChunkShapeDep
 from ...backends import Backend, backend_of
 from ...backends.dask import passes
 from ...backends.dask.chunks import filled, meta, without_empty_chunks
-from ...backends.dask.memory import chunk_bytes, held_bytes
+from ...backends.dask.memory import chunk_bytes
 from ...backends.dask.ordering import top_k
 from ...backends.dask.scattering import scatter_into, scatter_reduce
 from ...backends.dtypes import BITS
@@ -58,7 +58,8 @@ class Builder:
         self.graph, self.scalars, self.settings = runner.graph, tuple(runner.scalars), settings
         self.shapes = self.graph.shapes([x.shape for x in inputs])
         self.like = max(inputs, key=lambda x: x.npartitions)
-        self.limit = max(chunk_bytes(), *[math.prod(x.chunksize) * x.itemsize for x in inputs])
+        chunked = [x for x in inputs if x.npartitions > 1]
+        self.limit = max([chunk_bytes(), *[math.prod(x.chunksize) * x.itemsize for x in chunked]])
         #: The nodes that exist as Dask arrays. The others are computed inside tasks.
         self.arrays: dict[int, Any] = {}
         self.chunks: dict[int, Chunks] = {}
@@ -95,7 +96,7 @@ class Builder:
 
     def _room(self, index: int) -> int:
         """Return how many elements one chunk of a node should have at most."""
-        return self.limit * 8 // BITS[self.graph.nodes[index].dtype]
+        return max(1, self.limit * 8 // BITS[self.graph.nodes[index].dtype])
 
     def _sized(self, index: int, chunks: Chunks) -> Chunks:
         """Return chunks of a sensible size, for a node that will be in memory."""
@@ -142,21 +143,15 @@ class Builder:
         operands = list(map(self.array, args))
         if node.primitive is GATHER and (indices := self._known(node.args[1])) is not None:
             operands[1] = indices
-
-        def run(*arrays: Any) -> Any:
-            if node.primitive is TOP:
-                k, axis, largest = node.params
-                return top_k(arrays[0], k, axis, largest, with_kernels)
-            if node.primitive in _SCATTERS:
-                return _SCATTERS[node.primitive](*arrays, *node.params, local=with_kernels)
-            return self.graph.run_node(
-                index, self.backend, dict(zip(args, arrays, strict=True)), self.scalars, self.like
-            )
-
-        # A view of a few chunks does not wait for the others.
-        result = run(*operands) if node.primitive.kind == "view" else passes.across_chunks(run, operands)
+        operands = passes.in_one_pass(operands)
         if node.primitive is TOP:
-            self.best[(node.args[0], index), node.params[1]], result = result
+            k, axis, largest = node.params
+            self.best[(args[0], index), axis], result = top_k(operands[0], k, axis, largest, with_kernels)
+        elif node.primitive in _SCATTERS:
+            result = _SCATTERS[node.primitive](*operands, *node.params, local=with_kernels)
+        else:
+            values = dict(zip(args, operands, strict=True))
+            result = self.graph.run_node(index, self.backend, values, self.scalars, self.like)
         report.across_chunks(self.settings, node, operands, result)
         return result
 
@@ -229,28 +224,25 @@ class Builder:
         step = functools.partial(combined, [_combiner(node) or "" for node in nodes])
         fan_in = max(2, min(_FAN_IN, self.limit // max(size, 1)))
         options = {"split_every": fan_in, "concatenate": False, "name": "combine"}
-        total = da.reduction(parts, _as_it_is, step, consumed, dtype=parts.dtype, **options)
-        # Dask holds a few chunks well enough, and reads them only once.
-        waiting = math.prod([parts.numblocks[cut or 0] for cut in consumed])
-        return passes.end_of_pass(total) if waiting * self.read > held_bytes() else total
+        return da.reduction(parts, _as_it_is, step, consumed, dtype=parts.dtype, **options)
 
     def _tasks(
         self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
     ) -> Any:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
         block: Block = carve(self.graph, self.shapes, roots, self.arrays.__contains__)
-        sources = passes.in_one_pass([self.array(node) for node, _ in block.inputs])
-        operands: list[Any] = []
-        for x, (_, cuts) in zip(sources, block.inputs, strict=True):
+        sources = []
+        for node, cuts in block.inputs:
+            x = self.array(node)
             wanted = tuple(
                 [(size,) if cut is None else grid[cut] for size, cut in zip(x.shape, cuts, strict=True)]
             )
-            operands += [x if x.chunks == wanted else x.rechunk(wanted), _labels(cuts)]
-        #: The bytes of the chunks that each of the latest tasks has to itself.
-        self.read = sum(math.prod(x.chunksize) * x.itemsize for x in operands[::2] if x.npartitions > 1)
+            sources.append(x if x.chunks == wanted else x.rechunk(wanted))
+        pairs = zip(passes.in_one_pass(sources), block.inputs, strict=True)
+        operands = [each for x, (_, cuts) in pairs for each in (x, _labels(cuts))]
         task = Task(block.graph, self.scalars, Settings(self.settings.fuse, threaded=not grid), dtype is None)
         array = self._layer(task, operands, labels, chunks, dtype, "fused")
-        report.tasks(self.settings, block.graph, operands[::2], array)
+        report.tasks(self.settings, block.graph, sources, array)
         return array
 
     def _layer(
