@@ -82,6 +82,14 @@ def test_captured_dask_arrays_meet_tracers():
     np.testing.assert_allclose(result.compute(), (x @ (x + 1) + x * x).compute(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("axis", [0, -1])
+def test_many_arrays_are_joined_chunk_for_chunk(axis):
+    pieces = [da.arange(15, chunks=5).reshape(3, 5).rechunk(2) * number for number in range(20)]
+    joined, expected = pt.concatenate(pieces, axis), da.concatenate(pieces, axis)
+    assert joined.chunks == expected.chunks
+    np.testing.assert_array_equal(joined, expected)
+
+
 def test_repairs():
     xp = pt.array_namespace(da.ones(1))
     x = da.from_array(np.arange(24, dtype=np.int8).reshape(4, 6), chunks=((1, 0, 3), 4))

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
 from portensor.backends.dask import computing
+from portensor.fusion.chunked.report import count_tasks
 
 ROWS, CHUNKS = 64, 48
 VALUES = np.random.default_rng(0).standard_normal((ROWS * CHUNKS, 32)).astype(np.float32)
@@ -142,7 +143,7 @@ def test_ragged_chunks_on_both_axes(name):
 
 
 def tasks(*arrays):
-    return len({key for x in dask.optimize(*arrays) for key in x.dask})
+    return count_tasks(arrays)
 
 
 def test_work_on_rows_is_one_task_for_each_chunk():
@@ -153,7 +154,7 @@ def test_work_on_rows_is_one_task_for_each_chunk():
         pt.pad(x, ((0, 0), (1, 1)), "wrap"),
         pt.median(x, 1),
     ):
-        assert tasks(result) <= CHUNKS + 2
+        assert tasks(result) == CHUNKS
 
 
 @pytest.mark.parametrize(

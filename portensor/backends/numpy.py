@@ -1,6 +1,7 @@
 """NumPy."""
 
 import ctypes
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -110,6 +111,15 @@ def _middles(x: Any, axis: int, /) -> Any:
     return np.moveaxis(both, -1, axis) if axis != x.ndim - 1 else both
 
 
+def _top_k(x: Any, k: int, axis: int, largest: bool, /) -> tuple[Any, Any]:
+    backwards, first = ((*[slice(None)] * axis, each) for each in (slice(None, None, -1), slice(k)))
+    if largest:  # Reversed twice, equal values keep their order.
+        best = x.shape[axis] - 1 - x[backwards].argsort(axis, "stable")[backwards][first]
+    else:
+        best = x.argsort(axis, "stable")[first].copy()
+    return _gather(x, best, axis), best
+
+
 def piles_up(indices: Any, size: int) -> bool:
     """Whether one slice may get so many values that adding them one by one in 32 bits would be inaccurate."""
     return bool(len(indices) > BLOCK and (size <= len(indices) or np.bincount(indices).max() > BLOCK))
@@ -153,6 +163,8 @@ class NumPy(MemoryBackend):
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,
             "matmul": _matmul,
+            "isdtype": functools.cache(compat.isdtype),  # It takes as long as a small operation.
+            "top_k": _top_k,
             "positions": lambda like, size: np.arange(size),
             "check_indices": _check_indices,
             "gather": _gather,

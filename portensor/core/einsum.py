@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..backends import Array, Proxy, Shape, array_namespace, backend_of
 from ..backends.registry import is_array
-from ..dispatch import op
+from ..dispatch import ALWAYS, op
 
 # The axes that an ellipsis stands for get labels from here on, counted from its end.
 _UNNAMED = 0x4E00
@@ -155,7 +155,7 @@ def _cheapest(terms: Sequence[_Term], sizes: dict[str, int]) -> tuple[int, ...]:
     return best
 
 
-@op("arithmetic", fuse_from=1 << 15)
+@op("arithmetic", fuse_from=ALWAYS)
 def _einsum(arrays: Sequence[Array], subscripts: str, boolean: bool) -> Any:
     xp = array_namespace(*arrays)
     inputs, output, sizes = _parse(subscripts, [tuple(x.shape) for x in arrays])

@@ -59,7 +59,7 @@ def shape_along(x: Any, indices: Index, axis: int) -> Shape:
     )
 
 
-@op("any", fuse_from=THREADED_SIZE, expands=True)
+@op("any", fuse_from=THREADED_SIZE * 32, expands=True)
 def take(x: Array, indices: Index, axis: int = 0) -> Array:
     """Take the slices at some indices along an axis, which the axes of ``indices`` replace.
 

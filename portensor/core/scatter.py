@@ -177,7 +177,9 @@ def segment_mean(data: Array, segment_ids: Index, num_segments: int, axis: int =
     xp, (ids, count, axis) = array_namespace(data), _segment_ids(data, segment_ids, num_segments, axis)
     sizes = xp.scatter_reduce(xp.ones_like(ids), ids, count, 0, "add")
     sizes = xp.astype(xp.where(sizes > 0, sizes, xp.ones_like(sizes)), data.dtype)
-    result: Array = _segments("add", data, ids, count, axis) / laid_along(xp, sizes, axis, data.ndim)
+    scale = 2.0 ** -data.shape[axis].bit_length()  # which is exact, and keeps the sum from overflowing
+    total = _segments("add", data * scale, ids, count, axis)
+    result: Array = total / laid_along(xp, sizes * scale, axis, data.ndim)
     return result
 
 

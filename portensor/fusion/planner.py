@@ -307,7 +307,21 @@ class _Planner:
                     pending.update(results_of(step))
                 else:
                     steps.append(nests[0].kernel())
-        return steps
+        needed = {*self.graph.outputs, *(node for step in steps for node in self._reads(step))}
+        # A value whose readers have all joined its kernel need not be stored.
+        return [
+            step._replace(stores=tuple([each for each in step.stores if each[0] in needed]) or step.stores)
+            if isinstance(step, Kernel)
+            else step
+            for step in steps
+        ]
+
+    def _reads(self, step: Step) -> list[int]:
+        if isinstance(step, OnHost):
+            return list(self.graph.nodes[step.node].args)
+        return [
+            node for kernel in (step.pieces if isinstance(step, Join) else [step]) for node, _ in kernel.loads
+        ]
 
 
 def plan(graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool]) -> list[Step]:

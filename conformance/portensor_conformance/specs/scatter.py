@@ -242,6 +242,7 @@ SPECS = [
         [
             Edge(_SPOILED, f32([NAN, INF, 0, 3.5])),
             Edge(_BYTES, [0, 100]),
+            Edge(Call(f32([3e38, 3e38]), np.zeros(2, "int32"), 1), f32([3e38])),
             Edge(_HALVES, np.array([2e4], "float16")),
         ],
         kink=[0.5, 4, 0.5, 1.5, 1.5],

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .linalg import adjoint, chain, eye_like, times_columns, transposed, with_diagonal
-from .table import composite, conj, define, is_complex
+from .linalg import adjoint, chain, diagonal_mask, eye_like, times_columns, transposed, with_diagonal
+from .table import composite, conj, define, is_complex, resized
 
 
 def _conjugates(xp: Any, g: list[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Dask arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from . import arithmetic, indexing, linalg, ordering, passes, scattering, select
 from .chunks import (
     check_known,
     chunk_like,
+    concat,
     elementwise,
     grid,
     known,
@@ -45,6 +46,7 @@ class Dask(Backend):
             "erf": partial(elementwise, "erf"),
             "erfc": partial(elementwise, "erfc"),
             "chunk_like": chunk_like,
+            "concat": concat,
             "checked": _checked,
             "grid": grid,
             "positions": positions,

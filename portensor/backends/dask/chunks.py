@@ -7,11 +7,16 @@ from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
+import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
+from ..gathering import resized
 from ..registry import array_namespace
+from ..shapes import one_axis
 from ..types import Shape
 from .memory import chunk_bytes, memory_bytes
 
@@ -126,6 +131,28 @@ def combined(parts: Any, name: str) -> Any:
         name=name,
         split_every=4,
     )
+
+
+def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
+    """Join arrays. Where their chunks already agree, skip Dask's checks, which take most of its time."""
+    if axis is None or not all(isinstance(x, da.Array) and x.size > 0 for x in arrays) or len(arrays) < 16:
+        return compat.concat(arrays, axis=axis)
+    first, axis = arrays[0], one_axis(axis, arrays[0].shape)
+    if len({(x.dtype, type(x._meta), x.ndim, x.chunks[:axis], x.chunks[axis + 1 :]) for x in arrays}) > 1:
+        return compat.concat(arrays, axis=axis)
+    name = f"concatenate-{tokenize([x.name for x in arrays], axis)}"
+    sources = [(x.name, block) for x in arrays for block in range(x.numblocks[axis])]
+    layer = {
+        (name, *index[:axis], place, *index[axis + 1 :]): (source, *index[:axis], block, *index[axis + 1 :])
+        for index in np.ndindex(*resized(first.numblocks, axis, 1))
+        for place, (source, block) in enumerate(sources)
+    }
+    chunks = (
+        *first.chunks[:axis],
+        tuple([n for x in arrays for n in x.chunks[axis]]),
+        *first.chunks[axis + 1 :],
+    )
+    return da.Array(HighLevelGraph.from_collections(name, layer, arrays), name, chunks, meta=first._meta)
 
 
 def fits_in_memory(size: float) -> bool:

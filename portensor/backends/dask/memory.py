@@ -1,5 +1,6 @@
 """How much a Dask graph may keep in memory."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,17 @@ from dask.base import get_scheduler
 from dask.utils import format_bytes, parse_bytes
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_parsed = functools.lru_cache(parse_bytes)
 
 
 def held_bytes() -> int:
     """Return the size up to which an array is held between passes, rather than read again."""
-    return int(parse_bytes(dask.config.get("portensor.hold", "64 MiB")))
+    return int(_parsed(dask.config.get("portensor.hold", "64 MiB")))
 
 
 def chunk_bytes() -> int:
     """Return the size of a new chunk, unless the operands' chunks are larger."""
-    return int(parse_bytes(dask.config.get("portensor.chunk-size", "32 MiB")))
+    return int(_parsed(dask.config.get("portensor.chunk-size", "32 MiB")))
 
 
 def memory_bytes() -> int:
@@ -26,7 +28,7 @@ def memory_bytes() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container = _CONTAINER_LIMIT.read_text().strip() if os.access(_CONTAINER_LIMIT, os.R_OK) else ""
     limit = min(physical, int(container)) if container.isdecimal() else physical
-    return int(parse_bytes(dask.config.get("portensor.memory", limit)))
+    return int(_parsed(dask.config.get("portensor.memory", limit)))
 
 
 def cluster() -> Any:

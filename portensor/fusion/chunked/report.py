@@ -6,7 +6,9 @@ from typing import Any
 
 import dask
 import dask.array as da
+from dask.core import istask
 from dask.system import CPU_COUNT
+from dask.task_spec import Alias
 from dask.utils import format_bytes
 
 from ...backends import Shape
@@ -58,11 +60,17 @@ def across_chunks(settings: Settings, node: Node, operands: Sequence[Any], resul
         settings.note(f"on dask: {node.primitive}, across chunks")
 
 
+def count_tasks(arrays: Sequence[Any]) -> int:
+    """Return how many tasks computing some arrays together takes."""
+    nodes = [pair for x in dask.optimize(*arrays) for pair in x.dask.items()]
+    return len({key for key, node in nodes if istask(node) and not isinstance(node, Alias)})
+
+
 def summary(log: Log, results: Sequence[Any]) -> str:
     """Return the first line of an explanation, given the Dask arrays that the function returned."""
     names = {name for x in results for name in x.dask.layers}
     reads = 1 + sum(name.startswith("checkpoint-") for name in names)
-    count = len({key for x in dask.optimize(*results) for key in x.dask})
+    count = count_tasks(results)
     client = cluster()
     threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
     # A finished chunk may wait for the next task while its thread starts on another.

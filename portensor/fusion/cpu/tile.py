@@ -264,9 +264,9 @@ class _Loops:
                         self._store(False, {index: known[index] for index in results}, row, None)
 
     def _prefetch(self, stage: int, row: Sequence[Value], spot: _Spot, ahead: Value) -> None:
-        """Keep memory busy during the sweeps that find their operands in cache."""
+        """Keep memory busy during the sweeps that find their operands in cache, or during a lone fold."""
         code, wanted = self.code, []
-        if stage == 2:
+        if stage == 2 or (stage == 1 and self.roots.get(2) == []):
             loads = [expr for i in self._needs(1) if (expr := self.exprs[i]).op == "load" and self.wide[i]]
             wanted += [(row[x.args[0]] + self.strides[x.args[0]] * ahead, x.dtype) for x in loads]
         if stage == len(self.roots) - 1:
