@@ -74,7 +74,7 @@ def main() -> None:
         x, labels = map(da.from_zarr, arguments.stores or write_sample(directory))
         if x.ndim != 2 or labels.shape != x.shape[:1] or labels.dtype.kind not in "iu":
             parser.error(
-                f"need (n, d) features and (n,) integer labels, got {x.shape} and {labels.dtype}{labels.shape}"
+                f"need (n, d) features and (n,) integers, got {x.shape} and {labels.dtype}{labels.shape}"
             )
         params = train(x.astype("float32"), labels, arguments.hidden, arguments.steps, arguments.rate)
     if arguments.save:

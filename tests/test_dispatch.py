@@ -14,8 +14,11 @@ import portensor as pt
 from portensor.fusion import forced
 from portensor_conformance import SPECS
 
+VIEWS = {"chunk", "flatten", "merge", "sliding_window", "split", "swapaxes"}
+ON_THE_LIBRARY = {"cumulative_max", "cumulative_min", "einsum", "lu"}
 
-@pytest.mark.parametrize("name", sorted(SPECS.keys() - {"merge", "split"}))
+
+@pytest.mark.parametrize("name", sorted(SPECS.keys() - VIEWS - ON_THE_LIBRARY))
 def test_every_op_reaches_the_kernels(name):
     call = SPECS[name].example
     with forced():
@@ -30,7 +33,7 @@ def test_namespaces():
     assert array_api_compat.is_dask_namespace(pt.array_namespace(x, lazy))
     assert array_api_compat.is_torch_namespace(pt.array_namespace(np.float32(1), torch.ones(2)))
     assert pt.array_namespace(x).linalg.vector_norm(x * 0) == 0
-    with pytest.raises(TypeError, match=r"cannot mix numpy and torch arrays; convert"):
+    with pytest.raises(TypeError, match=r"cannot mix numpy and torch arrays; move one first"):
         pt.array_namespace(x, torch.ones(2))
     with pytest.raises(TypeError, match="at least one array"):
         pt.array_namespace([1.0])

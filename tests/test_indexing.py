@@ -9,7 +9,6 @@ import torch
 from dask.callbacks import Callback
 
 import portensor as pt
-from portensor.backends.dask import indexing, scattering
 from portensor.fusion.cpu import indexed
 from portensor.fusion.settings import changed
 from portensor_conformance import TARGETS
@@ -249,13 +248,18 @@ def largest_array(value):
     return getattr(value, "size", 0)
 
 
+@pytest.fixture
+def small_chunks():
+    with dask.config.set({"portensor.chunk-size": 1 << 12}):  # A result that is smaller may be one chunk.
+        yield
+
+
 @pytest.mark.parametrize("fuse", ["large", "never"])
 @pytest.mark.parametrize(
     ("name", "lazy"),
     [(name, lazy) for name, (_, i) in ALONG_CHUNKS.items() for lazy in (False, True)[: 1 + (i is not None)]],
 )
-def test_a_chunked_axis_is_not_merged(name, lazy, fuse, monkeypatch):
-    monkeypatch.setattr(indexing, "SMALL_CHUNK", 1 << 12)  # A result that is smaller may be one chunk.
+def test_a_chunked_axis_is_not_merged(name, lazy, fuse, small_chunks):
     op, indices = ALONG_CHUNKS[name]
     x, updates = da.from_array(X, chunks=(340, 4)), da.from_array(UPDATES, chunks=(1100, 4))
     with TARGETS["dask"]().calling(), changed(fuse=fuse):
@@ -275,8 +279,7 @@ def test_a_chunked_axis_is_not_merged(name, lazy, fuse, monkeypatch):
 
 
 @pytest.mark.parametrize("reduce", ["set", "add"])
-def test_the_gradient_of_a_scatter_into_many_chunks(reduce, monkeypatch):
-    monkeypatch.setattr(scattering, "SMALL_CHUNK", 1 << 12)
+def test_the_gradient_of_a_scatter_into_many_chunks(reduce, small_chunks):
 
     def loss(x, updates):
         put = pt.scatter_along_axis(x, EACH, updates, 0, reduce)

@@ -109,6 +109,15 @@ def test_integers_follow_the_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
+def test_batched_autograd():
+    x = torch.randn(3, 4)
+    ours, theirs = (
+        torch.autograd.functional.jacobian(f, x, vectorize=True)
+        for f in (pt.nn.softmax, lambda x: x.softmax(-1))
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_the_very_first_call_may_be_under_torch_compile():
     script = """
 import torch, portensor as pt

@@ -144,7 +144,7 @@ def _value(trace: GradTrace, x: Any, copy: bool) -> Any:
 def _finished(g: Any, layout: Layout, x: Any, taken: set[int]) -> Any:
     """Return a gradient as an array of its own, with the chunks of its input."""
     if g is None:
-        return array_namespace(x).zeros_like(x if isinstance(x, Proxy) else backend_of(x).finish(x))
+        g = array_namespace(x).zeros_like(x if isinstance(x, Proxy) else backend_of(x).finish(x))
     if layout.like is not None:
         return array_namespace(g, x).chunk_like(g, x)
     if isinstance(g, Proxy):

@@ -15,7 +15,7 @@ from dask.layers import ArrayChunkShapeDep
 
 from ...backends import Backend, backend_of
 from ...backends.dask import passes
-from ...backends.dask.chunks import filled, meta, without_empty_chunks
+from ...backends.dask.chunks import chunk_like, filled, meta, without_empty_chunks
 from ...backends.dask.memory import chunk_bytes
 from ...backends.dask.ordering import top_k
 from ...backends.dask.scattering import scatter_into, scatter_reduce
@@ -62,6 +62,8 @@ class Builder:
         self.limit = max([chunk_bytes(), *[math.prod(x.chunksize) * x.itemsize for x in chunked]])
         #: The nodes that exist as Dask arrays. The others are computed inside tasks.
         self.arrays: dict[int, Any] = {}
+        #: The same, with any empty chunks still in them.
+        self.as_made: dict[int, Any] = {}
         self.chunks: dict[int, Chunks] = {}
         #: The values that a selection across chunks has found along with their indices.
         self.best: dict[Any, Any] = {}
@@ -75,6 +77,7 @@ class Builder:
             remaining = self._one_pass(remaining)
 
     def _settle(self, index: int, array: Any) -> None:
+        self.as_made[index] = array
         self.arrays[index] = array = without_empty_chunks(array)
         self.chunks[index] = array.chunks
 
@@ -130,6 +133,11 @@ class Builder:
     def _across_chunks(self, index: int) -> Any:
         """Run a node with Dask's own functions, and our repairs to them."""
         node, shape = self.graph.nodes[index], self.shapes[index]
+        if node.primitive is CHUNK_LIKE:
+            source, like = node.args
+            return chunk_like(
+                self.array(source), self.as_made[like] if like in self.as_made else self.array(like)
+            )
         # Dask mishandles arrays with no elements, and what follows from them needs no computing.
         if 0 in shape or (node.primitive is not SCATTER and all(0 in self.shapes[arg] for arg in node.args)):
             return filled(
@@ -137,8 +145,6 @@ class Builder:
             )
         if node.primitive is GATHER and (chosen := self.best.get((node.args, node.params[0]))) is not None:
             return chosen
-        if node.primitive is CHUNK_LIKE:
-            return self.array(node.args[0]).rechunk(self.chunks[node.args[1]])
         args = [arg for arg in node.args if self.graph.nodes[arg].primitive is not SCALAR]
         operands = list(map(self.array, args))
         if node.primitive is GATHER and (indices := self._known(node.args[1])) is not None:
@@ -177,7 +183,7 @@ class Builder:
         }
         if len(small) > 1:
             self._together(small)
-        return list(map(self.array, self.graph.outputs))
+        return [self.as_made[i] if i in self.as_made else self.array(i) for i in self.graph.outputs]
 
     def array(self, index: int) -> Any:
         """Return a node as a Dask array."""
