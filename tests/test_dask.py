@@ -102,7 +102,10 @@ def test_repairs():
 def test_tasks_run_on_a_cluster_from_zarr(tmp_path):
     da.from_array(VALUES, chunks=(100, 300)).to_zarr(tmp_path / "x.zarr")
     result = pt.nn.softmax(da.from_zarr(tmp_path / "x.zarr"), 0)
-    with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster):
+    with (
+        LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster),
+    ):
         np.testing.assert_allclose(result.compute(), scipy.special.softmax(VALUES, 0), rtol=1e-5)
 
 

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -14,6 +15,7 @@ import pytest
 import xarray
 import zarr
 from dask.callbacks import Callback
+from dask.utils import parse_bytes
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
@@ -25,13 +27,14 @@ VALUES = np.random.default_rng(0).standard_normal((ROWS * CHUNKS, 32)).astype(np
 CHUNK_BYTES = VALUES.nbytes // CHUNKS
 W = np.random.default_rng(1).standard_normal((32, 4)).astype(np.float32)
 ORDER = np.random.default_rng(2).permutation(len(VALUES))
+LABELS = ORDER % 4
 
 
 @pytest.fixture(autouse=True)
 def small_limits(tmp_path):
     """Scale the limits down with the chunks."""
     limits = {"portensor.hold": 2 * CHUNK_BYTES, "portensor.chunk-size": CHUNK_BYTES}
-    with dask.config.set(limits | {"temporary-directory": str(tmp_path), "scheduler": "synchronous"}):
+    with dask.config.set(limits | {"temporary-directory": str(tmp_path / "new"), "scheduler": "synchronous"}):
         yield
 
 
@@ -88,6 +91,14 @@ def mlp(params, x):
     return -xp.mean(pt.take_along_axis(pt.nn.log_softmax(logits), labels))
 
 
+def labelled(w, x, labels):
+    return -pt.take_along_axis(pt.nn.log_softmax(x @ w), labels[:, None]).mean()
+
+
+def beside(x, values):
+    return Source(values).lazy(x.chunks[:1]) if isinstance(x, da.Array) else values
+
+
 def flat(result):
     return [y for x in result for y in flat(x)] if isinstance(result, (tuple, list)) else [result]
 
@@ -107,6 +118,19 @@ JOBS = {
     "take, a permutation": (lambda x: pt.take(x, ORDER), 1),
     "take, the best rows": (lambda x: pt.take(x, pt.top_k(x[:, 0], 5)[1]), 2),
     "scatter": (lambda x: pt.scatter(x * 0, ORDER, x), 2),
+    "standardize, then train": (
+        lambda x: pt.value_and_grad(labelled)(W, pt.standardize(x), beside(x, LABELS)),
+        2,
+    ),
+    "standardize, then segments": (lambda x: pt.segment_sum(pt.standardize(x), beside(x, LABELS), 4), 2),
+    "standardize, then shuffle": (lambda x: pt.take(pt.standardize(x), ORDER), 2),
+    "two results, joined": (lambda x: pt.concatenate([pt.standardize(x), pt.nn.softmax(x, 0)], 1), 4),
+    "rows in the order of a key": (lambda x: pt.take(x, pt.array_namespace(x).argsort(x[:, 0])), 2),
+    "many segments": (lambda x: pt.segment_sum(x, np.arange(len(x)) // 4, len(x) // 4), 1),
+    "one crowded segment of many": (lambda x: pt.segment_max(x, LABELS, 1000), 1),
+    "grad of a few rows": (pt.grad(lambda x: (pt.take(x, ORDER[:50]) ** 2).sum()), 1),
+    "grad of a shuffle": (pt.grad(lambda x: (pt.take(x, ORDER) ** 2).sum()), 1),
+    "an optimised graph": (lambda x: pt.standardize(dask.optimize(x)[0]), 2),
     "mul_and_shift": (lambda x: pt.mul_and_shift(x, x[:, :4], 1, transpose_x=True), 1),
     "einsum": (lambda x: pt.einsum("ij,ik,i->jk", x, x[:, :4], x[:, 0]), 1),
     "a reduction of the caller's": (lambda x: pt.add_dim(x, x.mean(0), 1, beta=-1), 2),
@@ -125,7 +149,7 @@ def test_a_job_holds_a_few_chunks(name):
     result = flat(job(source.lazy()))
     assert not source.reads.total()
     for actual, expected in zip(pt.compute(result), flat(job(VALUES)), strict=True):
-        assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(expected).max())
+        assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(np.nan_to_num(expected, neginf=0)).max())
     assert source.passes <= passes
     assert held_chunks(result) < CHUNKS / 3
 
@@ -139,7 +163,7 @@ def test_by_hand_the_whole_array_is_held():
 def test_ragged_chunks_on_both_axes(name):
     job, x = JOBS[name][0], Source().lazy(((1, 0, 700, 300, 71, 2000), (5, 27)))
     for actual, expected in zip(pt.compute(flat(job(x))), flat(job(VALUES)), strict=True):
-        assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(expected).max())
+        assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(np.nan_to_num(expected, neginf=0)).max())
 
 
 def tasks(*arrays):
@@ -240,10 +264,10 @@ def test_a_sort_that_cannot_fit_is_refused_at_once():
 def test_a_shuffle_leaves_no_files(tmp_path):
     result = pt.take(Source().lazy(), ORDER)
     result.compute()
-    assert list(tmp_path.iterdir())
+    assert list(tmp_path.glob("new/*"))
     del result
     gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("new/*"))
 
 
 def test_a_training_loop_does_not_grow_its_graph():
@@ -264,6 +288,14 @@ def test_explain_runs_nothing():
         f"3 pass(es) over the data, {tasks(pt.nn.softmax(source.lazy(), 0))} task(s), and a projected"
     )
     assert not source.reads.total()
+
+
+def test_explain_counts_what_is_read_and_held():
+    x = Source().lazy()
+    assert pt.explain(lambda x: pt.standardize(pt.standardize(pt.standardize(x))), x).startswith("4 pass(es)")
+    peak = re.search("peak of (.*) on", pt.explain(lambda x: pt.array_namespace(x).sort(x, axis=0), x))[1]
+    assert parse_bytes(peak) > VALUES.nbytes
+    assert pt.explain(lambda x: x[x > 0], x).startswith("1 pass(es)")
 
 
 def test_a_bar_shows_on_a_terminal_when_the_work_is_long(monkeypatch):
@@ -330,9 +362,12 @@ if __name__ == "__main__":
     dask.config.set({"portensor.hold": 1000, "portensor.chunk-size": 1000, "portensor.memory": 10**6})
     x = da.from_zarr(sys.argv[1])
     expected = jobs(x.compute())
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": sys.argv[2]}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": sys.argv[2]}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local, local.get_client():
         results = pt.compute(jobs(x.map_blocks(fatal_once, sys.argv[2] + "/killed", meta=x._meta)))
+        futures = distributed.get_client().scatter(np.split(x.compute(), 6))
+        scattered = da.concatenate([da.from_delayed(each, x.chunksize, x.dtype) for each in futures])
+        np.testing.assert_allclose(pt.nn.softmax(scattered, 0), expected[2], rtol=1e-4)
     for actual, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-6)
 """

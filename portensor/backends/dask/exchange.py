@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import numpy as np
 from dask.layers import ArrayBlockIdDep
 
 from .memory import cluster
-from .passes import end_of_pass, shuffled
+from .passes import end_of_pass, in_one_pass, shuffled
 
 Labels = tuple[str, ...]
 
@@ -45,7 +45,7 @@ def _remove(path: Path, owner: int) -> None:
 
 def _write(piece: Callable[..., Any], scratch: _Scratch, targets: list[Any], name: Any, *sources: Any) -> Any:
     """Write one source's piece for each target to a file. Return its path, and where each piece starts."""
-    scratch.path.mkdir(mode=0o700, exist_ok=True)
+    scratch.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     starts = []
     with tempfile.NamedTemporaryFile(dir=scratch.path, delete=False) as file:
         for target in targets if isinstance(targets, list) else [targets]:
@@ -54,13 +54,17 @@ def _write(piece: Callable[..., Any], scratch: _Scratch, targets: list[Any], nam
     return Path(file.name).replace(scratch.path / "-".join(map(str, name))), np.asarray(starts)
 
 
-def _read(files: list[Any], target: Any) -> list[Any]:
-    pieces = []
-    for path, starts in files:
-        with path.open("rb") as file:
-            file.seek(starts[int(target[0])])
-            pieces.append(pickle.load(file))
-    return pieces
+class _Spilled:
+    """One target's pieces, which are read one at a time."""
+
+    def __init__(self, files: list[Any], target: Any) -> None:
+        self.places = [(path, int(starts[int(target[0])])) for path, starts in files]
+
+    def __iter__(self) -> Iterator[Any]:
+        for path, start in self.places:
+            with path.open("rb") as file:
+                file.seek(start)
+                yield pickle.load(file)
 
 
 def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axis: int, large: bool) -> Any:
@@ -70,6 +74,8 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
     "source" at ``axis``. The result stands for a grid of lists, with the chunks of the targets along that
     axis.
     """
+    spills = large and cluster() is None
+    targets, *sources = in_one_pass([end_of_pass(targets) if spills else targets, *sources])
     first = sources[0]
     axes = tuple(map(str, range(first.ndim)))
     others = tuple([label for label in axes if label != axes[axis]])
@@ -78,7 +84,7 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
         kind = np.empty((0,) * len(labels))
         return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
 
-    if not large or cluster() is not None:
+    if not spills:
         pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *sources, token="piece")
         lists = layer(list, axes, pieces, ("source", *axes), token="pieces")
         return shuffled(lists) if large else lists
@@ -95,5 +101,5 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
         token="spill",
     )
     every = end_of_pass(layer(list, others, files, labels, token="spilled"))
-    numbers = da.arange(targets.numblocks[0], chunks=1)
-    return layer(_read, axes, every, others, numbers, (axes[axis],), token="pieces")
+    numbers = da.from_array(np.arange(targets.numblocks[0]), chunks=1)
+    return layer(_Spilled, axes, every, others, numbers, (axes[axis],), token="pieces")

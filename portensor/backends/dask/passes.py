@@ -6,13 +6,15 @@ behind their chunks, which starts only after it. Marks live in the names of laye
 to the next.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
 from dask.base import clone_key, tokenize
 from dask.blockwise import Blockwise, blockwise
-from dask.core import istask
+from dask.core import flatten, istask
 from dask.delayed import Delayed, delayed
 from dask.graph_manipulation import bind
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -48,7 +50,7 @@ def _is_data(graph: Any, name: str) -> bool:
     """Whether a layer is values, or a handle on them, rather than work."""
     layer = graph.layers.get(name)
     plain = not graph.dependencies.get(name) and isinstance(layer, MaterializedLayer)
-    return plain and not istask(next(iter(layer.values()), None))
+    return plain and not any(map(istask, layer.values()))
 
 
 def in_memory(x: Any) -> Any:
@@ -63,7 +65,7 @@ class _Copyable(MaterializedLayer):  # type: ignore[misc]
     """Dask's own ``clone`` follows the keys in tasks that are tuples, but not in those that are objects."""
 
     def clone(self, keys: set[Any], seed: Any, bind_to: Any = None) -> tuple[Any, bool]:
-        objects = {key: task for key, task in self.items() if hasattr(task, "substitute")}
+        objects = {key: task for key, task in self.items() if hasattr(task, "dependencies")}
         tuples = MaterializedLayer({key: task for key, task in self.items() if key not in objects})
         layer, bound = tuples.clone(keys, seed, bind_to)
         tasks = dict(layer)
@@ -148,13 +150,11 @@ def in_one_pass(operands: Sequence[Any]) -> list[Any]:
     if not large or len(arrays) == 1:
         return list(operands)
     small = {name: x for name, x in arrays.items() if name not in large and not _is_data(x.dask, name)}
-    ends = _ends(list(arrays.values())).keys()
-    if not any(
-        ends - x.dask.layers.keys() or any(_waits_for(each, x) for each in small.values())
-        for x in large.values()
-    ):
+    pairs = itertools.product(small.values(), large.values())
+    if not _ends(list(arrays.values())) and not any(itertools.starmap(_waits_for, pairs)):
         return list(operands)
-    # Once the reads may start, a local scheduler runs them all before any small task that was ready earlier.
+    # Once bound reads may start, a local scheduler runs them all before any task that was ready earlier. So
+    # the small operands come first, and all the large ones start together.
     arrays |= {name: end_of_pass(x) for name, x in small.items()}
     arrays |= {name: read_after(x, list(arrays.values())) for name, x in large.items()}
     return [arrays[x.name] if isinstance(x, da.Array) else x for x in operands]
@@ -171,8 +171,28 @@ def _waits_for(small: Any, x: Any) -> bool:
         tasks = len(graph.layers[name])
         if narrow and tasks > 1 and name in x.dask.layers:
             return True
-        # A slice has few chunks too, but does not wait for the others.
         inputs = max([len(graph.layers[each]) for each in graph.dependencies[name]], default=0)
-        narrow |= tasks < inputs and not name.startswith("getitem") and not x.nbytes <= tasks * held_bytes()
+        narrow |= tasks < inputs and not x.nbytes <= tasks * held_bytes()
         waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
+
+
+def count(arrays: Sequence[Any]) -> int:
+    """Return how many times computing some arrays reads their sources. A few chunks do not count."""
+    graph = HighLevelGraph.merge(*[x.dask for x in arrays])
+    needed, starts = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())}), set()
+    for name, layer in graph.layers.items():
+        before = frozenset(each for each in graph.dependencies[name] if not _is_data(graph, each))
+        if all(each.startswith("checkpoint-") for each in before) and not _is_data(graph, name):
+            used = sum(len(each) for culled, each in needed.layers.items() if culled.startswith(name))
+            starts |= {before} if 2 * used > len(layer) > 1 else set()
+    return max(1, len(starts))
+
+
+def shuffled_bytes(arrays: Sequence[Any]) -> int:
+    """Return about how much the sorts behind some arrays hold: their data, before and after."""
+    layers = {
+        name: layer for x in arrays for name, layer in x.dask.layers.items() if name.startswith("shuffled-")
+    }
+    notes = [layer.collection_annotations for layer in layers.values() if layer.collection_annotations]
+    return sum(2 * math.prod(note["shape"]) * note["dtype"].itemsize for note in notes)

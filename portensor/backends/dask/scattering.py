@@ -5,7 +5,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import array_api_compat.dask.array as compat
@@ -20,6 +20,7 @@ from .memory import chunk_bytes
 from .passes import is_large, read_after
 
 Local = Callable[..., Any]
+_LEAST_BATCH = 1 << 22
 
 
 def _sources(values: Any, indices: Any, axes: tuple[str, ...], axis: int) -> tuple[Any, ...]:
@@ -75,13 +76,26 @@ def _bound_here(span: Any, values: Any, indices: Any, axis: int) -> Any:
     return places[chosen], xp.take(values, chosen, axis=axis)
 
 
-def _applied(x: Any, found: list[Any], axis: int, reduce: str, local: Local) -> Any:
-    places, values = zip(*found, strict=True)
+def _batches(found: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+    """Group pieces up to about ``limit`` bytes, since all the values may fall in one chunk."""
+    batch, size = [], 0
+    for piece in found:
+        batch.append(piece)
+        if (size := size + piece[1].nbytes) >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _applied(x: Any, found: Iterable[Any], axis: int, reduce: str, local: Local) -> Any:
     xp, shape = array_namespace(x), x.shape
-    if values[0].ndim < x.ndim:
-        x, axis = xp.reshape(x, (-1,)), 0
-    total = local("scatter_into", 3, x, xp.concat(places), xp.concat(values, axis=axis), axis, reduce)
-    return xp.reshape(total, shape)
+    for batch in _batches(found, max(x.nbytes // 2, _LEAST_BATCH)):
+        places, values = zip(*batch, strict=True)
+        if values[0].ndim < x.ndim:
+            x, axis = xp.reshape(x, (-1,)), 0
+        x = local("scatter_into", 3, x, xp.concat(places), xp.concat(values, axis=axis), axis, reduce)
+    return xp.reshape(x, shape)
 
 
 def scatter_into(

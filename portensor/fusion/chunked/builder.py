@@ -128,6 +128,8 @@ class Builder:
         grid = tuple([common_refinement(choices.get(axis, [(size,)])) for axis, size in enumerate(extents)])
         if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
             return None  # Pieces of one chunk each stay chunks of their own.
+        if node.primitive is SCATTER and 2 * largest_block(grid[: len(shape)]) > 3 * self._room(index):
+            return None  # It is the scattered axis that should be cut.
         return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if stored else grid
 
     def _across_chunks(self, index: int) -> Any:
@@ -208,6 +210,7 @@ class Builder:
             if folded:
                 results = self._combined(results, roots, cuts, folded)
                 labels = tuple([label for cut, label in enumerate(labels) if cut not in folded])
+            labels += tuple([f"spare{axis}" for axis in range(results.ndim - len(labels))])
             for place, (index, dims, _) in enumerate(roots):
                 chunks, dtype = grids[index][: len(dims)], self.backend.dtypes[self.graph.nodes[index].dtype]
                 found[index] = self._layer(
@@ -247,6 +250,9 @@ class Builder:
         pairs = zip(passes.in_one_pass(sources), block.inputs, strict=True)
         operands = [each for x, (_, cuts) in pairs for each in (x, _labels(cuts))]
         task = Task(block.graph, self.scalars, Settings(self.settings.fuse, threaded=not grid), dtype is None)
+        if dtype is None:  # Dask joins the reads to a task only if its result has all its operands' axes.
+            whole = sorted({label for each in operands[1::2] for label in each}.difference(labels))
+            labels, chunks = (*labels, *whole), (*chunks, *[(1,)] * len(whole))
         array = self._layer(task, operands, labels, chunks, dtype, "fused")
         report.tasks(self.settings, block.graph, sources, array)
         return array

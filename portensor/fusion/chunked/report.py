@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 
 from ...backends import Shape
 from ...backends.dask import passes
+from ...backends.dask.chunks import known
 from ...backends.dask.memory import cluster
 from ...backends.dtypes import BITS
 from ...tracing.graph import Graph, Node
@@ -29,14 +30,14 @@ def block_bytes(shape: Shape, dims: Dims, grid: Chunks, dtype: str) -> int:
 
 
 def _chunk_bytes(x: Any) -> int:
-    return int(math.prod(x.chunksize) * x.itemsize) if isinstance(x, da.Array) else 0
+    return int(math.prod(x.chunksize) * x.itemsize) if isinstance(x, da.Array) and known(x) else 0
 
 
 def _add(log: Log, operands: Sequence[Any], made: int) -> None:
     """Count a layer of tasks. Reading a chunk may take its size twice: once encoded, and once decoded."""
     arrays = [x for x in operands if isinstance(x, da.Array)]
     log.working = max(log.working, made + sum(2 * _chunk_bytes(x) for x in arrays if x.npartitions > 1))
-    log.held.update({x.name: x.nbytes for x in arrays if not passes.is_large(x)})
+    log.held.update({x.name: x.nbytes for x in arrays if known(x) and not passes.is_large(x)})
 
 
 def tasks(settings: Settings, graph: Graph, operands: Sequence[Any], result: Any) -> None:
@@ -68,14 +69,15 @@ def count_tasks(arrays: Sequence[Any]) -> int:
 
 def summary(log: Log, results: Sequence[Any]) -> str:
     """Return the first line of an explanation, given the Dask arrays that the function returned."""
-    names = {name for x in results for name in x.dask.layers}
-    reads = 1 + sum(name.startswith("checkpoint-") for name in names)
+    reads = passes.count(results)
     count = count_tasks(results)
     client = cluster()
     threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
     # A finished chunk may wait for the next task while its thread starts on another.
     working = max(log.working, *[3 * _chunk_bytes(x) for x in results])
-    peak = (threads + 1) * working + sum(log.held.values())
+    peak = (
+        (threads + 1) * working + sum(log.held.values()) + (0 if client else passes.shuffled_bytes(results))
+    )
     return (
         f"{reads} pass(es) over the data, {count} task(s), and a projected peak of {format_bytes(int(peak))} "
         f"on {threads} thread(s), apart from the results"
