@@ -151,6 +151,8 @@ def test_a_job_holds_a_few_chunks(name):
     for actual, expected in zip(pt.compute(result), flat(job(VALUES)), strict=True):
         assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(np.nan_to_num(expected, neginf=0)).max())
     assert source.passes <= passes
+    if name != "an optimised graph":  # in which reading cannot be told from the rest
+        assert pt.explain(job, Source().lazy()).startswith(f"{source.passes} pass(es)")
     assert held_chunks(result) < CHUNKS / 3
 
 

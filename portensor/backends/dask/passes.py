@@ -19,6 +19,7 @@ from dask.delayed import Delayed, delayed
 from dask.graph_manipulation import bind
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
+from dask.utils import key_split
 
 from .memory import held_bytes
 
@@ -177,16 +178,29 @@ def _waits_for(small: Any, x: Any) -> bool:
     return False
 
 
+def _size(layer: Any) -> float:
+    notes = layer.collection_annotations or {}
+    size: float = math.prod(notes["shape"]) * notes["dtype"].itemsize if "shape" in notes else 0
+    return size if size > 0 else 0  # It may be unknown.
+
+
 def count(arrays: Sequence[Any]) -> int:
-    """Return how many times computing some arrays reads their sources. A few chunks do not count."""
+    """Return how many times computing some arrays reads their largest source. A few chunks do not count."""
     graph = HighLevelGraph.merge(*[x.dask for x in arrays])
-    needed, starts = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())}), set()
-    for name, layer in graph.layers.items():
-        before = frozenset(each for each in graph.dependencies[name] if not _is_data(graph, each))
-        if all(each.startswith("checkpoint-") for each in before) and not _is_data(graph, name):
-            used = sum(len(each) for culled, each in needed.layers.items() if culled.startswith(name))
-            starts |= {before} if 2 * used > len(layer) > 1 else set()
-    return max(1, len(starts))
+    needed = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())})
+    data = {name for name in graph.layers if _is_data(graph, name)}
+    sources = {
+        name: (key_split(name), before & data)
+        for name, before in graph.dependencies.items()
+        if name not in data and all(each.startswith("checkpoint-") for each in before - data)
+    }
+    largest = max(sources, key=lambda name: (bool(sources[name][1]), _size(graph.layers[name])), default="")
+    used = {
+        name: sum(len(layer) for culled, layer in needed.layers.items() if culled.startswith(name))
+        for name, kind in sources.items()
+        if kind == sources[largest]
+    }
+    return max(1, sum(2 * tasks > len(graph.layers[name]) for name, tasks in used.items()))
 
 
 def shuffled_bytes(arrays: Sequence[Any]) -> int:
@@ -194,5 +208,4 @@ def shuffled_bytes(arrays: Sequence[Any]) -> int:
     layers = {
         name: layer for x in arrays for name, layer in x.dask.layers.items() if name.startswith("shuffled-")
     }
-    notes = [layer.collection_annotations for layer in layers.values() if layer.collection_annotations]
-    return sum(2 * math.prod(note["shape"]) * note["dtype"].itemsize for note in notes)
+    return int(2 * sum(map(_size, layers.values())))
