@@ -1,12 +1,15 @@
 """The cost of importing and of compiling."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
+import portensor
 from portensor.fusion.cpu import program, tile
 from portensor.fusion.cpu.runtime import runtime
 
@@ -24,6 +27,7 @@ print(imported - start, time.perf_counter() - imported)
 
 
 def report(ops: list[str]) -> None:
+    compileall.compile_dir(Path(portensor.__file__).parent, quiet=1)  # as pip does when it installs
     runs = [subprocess.check_output([sys.executable, "-c", _SCRIPT], text=True).split() for _ in range(7)]
     imported, first = (1e3 * statistics.median(float(run[column]) for run in runs) for column in (0, 1))
     table(

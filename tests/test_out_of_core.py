@@ -55,7 +55,7 @@ class Source:
 
     @property
     def passes(self):
-        return self.reads.total() // CHUNKS
+        return round(self.reads.total() / CHUNKS)
 
 
 def size_of(x):
@@ -152,7 +152,8 @@ def test_a_job_holds_a_few_chunks(name):
         assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * abs(np.nan_to_num(expected, neginf=0)).max())
     assert source.passes <= passes
     if name != "an optimised graph":  # in which reading cannot be told from the rest
-        assert pt.explain(job, Source().lazy()).startswith(f"{source.passes} pass(es)")
+        pt.compute(pt.fuse(job)((fused := Source()).lazy()))
+        assert pt.explain(job, fused.lazy()).startswith(f"{fused.passes} pass(es)")
     assert held_chunks(result) < CHUNKS / 3
 
 

@@ -92,16 +92,19 @@ def _without_copies(x: Any) -> tuple[Any, list[str]]:
     Copies of copies would double at each fork in the graph.
     """
     graph, waiting, shared = x.dask, [x.name], set()
-    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    layers, dependencies = {}, {}
     seen = set(waiting)
     while waiting:
-        layer = layers[name := waiting.pop()]
+        name = waiting.pop()
+        layers[name], dependencies[name] = graph.layers[name], graph.dependencies[name]
+        layer = layers[name]
         if name.startswith(_SHARED) or _is_data(graph, name):
             shared.add(name)
+            layers[name], dependencies[name] = MaterializedLayer({}), set()  # Copying need not look further.
             continue
         if (
             name.startswith(_AGAIN)
-            and (original := name.partition("@")[2]) in layers
+            and (original := name.partition("@")[2]) in graph.layers
             and isinstance(layer, Blockwise)
         ):
             layers[name], dependencies[name] = (

@@ -120,6 +120,8 @@ class ScatterStep(_Native):
     def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
         if self.place and dtype == self.node.dtype:
             return self.dense[0].copy(values[self.reads[0]], scalars, settings)
+        if not self.place and self.reduce == "add" and self.backend is NUMPY:
+            return np.zeros(self.shape, dtype)  # whose pages are cleared only when they are touched
         total = self.new(self.shape, dtype)
         total[...] = (
             values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
