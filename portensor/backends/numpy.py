@@ -15,7 +15,7 @@ from .base import Call, Executor, MemoryBackend, check_distinct_elements
 from .dtypes import DTYPES
 from .shapes import some_axes
 from .spelling import numpy_call
-from .summation import BLOCK, blocked_sum
+from .summation import BLOCK, blocked_sum, piles_up
 from .types import Axes, Shape
 
 # The data pointer is the first field after an ndarray's object header. That is part of NumPy's C ABI
@@ -118,11 +118,6 @@ def _top_k(x: Any, k: int, axis: int, largest: bool, /) -> tuple[Any, Any]:
     else:
         best = x.argsort(axis, "stable")[first].copy()
     return _gather(x, best, axis), best
-
-
-def piles_up(indices: Any, size: int) -> bool:
-    """Whether one slice may get so many values that adding them one by one in 32 bits would be inaccurate."""
-    return bool(len(indices) > BLOCK and (size <= len(indices) or np.bincount(indices).max() > BLOCK))
 
 
 def check_plain_array(x: Any) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 #: The longest run that is added serially. Its worst error is some dozens of ulp.
 BLOCK = 128
 
@@ -21,3 +23,11 @@ def blocked_sum(xp: Any, add_up: Callable[..., Any], x: Any, axes: tuple[int, ..
             x = parts
         x = add_up(x, axis=axis, dtype=dtype, keepdims=True)
     return x
+
+
+def piles_up(indices: Any, size: int) -> bool:
+    """Whether one slice may get so many values that adding them one by one in 32 bits would be inaccurate."""
+    if len(indices) <= BLOCK or size <= len(indices):
+        return len(indices) > BLOCK
+    ordered = np.sort(indices)  # Counting would take memory for each of the slices, which may be far more.
+    return bool((ordered[BLOCK:] == ordered[:-BLOCK]).any())

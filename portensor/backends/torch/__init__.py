@@ -14,7 +14,7 @@ from .. import gathering, ordering
 from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
 from ..spelling import torch_call
-from ..summation import BLOCK
+from ..summation import BLOCK, piles_up
 from ..types import Shape
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
@@ -107,18 +107,19 @@ class Torch(MemoryBackend):
         native = reduce in ("min", "max") or (reduce == "add" and values.is_cpu)
         if not native or dtype in WIDE_UNSIGNED or torch._C._are_functorch_transforms_active():
             return super().scatter(start, values, indices, size, axis, reduce)
-        if start is None:
+        if fresh := start is None:
             nothing = gathering.identity(compat, reduce, dtype)
             start = values.new_full(gathering.resized(values.shape, axis, size), nothing)
         if reduce != "add":
             places = gathering.laid_along(compat, indices, axis, values.ndim).expand(values.shape)
             return start.scatter_reduce(axis, places, values, f"a{reduce}")
-        if len(indices) > BLOCK and (
-            dtype.is_floating_point or dtype.is_complex
-        ):  # They are added one by one.
+        narrow = (
+            dtype in (torch.float32, torch.complex64) and len(indices) > BLOCK
+        )  # They are added one by one.
+        if narrow and (self.executor([indices]) is None or piles_up(indices.numpy(), size)):
             wide = torch.promote_types(dtype, torch.float64)
             return start.to(wide).index_add(axis, indices, values.to(wide)).to(dtype)
-        return start.index_add(axis, indices, values)
+        return (start.index_add_ if fresh else start.index_add)(axis, indices, values)
 
     def readable(self, x: Any) -> bool:
         return not (self.compiling() or x.is_meta or torch._C._functorch.is_batchedtensor(x))

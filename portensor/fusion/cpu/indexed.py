@@ -13,8 +13,7 @@ from ...backends.distances import distances
 from ...backends.dtypes import HALVES
 from ...backends.gathering import identity, resized
 from ...backends.numpy import BACKEND as NUMPY
-from ...backends.numpy import piles_up
-from ...backends.summation import BLOCK
+from ...backends.summation import BLOCK, piles_up
 from ...tracing.graph import Graph, Node
 from ...tracing.indexed import DISTANCES, GATHER, SCATTER, SCATTER_INTO, TOP
 from ..recorded import run_fused
