@@ -21,6 +21,7 @@ from .memory import chunk_bytes, held_bytes
 from .passes import is_large
 
 _reshape = ARITHMETIC["reshape"]
+_SAMPLE = 1 << 18
 
 
 def _check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
@@ -82,11 +83,12 @@ def _streams(x: Any, indices: Any, axis: int) -> bool:
     slab = math.prod(resized(x.chunksize, axis, x.itemsize))
     if not is_large(x) or len(indices) * slab <= held_bytes():
         return True
-    sources = np.searchsorted(np.cumsum(x.chunks[axis]), indices, side="right")
+    step = -(-len(indices) // _SAMPLE)  # The estimate from all of them would take much memory itself.
+    sources = np.searchsorted(np.cumsum(x.chunks[axis]), indices[::step], side="right")
     _, firsts, counts = np.unique(sources, return_index=True, return_counts=True)
     order = np.argsort(firsts)
     waiting = np.cumsum(counts[order]) - firsts[order]
-    return bool(waiting.max() * slab <= max(held_bytes(), 2 * max(x.chunks[axis]) * slab))
+    return bool(waiting.max() * step * slab <= max(held_bytes(), 2 * max(x.chunks[axis]) * slab))
 
 
 def _picked_here(x: Any, indices: Any, span: Any, axis: int) -> Any:
