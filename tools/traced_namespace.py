@@ -38,7 +38,7 @@ class _Exercising(GradTrace):
         seeds = [(y.node, pt.array_namespace(y.value).ones_like(y.value)) for y in results]
         try:
             for leaf, g in self.below(_BACKEND.quietly, backward, seeds, True).items():
-                assert (g.shape, _BACKEND.names[g.dtype]) == leaf.layout[:2]
+                assert (g.shape, _BACKEND.names[g.dtype]) == (leaf.layout.shape, leaf.layout.dtype)
         except Exception as error:
             if "singular" not in str(error).lower():  # where there is no derivative
                 raise

@@ -51,6 +51,7 @@ def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
 
 def _accumulating(general: Any) -> Any:
     # In float16 a total stalls at 2048, and a count overflows.
+    @functools.wraps(general)
     def function(x: Any, /, **options: Any) -> Any:
         if getattr(x, "dtype", None) != np.float16 or options.keys() & {"dtype", "out"}:
             return general(x, **options)
