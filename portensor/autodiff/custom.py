@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from ..backends import Backend, Proxy, array_namespace, backend_of, common_backend
-from ..backends.registry import is_array
+from ..backends import Backend, array_namespace, backend_of, common_backend
+from ..backends.registry import is_array_or_tracer
 from ..tracing.arguments import flattened, mapped
 from ..tracing.trace import Traced, innermost
 from .errors import GradientError
@@ -16,10 +16,6 @@ from .tracer import Opened
 P = ParamSpec("P")
 R = TypeVar("R")
 Tree = TypeVar("Tree")
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, Proxy) or is_array(x)
 
 
 def stop_gradient(x: Tree, /) -> Tree:
@@ -32,7 +28,7 @@ def stop_gradient(x: Tree, /) -> Tree:
     >>> pt.grad(lambda x: x * pt.stop_gradient(x))(3.0)
     array(3.)
     """
-    result: Tree = mapped(lambda x: array_namespace(x).stop_gradient(x) if _is_array(x) else x, x)
+    result: Tree = mapped(lambda x: array_namespace(x).stop_gradient(x) if is_array_or_tracer(x) else x, x)
     return result
 
 
@@ -86,7 +82,7 @@ class _Call:
     def __init__(self, custom: custom_vjp[Any, Any], args: tuple[Any, ...]) -> None:
         self.custom, self.args = custom, args
         self.leaves, self.structure = flattened(args)
-        self.places = [place for place, x in enumerate(self.leaves) if _is_array(x)]
+        self.places = [place for place, x in enumerate(self.leaves) if is_array_or_tracer(x)]
         self.output: Any = None
 
     def _error(self, message: str) -> GradientError:
@@ -100,7 +96,7 @@ class _Call:
         leaves, self.output = flattened(output)
         if any(isinstance(y, Traced) and y.owner.level >= level > 0 for y in leaves):
             raise self._error("it uses a traced value that is not an argument; pass that value as one")
-        return tuple([y if _is_array(y) else array_namespace(like).asarray(y) for y in leaves])
+        return tuple([y if is_array_or_tracer(y) else array_namespace(like).asarray(y) for y in leaves])
 
     def _plain(self, *arrays: Any) -> tuple[Any, ...]:
         return self._results(self.custom.function(*self._arguments(arrays)), arrays[0], 0)
@@ -148,7 +144,8 @@ class _Call:
                 ) from None
         parts = [leaves[place] if need else None for place, need in zip(self.places, needs, strict=True)]
         parts = [
-            part if part is None or _is_array(part) else array_namespace(like).asarray(part) for part in parts
+            part if part is None or is_array_or_tracer(part) else array_namespace(like).asarray(part)
+            for part in parts
         ]
         for part, shape in zip(parts, shapes, strict=True):
             if part is not None and tuple(part.shape) != shape:
@@ -183,7 +180,7 @@ class _Call:
 
     def run(self) -> Any:
         arrays = [self.leaves[place] for place in self.places]
-        self.leaves = [None if _is_array(x) else x for x in self.leaves]
+        self.leaves = [None if is_array_or_tracer(x) else x for x in self.leaves]
         args, self.args = self.args, ()
         trace = innermost(arrays)
         if isinstance(trace, GradTrace):

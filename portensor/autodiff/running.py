@@ -7,16 +7,12 @@ import numpy as np
 
 from ..backends import Backend, Proxy, array_namespace, backend_of, common_backend
 from ..backends.dtypes import KIND
-from ..backends.registry import is_array
+from ..backends.registry import is_array_or_tracer
 from ..tracing.arguments import Copies, arrays_in, flattened, mapped
 from .errors import GradientError
 from .tape import Layout, Node, backward, conform
 from .trace import GradTrace
 from .tracer import GradTracer, Opened, frozen
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, Proxy) or is_array(x)
 
 
 def adopted(x: Any) -> Any:
@@ -95,7 +91,7 @@ class Run:
 
     def _input(self, place: int, x: Any, arrays: Sequence[Any]) -> Any:
         x = _from_scalar(x, arrays) if type(x) in (float, complex) else x
-        kind = KIND[backend_of(x).dtype_name(x.dtype)] if _is_array(x) else None
+        kind = KIND[backend_of(x).dtype_name(x.dtype)] if is_array_or_tracer(x) else None
         if kind not in ("f", "c"):
             raise GradientError(
                 f"{self.name}: argument {place} holds {describe(x)}, but only floating and complex values "
@@ -159,14 +155,14 @@ def _finished(g: Any, layout: Layout, x: Any, taken: set[int]) -> Any:
 
 def describe(x: Any) -> str:
     """Name a value's type in an error, or its dtype and shape."""
-    if not _is_array(x):
+    if not is_array_or_tracer(x):
         return f"a value of type {type(x).__name__}"
     return f"an array of dtype {backend_of(x).names.get(x.dtype, x.dtype)} and shape {tuple(x.shape)}"
 
 
 def dtype_kind(x: Any) -> str | None:
     """Return the kind of an array's or a scalar's dtype."""
-    if _is_array(x):
+    if is_array_or_tracer(x):
         return KIND.get(backend_of(x).names.get(x.dtype, ""))
     return {float: "f", complex: "c"}.get(type(x))
 

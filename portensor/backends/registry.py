@@ -70,6 +70,11 @@ def is_array(x: Any) -> bool:
     return not isinstance(x, (Proxy, type)) and bool(compat.is_array_api_obj(x))
 
 
+def is_array_or_tracer(x: Any) -> bool:
+    """Whether ``x`` is an array, a NumPy scalar, or a stand-in for one."""
+    return isinstance(x, Proxy) or is_array(x)
+
+
 def backend_of(x: Any) -> Backend:
     """Return the backend of one array or tracer."""
     backend = _by_type.get(type(x))

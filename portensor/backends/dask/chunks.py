@@ -107,7 +107,8 @@ def spans(sizes: tuple[int, ...]) -> Any:
     return da.from_array(np.asarray(pairs).reshape(-1), chunks=2)
 
 
-def _as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
+def as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
+    """The first step of a reduction whose chunks are partial results already."""
     return x
 
 
@@ -123,7 +124,7 @@ def combined(parts: Any, name: str) -> Any:
     kind = meta(parts, parts.ndim - 1, parts.dtype)
     return da.reduction(
         parts,
-        _as_it_is,
+        as_it_is,
         partial(_folded, name),
         axis=0,
         dtype=parts.dtype,

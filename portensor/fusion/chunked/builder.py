@@ -15,7 +15,7 @@ from dask.layers import ArrayChunkShapeDep
 
 from ...backends import Backend, backend_of
 from ...backends.dask import passes
-from ...backends.dask.chunks import chunk_like, filled, meta, without_empty_chunks
+from ...backends.dask.chunks import as_it_is, chunk_like, filled, meta, without_empty_chunks
 from ...backends.dask.memory import chunk_bytes
 from ...backends.dask.ordering import top_k
 from ...backends.dask.scattering import scatter_into, scatter_reduce
@@ -29,7 +29,7 @@ from ..execute import Runner
 from ..kernel import FOLDS, Dims
 from ..settings import Settings
 from . import report
-from .grids import Chunks, common_refinement, largest_block, numbered, within
+from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .tasks import Task, combined, picked, with_kernels
 
 _SCATTERS: dict[Any, Any] = {SCATTER: scatter_reduce, SCATTER_INTO: scatter_into}
@@ -103,7 +103,7 @@ class Builder:
 
     def _sized(self, index: int, chunks: Chunks) -> Chunks:
         """Return chunks of a sensible size, for a node that will be in memory."""
-        if 2 * largest_block(chunks) <= 3 * self._room(index):
+        if not too_large(chunks, self._room(index)):
             return chunks
         followed = {axis for each in independent(self.graph, self.shapes, index) or () for axis in each}
         return within(chunks, self._room(index), [axis for axis in range(len(chunks)) if axis in followed])
@@ -128,7 +128,7 @@ class Builder:
         grid = tuple([common_refinement(choices.get(axis, [(size,)])) for axis, size in enumerate(extents)])
         if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
             return None  # Pieces of one chunk each stay chunks of their own.
-        if node.primitive is SCATTER and 2 * largest_block(grid[: len(shape)]) > 3 * self._room(index):
+        if node.primitive is SCATTER and too_large(grid[: len(shape)], self._room(index)):
             return None  # It is the scattered axis that should be cut.
         return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if stored else grid
 
@@ -233,7 +233,7 @@ class Builder:
         step = functools.partial(combined, [_combiner(node) or "" for node in nodes])
         fan_in = max(2, min(_FAN_IN, self.limit // max(size, 1)))
         options = {"split_every": fan_in, "concatenate": False, "name": "combine"}
-        return da.reduction(parts, _as_it_is, step, consumed, dtype=parts.dtype, **options)
+        return da.reduction(parts, as_it_is, step, consumed, dtype=parts.dtype, **options)
 
     def _tasks(
         self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
@@ -272,7 +272,3 @@ class Builder:
             adjust_chunks=dict(zip(labels, chunks, strict=True)),
             meta=meta(self.like, len(chunks), dtype or np.uint8),
         )
-
-
-def _as_it_is(x: Any, axis: Any, keepdims: bool) -> Any:
-    return x

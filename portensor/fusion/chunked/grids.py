@@ -26,9 +26,14 @@ def largest_block(chunks: Chunks) -> int:
     return math.prod(map(max, chunks))
 
 
+def too_large(chunks: Chunks, elements: int) -> bool:
+    """Whether some chunk has over half as many elements again as it should."""
+    return 2 * largest_block(chunks) > 3 * elements
+
+
 def within(chunks: Chunks, elements: int, axes: Collection[int]) -> Chunks:
     """Cut some axes further until no chunk has many more than ``elements``. Rows stay whole if they can."""
-    if 2 * largest_block(chunks) <= 3 * elements:
+    if not too_large(chunks, elements):
         return chunks
     result = list(chunks)
     for least in (_LEAST_ROWS, 1):
