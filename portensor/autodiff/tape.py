@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends import Proxy, Shape, array_namespace, backend_of, slicing
 from ..backends.dtypes import KIND
+from ..tracing.trace import Traced
 
 _next_order = itertools.count().__next__
 
@@ -113,6 +114,20 @@ def _buffer(total: Any) -> Buffer:
     )
 
 
+def _placed(values: Any, taken: Sequence[range], layout: Layout) -> Any:
+    """Put values among zeros without an assignment, which a graph cannot hold."""
+    xp = array_namespace(values)
+    values, margins = xp.reshape(values, tuple(map(len, taken))), []
+    for axis, (indices, size) in enumerate(zip(taken, layout.shape, strict=True)):
+        if indices.step < 0:
+            values, indices = xp.flip(values, axis=axis), indices[::-1]
+        if indices.step > 1 and len(indices) > 1:
+            values = xp.overlap_add(values[..., None], indices[-1] - indices[0] + 1, axis, indices.step, 1)
+        margins.append((indices[0], size - 1 - indices[-1]) if indices else (size, 0))
+    values = xp.padded(values, tuple(margins), 0) if any(map(any, margins)) else values
+    return values if layout.like is None else xp.chunk_like(values, layout.like)
+
+
 def _added(total: Any, part: Any, layout: Layout | None) -> Any:
     """Return a node's running total with one more part."""
     if layout is None:
@@ -130,10 +145,11 @@ def _added(total: Any, part: Any, layout: Layout | None) -> Any:
                 total = _buffer(total)
                 total.array[key] += values
             return total
-        zeros = _zeros(layout, values)
-        part = array_namespace(zeros, values, *[each for each in keys if isinstance(each, Proxy)]).with_item(
-            zeros, key, values
-        )
+        if isinstance(values, Traced) and not values.owner.level and slicing.is_basic(keys):
+            part = _placed(values, slicing.spans(keys, layout.shape), layout)
+        else:
+            zeros, traced = _zeros(layout, values), [each for each in keys if isinstance(each, Proxy)]
+            part = array_namespace(zeros, values, *traced).with_item(zeros, key, values)
     elif type(part) is not Buffer:
         part = conform(part, layout)
     if total is None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import gathering, lu, ordering, special
+from . import contraction, gathering, lu, ordering, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
@@ -89,7 +89,10 @@ class Backend:
             "scatter_into": lambda x, indices, values, axis, reduce: self._scattered(
                 x, values, indices, x.shape[axis], axis, reduce
             ),
-            "windows": lambda *args: gathering.windows(self.xp, *args),
+            "padded": lambda *args: windowing.padded(self.xp, *args),
+            "windows": lambda *args: windowing.windows(self.xp, *args),
+            "overlap_add": lambda *args: windowing.overlap_add(self.xp, *args),
+            "contract": lambda *args: contraction.contract(self.xp, *args),
             "top_k": lambda x, k, axis, largest: ordering.top_k(self.xp, x, k, axis, largest, self.sorts_nan),
             "middles": lambda *args: ordering.middles(self.xp, *args),
             "running": lambda *args: ordering.running(self.xp, *args),

@@ -98,15 +98,3 @@ def scatter_into(xp: Any, x: Any, indices: Any, values: Any, axis: int, reduce: 
     else:
         new = getattr(xp, COMBINERS[reduce])(x, xp.scatter_reduce(values, indices, size, axis, reduce))
     return xp.where(touched if indices.ndim > 1 else laid_along(xp, touched, axis, x.ndim), new, x)
-
-
-def window_indices(xp: Any, like: Any, count: int, size: int, step: int) -> Any:
-    """Return the indices of ``count`` windows, one window after another."""
-    return xp.reshape(xp.positions(like, count)[:, None] * step + xp.positions(like, size), (-1,))
-
-
-def windows(xp: Any, x: Any, size: int, axis: int, step: int, /) -> Any:
-    """Return the windows along an axis. Their contents lie along a new last axis."""
-    count = (x.shape[axis] - size) // step + 1
-    picked = xp.gather(x, window_indices(xp, x, count, size, step), axis)
-    return xp.moveaxis(xp.reshape(picked, (*x.shape[:axis], count, size, *x.shape[axis + 1 :])), axis + 1, -1)

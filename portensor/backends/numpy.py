@@ -17,6 +17,7 @@ from .shapes import some_axes
 from .spelling import numpy_call
 from .summation import BLOCK, blocked_sum, piles_up
 from .types import Axes, Shape
+from .windowing import window_count
 
 # The data pointer is the first field after an ndarray's object header. That is part of NumPy's C ABI
 # (PyArray_DATA is an inline read of it), and reading it is ten times quicker than x.ctypes.data.
@@ -95,10 +96,12 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
     return x.take(indices, axis) if x.flags.c_contiguous else x[(*[slice(None)] * axis, indices)]
 
 
-def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
-    shape = gathering.resized(x.shape, axis, (x.shape[axis] - size) // step + 1)
+def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> Any:
+    shape = gathering.resized(x.shape, axis, window_count(x.shape[axis], size, step, dilation))
     strides = gathering.resized(x.strides, axis, x.strides[axis] * step)
-    return np.lib.stride_tricks.as_strided(x, (*shape, size), (*strides, x.strides[axis]), writeable=False)
+    return np.lib.stride_tricks.as_strided(
+        x, (*shape, size), (*strides, x.strides[axis] * dilation), writeable=False
+    )
 
 
 def _middles(x: Any, axis: int, /) -> Any:

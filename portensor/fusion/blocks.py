@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
+from ..backends.gathering import COMBINERS
 from ..tracing.graph import Graph, Node
-from ..tracing.indexed import WINDOWS
+from ..tracing.indexed import SCATTER
 from ..tracing.primitives import BROADCAST_TO, CONCAT, INPUT, RESHAPE, SCALAR, SLICE, Following
-from .kernel import Dims
+from ..tracing.windowed import WINDOWS, follows_where
+from .kernel import FOLDS, Dims
+
+_COMBINERS = FOLDS | {"all": "logical_and", "any": "logical_or", "matmul": "add", "contract": "add"}
 
 
 class Cut(NamedTuple):
@@ -44,24 +48,19 @@ def independent(graph: Graph, shapes: Sequence[Shape], index: int) -> Sequence[F
         return None
     else:
         return primitive.follows(given, shape, *node.params)
-    consumed = itertools.count(len(shape))
-    return [
-        tuple(
-            [
-                None if size == 1 else axis if any(alone[axis : axis + 1]) else next(consumed)
-                for axis, size in enumerate(each)
-            ]
-        )
-        for each in given
-    ]
+    return [follows_where(each, alone, len(shape)) for each in given]
 
 
-def _operand_cuts(graph: Graph, shapes: Sequence[Shape], cut: Cut) -> list[Dims] | None:
+def combiner(node: Node) -> str | None:
+    """Return the function that combines a node's partial results, if it has such."""
+    return COMBINERS[node.params[-1]] if node.primitive is SCATTER else _COMBINERS.get(node.primitive.name)
+
+
+def operand_cuts(graph: Graph, shapes: Sequence[Shape], cut: Cut) -> list[Dims] | None:
     """Return the cuts along the operands' axes, or None if the node does not let them through."""
     followings, numbers = independent(graph, shapes, cut.node), dict(enumerate((*cut.dims, *cut.consumed)))
     wanted = set(cut.dims) - {None}
-    # A broadcast names its sizes, which a block does not have.
-    if followings is None or (graph.nodes[cut.node].primitive is BROADCAST_TO and wanted):
+    if followings is None:
         return None
     found = [tuple([None if axis is None else numbers.get(axis) for axis in each]) for each in followings]
     return found if wanted <= {number for each in found for number in each} else None
@@ -69,7 +68,7 @@ def _operand_cuts(graph: Graph, shapes: Sequence[Shape], cut: Cut) -> list[Dims]
 
 def _for_any_size(node: Node, dims: Dims) -> Node:
     """Return a node whose parameters say "as it comes" along the axes that are cut."""
-    if node.primitive not in (SLICE, RESHAPE):
+    if node.primitive not in (SLICE, RESHAPE, BROADCAST_TO):
         return node
     sizes = tuple([size if cut is None else None for size, cut in zip(node.params[0], dims, strict=True)])
     return node._replace(params=(sizes,))
@@ -85,7 +84,7 @@ def carve(graph: Graph, shapes: Sequence[Shape], roots: Sequence[Cut], whole: Ca
     consumed = {root.node: root.consumed for root in roots}
     for index in range(max(wanted), -1, -1):
         for dims in () if whole(index) else wanted.get(index, ()):
-            wanted[index][dims] = cuts = _operand_cuts(
+            wanted[index][dims] = cuts = operand_cuts(
                 graph, shapes, Cut(index, dims, consumed.get(index, ()))
             )
             for arg, arg_dims in zip(graph.nodes[index].args, cuts or (), strict=False):

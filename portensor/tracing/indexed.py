@@ -17,7 +17,8 @@ from .trace import NotRecordable, Scalar, Traced
 from .trace import PrimitiveTrace as Trace
 
 
-def _host(name: str) -> Callable[..., Any]:
+def on_host(name: str) -> Callable[..., Any]:
+    """Return the definition of a primitive that is a function of the namespace."""
     return lambda backend, args, dtype, *params: getattr(backend.xp, name)(*args, *params)
 
 
@@ -39,7 +40,7 @@ def _along(
         name,
         "other",
         lambda shapes, *params: resized(shapes[0], params[place], size(shapes[0][params[place]], *params)),
-        run or _host(name),
+        run or on_host(name),
         lambda shapes, result, *params: [_whole(shapes[0], params[place], len(result))],
     )
 
@@ -61,45 +62,39 @@ def _follows_distances(shapes: Sequence[Shape], result: Shape) -> list[Following
 
 
 #: Its one operand is a scalar, which is not read.
-POSITIONS = define("positions", "other", lambda shapes, size: (size,), _host("positions"))
+POSITIONS = define("positions", "other", lambda shapes, size: (size,), on_host("positions"))
 CHECK = define(
     "check_indices",
     "other",
     lambda shapes, size, negative: shapes[0],
-    _host("check_indices"),
+    on_host("check_indices"),
     lambda shapes, result, size, negative: [aligned(result, len(result))],
 )
 GATHER = define(
     "gather",
     "other",
     _gathered_shape,
-    _host("gather"),
+    on_host("gather"),
     lambda shapes, result, axis: [_whole(shapes[0], axis, len(result)), _of_indices(shapes[1], axis, axis)],
 )
 SCATTER = define(
     "scatter_reduce",
     "other",
     lambda shapes, size, axis, reduce: resized(shapes[0], axis, size),
-    _host("scatter_reduce"),
+    on_host("scatter_reduce"),
     lambda shapes, result, size, axis, reduce: [_of_indices(each, axis, len(result)) for each in shapes],
 )
 SCATTER_INTO = define(
     "scatter_into",
     "other",
     lambda shapes, axis, reduce: shapes[0],
-    _host("scatter_into"),
+    on_host("scatter_into"),
     lambda shapes, result, axis, reduce: [
         _of_indices(each, axis, len(result) + bool(place)) for place, each in enumerate(shapes)
     ],
 )
 #: Its first operand, in the chunks of the second.
-CHUNK_LIKE = define("chunk_like", "other", lambda shapes: shapes[0], _host("chunk_like"))
-WINDOWS = define(
-    "windows",
-    "view",
-    lambda shapes, size, axis, step: (*resized(shapes[0], axis, (shapes[0][axis] - size) // step + 1), size),
-    _host("windows"),
-)
+CHUNK_LIKE = define("chunk_like", "other", lambda shapes: shapes[0], on_host("chunk_like"))
 #: The indices that ``top_k`` gives.
 TOP = _along(
     "top_k",
@@ -109,14 +104,14 @@ TOP = _along(
 )
 MIDDLES = _along("middles", 0, lambda *_: 2)
 RUNNING = _along("running", 1, lambda size, *_: size)
-DISTANCES = define("distances", "other", _distances_shape, _host("distances"), _follows_distances)
+DISTANCES = define("distances", "other", _distances_shape, on_host("distances"), _follows_distances)
 
 
 def _index_dtype(trace: Trace) -> str:
     return trace.backend.default_dtype("i", None)
 
 
-def _as_called(primitive: Primitive, count: int) -> Callable[..., Traced]:
+def as_called(primitive: Primitive, count: int) -> Callable[..., Traced]:
     """Return the rule for a function that takes a primitive's operands and then its parameters."""
 
     def rule(trace: Trace, host: Any, *args: Any) -> Traced:
@@ -164,9 +159,9 @@ def _threefry(trace: Trace, host: Any, *words: Any) -> tuple[Traced, ...]:
 
 
 RULES.update(
-    {each.name: _as_called(each, 1) for each in (WINDOWS, MIDDLES, RUNNING)},
-    **{each.name: _as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES)},
-    scatter_into=_as_called(SCATTER_INTO, 3),
+    {each.name: as_called(each, 1) for each in (MIDDLES, RUNNING)},
+    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES)},
+    scatter_into=as_called(SCATTER_INTO, 3),
     check_indices=_check_indices,
     chunk_like=_chunk_like,
     positions=lambda trace, host, like, size: trace.apply(

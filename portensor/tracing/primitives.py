@@ -166,17 +166,21 @@ def _follows_arrange(shapes: Sequence[Shape], result: Shape, order: Following) -
 ARRANGE = define("arrange", "view", _arranged_shape, _arrange, _follows_arrange)
 
 
-def _expanded_shape(shapes: Sequence[Shape], shape: Shape) -> Shape:
-    if broadcast(shapes[0], shape) != shape:
+def _expanded_shape(shapes: Sequence[Shape], sizes: tuple[int | None, ...]) -> Shape:
+    shape = tuple([shapes[0][axis] if size is None else size for axis, size in enumerate(sizes, -len(sizes))])
+    if broadcast(tuple(shapes[0]), shape) != shape:
         raise ValueError(f"shape {shapes[0]} does not broadcast to {shape}")
     return shape
 
 
+#: A size of None is that of the operand.
 BROADCAST_TO = define(
     "broadcast_to",
     "view",
     _expanded_shape,
-    lambda backend, args, dtype, shape: backend.xp.broadcast_to(args[0], shape),
+    lambda backend, args, dtype, shape: backend.xp.broadcast_to(
+        args[0], _expanded_shape([args[0].shape], shape)
+    ),
     _follows_broadcast,
 )
 

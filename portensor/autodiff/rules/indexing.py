@@ -109,12 +109,6 @@ def _take_along_axis(xp: Any, g: Any, shape: Shape, indices: Any, axis: int = -1
     return _gather(xp, g, shape, xp.check_indices(indices, shape[axis]), axis % len(shape))
 
 
-def _windows(xp: Any, g: Any, shape: Shape, size: int, axis: int, step: int) -> Any:
-    count = g.shape[axis]
-    slices = xp.reshape(xp.moveaxis(g, -1, axis + 1), gathering.resized(shape, axis, count * size))
-    return _gather(xp, slices, shape, gathering.window_indices(xp, g, count, size, step), axis)
-
-
 def _repeat(xp: Any, g: Any, shape: Shape, repeats: Any, axis: int | None = None) -> Any:
     size = math.prod(shape) if axis is None else shape[axis]
     return _take(xp, g, shape, xp.repeat(_counting(xp, size, g), repeats), axis)
@@ -162,7 +156,6 @@ define("with_item", "x key value", value=_set_value, x=lambda g, key: Erased(key
 define("take", "x indices axis", x=_take)
 define("take_along_axis", "x indices axis", x=_take_along_axis)
 define("gather", "x indices axis", x=_gather)
-define("windows", "x size axis step", views=True, x=_windows)
 define("checked", "x valid message", x=lambda g: g, valid=None)
 composite("scatter_into")(gathering.scatter_into)
 define("scatter_reduce", "values indices size axis reduce", values=_scatter_reduce)

@@ -12,7 +12,7 @@ from ..base import Backend, Call, Executor
 from ..numpy import check_plain_array, numpy_dtypes
 from ..registry import backend_of
 from ..spelling import numpy_call
-from . import arithmetic, indexing, linalg, ordering, passes, scattering, selection, sorting
+from . import arithmetic, indexing, linalg, ordering, passes, scattering, selection, sorting, windowing
 from .chunks import (
     check_known,
     chunk_like,
@@ -57,6 +57,7 @@ class Dask(Backend):
             **arithmetic.REPAIRS,
             **indexing.REPAIRS,
             **linalg.REPAIRS,
+            **windowing.REPAIRS,
         }
 
     def dtype_name(self, dtype: Any) -> str:

@@ -1,7 +1,6 @@
 """Gathering on Dask, along chunked axes, without merging their chunks."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from .. import slicing
 from ..gathering import laid_along, resized
-from ..ordering import span as along
 from ..registry import array_namespace
 from ..shapes import broadcast, one_axis
 from .arithmetic import REPAIRS as ARITHMETIC
@@ -138,21 +136,6 @@ def _aligned(x: Any, indices: Any, axis: int) -> tuple[Any, Any]:
         da.broadcast_to(each, shape).rechunk(chunks) for each, shape in zip((x, indices), shapes, strict=True)
     )
     return first, second
-
-
-def _windows(x: Any, size: int, axis: int, step: int, /) -> Any:
-    """Give each chunk the windows that start in it, with as much of the next chunks as they reach."""
-    x, count, pieces = lazy(x), (x.shape[axis] - size) // step + 1, []
-    if 0 in x.shape:
-        return filled(x, (*resized(x.shape, axis, count), size), x.dtype, 0)
-    firsts = {min(-(-start // step), count) for start in itertools.accumulate(x.chunks[axis], initial=0)}
-    bounds = list(itertools.pairwise(sorted(firsts)))
-    for first, stop in bounds:
-        pieces.append(x[along(axis, first * step, (stop - 1) * step + size)])
-    reaching = da.concatenate(pieces, axis).rechunk({axis: tuple(piece.shape[axis] for piece in pieces)})
-    chunks = (*x.chunks[:axis], tuple(b - a for a, b in bounds), *x.chunks[axis + 1 :], (size,))
-    local, kind = functools.partial(on_chunks, "windows", 1), meta(x, x.ndim + 1, x.dtype)
-    return da.map_blocks(local, reaching, size, axis, step, chunks=chunks, new_axis=x.ndim, meta=kind)
 
 
 def _items(key: Any) -> tuple[Any, ...]:
@@ -335,7 +318,6 @@ REPAIRS: dict[str, Any] = {
     "gather": lambda x, indices, axis: (_take if indices.ndim == 1 else _take_along_axis)(
         x, indices, axis=axis
     ),
-    "windows": _windows,
     "getitem": _get_item,
     "repeat": _repeat,
     "take": _take,

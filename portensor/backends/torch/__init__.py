@@ -16,6 +16,7 @@ from ..dtypes import BITS
 from ..spelling import torch_call
 from ..summation import BLOCK, piles_up
 from ..types import Shape
+from ..windowing import reach
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
@@ -66,6 +67,11 @@ def _running(x: Any, name: str, axis: int, /) -> Any:
     return (torch.cummax if name == "maximum" else torch.cummin)(x, axis).values
 
 
+def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> Any:
+    windows = x.unfold(axis, reach(size, dilation), step)
+    return windows if dilation == 1 else windows[..., ::dilation]
+
+
 class _Attached(torch.autograd.Function):
     """Any function of ours, as one node of torch's graph."""
 
@@ -98,7 +104,7 @@ class Torch(MemoryBackend):
             "middles": _middles,
             "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
             "running": _running,
-            "windows": lambda x, size, axis, step: x.unfold(axis, size, step),
+            "windows": _windows,
         }
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:

@@ -20,27 +20,19 @@ from ...backends.dask.memory import chunk_bytes
 from ...backends.dask.ordering import top_k
 from ...backends.dask.scattering import scatter_into, scatter_reduce
 from ...backends.dtypes import BITS
-from ...backends.gathering import COMBINERS
-from ...tracing.graph import Node
 from ...tracing.indexed import CHUNK_LIKE, GATHER, SCATTER, SCATTER_INTO, TOP
 from ...tracing.primitives import BROADCAST_TO, CONCAT, INPUT, SCALAR
-from ..blocks import Block, Cut, carve, independent
+from ..blocks import Block, Cut, carve, combiner, independent
 from ..execute import Runner
-from ..kernel import FOLDS, Dims
+from ..kernel import Dims
 from ..settings import Settings
 from . import report
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .tasks import Task, combined, picked, with_kernels
 
 _SCATTERS: dict[Any, Any] = {SCATTER: scatter_reduce, SCATTER_INTO: scatter_into}
-_COMBINERS = FOLDS | {"all": "logical_and", "any": "logical_or", "matmul": "add"}
 # The most partial results that one task combines, and the most pieces that one task joins.
-_FAN_IN, _PIECES = 16, 4
-
-
-def _combiner(node: Node) -> str | None:
-    """Return the function that combines a node's partial results, if it has such."""
-    return COMBINERS[node.params[-1]] if node.primitive is SCATTER else _COMBINERS.get(node.primitive.name)
+_FAN_IN, _PIECES = 16, 8
 
 
 def _labels(cuts: Dims) -> tuple[str, ...]:
@@ -90,7 +82,7 @@ class Builder:
                 later.append(index)
             elif (grid := self._grid(index)) is not None and all(len(sizes) == 1 for sizes in grid[rank:]):
                 self.chunks[index] = grid[:rank]
-            elif grid is not None and _combiner(node) and largest_block(grid[:rank]) <= 2 * self._room(index):
+            elif grid is not None and combiner(node) and largest_block(grid[:rank]) <= 2 * self._room(index):
                 partial[index] = grid
             else:
                 self._settle(index, self._across_chunks(index))
@@ -119,7 +111,8 @@ class Builder:
         stored = node.primitive.kind == "other"
         choices: dict[int, list[tuple[int, ...]]] = {}
         for arg, following in zip(node.args, followings, strict=True):
-            if stored and arg not in self.arrays:
+            # A task takes a view as it is, and bounds any copy of it by working in tiles.
+            if stored and arg not in self.arrays and self.graph.nodes[arg].primitive.kind != "view":
                 self.chunks[arg] = self._sized(arg, self.chunks[arg])
             for axis, sizes in zip(following, self.chunks[arg], strict=True):
                 if axis is not None:
@@ -230,7 +223,7 @@ class Builder:
             report.block_bytes(self.shapes[i], dims, cuts, n.dtype)
             for (i, dims, _), n in zip(roots, nodes, strict=True)
         )
-        step = functools.partial(combined, [_combiner(node) or "" for node in nodes])
+        step = functools.partial(combined, [combiner(node) or "" for node in nodes])
         fan_in = max(2, min(_FAN_IN, self.limit // max(size, 1)))
         options = {"split_every": fan_in, "concatenate": False, "name": "combine"}
         return da.reduction(parts, as_it_is, step, consumed, dtype=parts.dtype, **options)

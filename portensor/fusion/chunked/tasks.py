@@ -8,11 +8,12 @@ from typing import Any
 from ...backends import backend_of, common_backend
 from ...backends.dask.chunks import on_chunks
 from ...tracing.graph import Graph
-from ...tracing.primitives import INPUT, MATMUL
+from ...tracing.primitives import INPUT
+from ...tracing.windowed import PRODUCTS
+from ..blas import one_blas_thread
 from ..execute import runner_for
 from ..recorded import run_fused
 from ..settings import LARGE, Settings, changed
-from .blas import one_blas_thread
 
 
 class Results:
@@ -51,7 +52,7 @@ class Task:
             backend.executor(inputs), backend, self.graph, self.scalars, shapes, self.settings
         )
         with one_blas_thread(
-            not self.settings.threaded and any(n.primitive is MATMUL for n in self.graph.nodes)
+            not self.settings.threaded and any(n.primitive in PRODUCTS for n in self.graph.nodes)
         ):
             results = runner.run(inputs, self.settings)
         return Results(results) if self.several else results[0]

@@ -21,9 +21,8 @@ from ..settings import Settings, changed
 from . import routines
 from .jit import Compiled
 from .launch import parts_of
-from .nest import dense_strides
 from .pool import thread_count
-from .steps import Densifier, HostStep, Scalars
+from .steps import HostStep, Scalars, dense_copy, new_array
 
 # About how many bytes one part moves, and how long a row must be to be moved as one.
 _PART_BYTES, _ROW_BYTES = 1 << 18, 32
@@ -42,7 +41,6 @@ class _Native(HostStep):
 
     @staticmethod
     def covers(graph: Graph, node: Node) -> bool:
-        """Whether the routine has the node's dtypes."""
         return graph.nodes[node.args[0]].dtype not in ("bool", *HALVES)
 
     def steps(self, x: Any, shape: Shape, axis: int) -> list[int] | None:
@@ -63,10 +61,9 @@ class _Native(HostStep):
         if settings.log is not None:
             settings.note(f"kernel: {self.node.primitive} -> {self.node.dtype}{list(self.shape)}")
             settings.note(f"  pass in {parts} part(s)")
-        parts_of(routine, parts, work // parts).run(struct.pack(f"{len(words)}q", *words), settings.threaded)
-
-    def new(self, shape: Shape, dtype: str) -> Any:
-        return self.backend.empty(shape, dtype, dense_strides(shape, range(len(shape)), dtype))
+        parts_of(routine.addresses["part"], parts, work // parts).run(
+            struct.pack(f"{len(words)}q", *words), settings.threaded
+        )
 
 
 def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[int]) -> routines.Inner:
@@ -85,7 +82,7 @@ class GatherStep(_Native):
         if steps is None or index_steps is None or indices.itemsize != 8:
             return super().compute(values, scalars, settings)
         outer, width, item = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), x.itemsize
-        result, run = self.new(shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
+        result, run = new_array(self.backend, shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
         words = [
             *map(self.backend.address, (result, x, indices)),
             outer,
@@ -103,7 +100,6 @@ class GatherStep(_Native):
 class ScatterStep(_Native):
     def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
         super().__init__(backend, graph, shapes, index)
-        self.dense = [Densifier(backend, graph, shapes, node) for node in self.reads]
         self.axis, self.reduce = self.node.params[-2:]
         #: Where the values are among the operands.
         self.place = 0 if self.node.primitive is SCATTER else 2
@@ -113,15 +109,15 @@ class ScatterStep(_Native):
     ) -> tuple[Any, list[int]]:
         x = values[self.reads[place]]
         if self.steps(x, shape, self.axis) is None:
-            x = self.dense[place].copy(x, *context)
+            x = dense_copy(self.backend, x, *context)
         return x, self.steps(x, shape, self.axis) or []
 
     def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
         if self.place and dtype == self.node.dtype:
-            return self.dense[0].copy(values[self.reads[0]], scalars, settings)
+            return dense_copy(self.backend, values[self.reads[0]], scalars, settings)
         if not self.place and self.reduce == "add" and self.backend is NUMPY:
             return np.zeros(self.shape, dtype)  # whose pages are cleared only when they are touched
-        total = self.new(self.shape, dtype)
+        total = new_array(self.backend, self.shape, dtype)
         total[...] = (
             values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
         )
@@ -151,10 +147,6 @@ class ScatterStep(_Native):
 
 
 class TopStep(_Native):
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        super().__init__(backend, graph, shapes, index)
-        self.dense = Densifier(backend, graph, shapes, self.reads[0])
-
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         x, (k, axis, largest), backend = values[self.reads[0]], self.node.params, self.backend
         others = [each for each in range(x.ndim) if each != axis]
@@ -165,14 +157,14 @@ class TopStep(_Native):
             return step if strides[axis] == x.itemsize else None
 
         if row_step(x) is None:
-            x = self.dense.copy(x, scalars, settings, [*others, axis])
+            x = dense_copy(backend, x, scalars, settings, [*others, axis])
         size, rows = x.shape[axis], math.prod(resized(x.shape, axis, 1))
         run = max(1, _PART_BYTES // (size * x.itemsize))
         parts = -(-rows // run)
-        result = backend.empty(self.shape, "int64", dense_strides(self.shape, [*others, axis], "int64"))
+        result = new_array(backend, self.shape, "int64", [*others, axis])
         keys = np.empty(parts * k, np.int64)
         words = [backend.address(result), NUMPY.address(keys), backend.address(x), rows, size, k, run]
-        routine = routines.selecting(self.dense.dtype, largest)
+        routine = routines.selecting(backend.names[x.dtype], largest)
         self.launch(routine, parts, rows * (2 * size + 200 * k), [*words, row_step(x) or 0], settings)
         return result
 
@@ -188,7 +180,7 @@ class DistancesStep(_Native):
 
 
 #: The steps that stand in for the host, by primitive.
-STEPS: dict[Any, type[_Native]] = {
+STEPS: dict[Any, type[HostStep]] = {
     DISTANCES: DistancesStep,
     GATHER: GatherStep,
     SCATTER: ScatterStep,

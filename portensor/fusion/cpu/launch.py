@@ -57,12 +57,12 @@ class Tiles:
                 raise MemoryError
 
 
-def parts_of(routine: Compiled, parts: int, work: int) -> Tiles:
-    """Return calls of a routine called "part", one for each number in ``range(parts)``.
+def parts_of(routine: int, parts: int, work: int) -> Tiles:
+    """Return calls of the routine at an address, one for each number in ``range(parts)``.
 
     It gets two pointers, as a tile does: one to the call's words, and that plus the number.
     """
-    head = {Head.TILE: routine.addresses["part"], Head.OPERANDS: 2, Head.LOOPS: 1, Head.GRAIN: 1}
+    head = {Head.TILE: routine, Head.OPERANDS: 2, Head.LOOPS: 1, Head.GRAIN: 1}
     loop = [parts, 0, 0, 0, 1]
     head |= {Head.SCRATCH: 16 * WORDS_PER_OPERAND, Head.LOOP_TABLE: 8 * len(Head)}
     head[Head.OPERAND_TABLE] = 8 * (len(Head) + len(loop))

@@ -1,12 +1,14 @@
 """A kernel laid over memory: loops with their strides, and the passes that a long reduction is cut into."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...backends import Shape
 from ...backends.dtypes import BITS
-from ..kernel import FOLDS, Expr, extract
+from ..kernel import FOLDS, Expr, extract, widths
 
 
 class Access(NamedTuple):
@@ -75,6 +77,43 @@ class Nest(NamedTuple):
         return Nest(
             (*sizes.values(), *[1] * bool(spare)), tuple(reduced), self.exprs, loads, stores, self.results
         )
+
+    def unrolled(self) -> "Nest":
+        """Write the reduced loops out, with an access of its own for each of their steps."""
+        wide = widths(self.exprs, [self.moves(x) for x in self.loads])
+        taps = list(itertools.product(*[range(self.sizes[dim]) for dim in self.reduced]))
+        exprs: dict[Expr, int] = {}
+        loads: dict[Access, int] = {}
+
+        def emit(op: str, dtype: str, *args: int) -> int:
+            return exprs.setdefault(Expr(op, dtype, args), len(exprs))
+
+        def at(x: Access, tap: Shape) -> Access:
+            return x._replace(
+                offset=x.offset + sum(x.strides[dim] * i for dim, i in zip(self.reduced, tap, strict=True))
+            )
+
+        @functools.cache
+        def value(index: int, tap: Shape) -> int:
+            op, dtype, args = self.exprs[index]
+            if not wide[index] and tap != taps[0]:
+                return value(index, taps[0])
+            if op == "load":
+                return emit(op, dtype, loads.setdefault(at(self.loads[args[0]], tap), len(loads)))
+            if op not in FOLDS:
+                return emit(op, dtype, *[value(arg, tap) for arg in args])
+            total = value(args[0], taps[0])
+            for each in taps[1:]:
+                total = emit(FOLDS[op], dtype, value(args[0], each), total)
+            return total
+
+        stores = {
+            at(x, tap): value(index, tap)
+            for x, index in zip(self.stores, self.results, strict=True)
+            for tap in (taps if self.moves(x) else taps[:1])
+        }
+        sizes = tuple([1 if dim in self.reduced else size for dim, size in enumerate(self.sizes)])
+        return Nest(sizes, (), tuple(exprs), tuple(loads), tuple(stores), tuple(stores.values())).coalesced()
 
     def order(self) -> list[int]:
         """Return the loops from the one with the longest steps in memory to the one with the shortest."""

@@ -1,20 +1,25 @@
 """A graph planned for inputs of given shapes, ready to run on the CPU."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import HALVES, KIND
 from ...tracing.graph import Graph, Node
-from ...tracing.primitives import CONCAT, INPUT, MATMUL, RESHAPE
+from ...tracing.primitives import CONCAT, INPUT, RESHAPE
+from ...tracing.windowed import PRODUCTS
 from ..codegen.expressions import can_emit
 from ..kernel import Kernel
 from ..planner import Join, plan
+from ..regions import RESULT, TILED, with_regions
 from ..settings import Settings
-from .indexed import STEPS
+from . import indexed, windowed
 from .jit import CONVERTS_FLOAT16
 from .steps import HostJoinStep, HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
+from .tiled import ResultStep, TiledStep
+
+_STEPS = indexed.STEPS | windowed.STEPS | {RESHAPE: ReshapeStep}
 
 
 def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> bool:
@@ -29,12 +34,18 @@ def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> boo
 
 def _host_step(graph: Graph, shapes: Sequence[Shape], index: int) -> type[HostStep]:
     node = graph.nodes[index]
-    if all(0 not in shapes[each] and KIND[graph.nodes[each].dtype] != "c" for each in (index, *node.args)):
-        if node.primitive is RESHAPE:
-            return ReshapeStep
-        if node.primitive in STEPS and STEPS[node.primitive].covers(graph, node):
-            return STEPS[node.primitive]
+    usual = all(
+        0 not in shapes[each] and KIND[graph.nodes[each].dtype] != "c" for each in (index, *node.args)
+    )
+    if usual and node.primitive in _STEPS and _STEPS[node.primitive].covers(graph, node):
+        return _STEPS[node.primitive]
     return HostJoinStep if node.primitive is CONCAT else HostStep
+
+
+def _as_on_numpy(backend: MemoryBackend, node: Node) -> bool:
+    """Whether a node means the same on a NumPy view of the library's memory."""
+    checked = KIND[node.dtype] in "iu" and node.primitive.name in backend.checked_integer_ops
+    return node.dtype != "bfloat16" and not checked
 
 
 class Program:
@@ -53,6 +64,10 @@ class Program:
                 self.steps.append(KernelStep(backend, graph, self.shapes, planned))
             elif isinstance(planned, Join):
                 self.steps.append(JoinStep(backend, graph, self.shapes, planned))
+            elif graph.nodes[planned.node].primitive is TILED:
+                self.steps.append(TiledStep(backend, graph, self.shapes, planned.node, tiled_program_for))
+            elif graph.nodes[planned.node].primitive is RESULT:
+                self.steps.append(ResultStep(graph, planned.node))
             else:
                 kind = _host_step(graph, self.shapes, planned.node)
                 self.steps.append(kind(backend, graph, self.shapes, planned.node))
@@ -67,7 +82,7 @@ class Program:
         """Let a kernel write over a temporary array that nothing else can see."""
         nodes = self.graph.nodes
         fresh = {node for step in self.steps if isinstance(step, KernelStep) for node in step.results}
-        fresh |= {index for index, node in enumerate(nodes) if node.primitive is MATMUL}
+        fresh |= {index for index, node in enumerate(nodes) if node.primitive in (*PRODUCTS, RESULT)}
         fresh -= {node for step in self.steps if step.is_view for node in step.reads}
         for step, finished in self.finished.items():
             if isinstance(step, KernelStep):
@@ -91,3 +106,10 @@ class Program:
 def program_for(backend: MemoryBackend, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
     """Return the program for a graph."""
     return Program(backend, graph, input_shapes)
+
+
+@lru_cache(maxsize=512)
+def tiled_program_for(backend: MemoryBackend, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
+    """Return a program that works in tiles wherever that spares a large temporary."""
+    tiled = with_regions(graph, input_shapes, partial(_as_on_numpy, backend))
+    return program_for(backend, tiled, input_shapes)

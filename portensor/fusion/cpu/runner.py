@@ -8,7 +8,7 @@ from ...tracing.graph import Graph
 from ..execute import Runner
 from ..settings import Settings
 from .into import run_into
-from .program import program_for
+from .program import program_for, tiled_program_for
 from .steps import KernelStep, Scalars
 
 
@@ -19,11 +19,11 @@ class CpuRunner(Runner):
         self, backend: MemoryBackend, graph: Graph, scalars: Sequence[Any], shapes: tuple[Shape, ...]
     ) -> None:
         super().__init__(backend, graph, scalars, shapes)
-        self.program = program_for(backend, graph, shapes)
+        self.program = tiled_program_for(backend, graph, shapes)
         self.packed = Scalars(graph, scalars)
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
         steps = self.program.steps
-        alone = len(steps) == 1 and tuple(steps[0].results) == graph.outputs
+        alone = len(steps) == 1 and tuple(steps[0].results) == self.program.graph.outputs
         self.kernel = steps[0] if alone and isinstance(steps[0], KernelStep) else None
         self.reads = [self.program.inputs.index(node) for node in self.kernel.reads] if self.kernel else []
 
@@ -34,6 +34,8 @@ class CpuRunner(Runner):
 
     def run_into(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
         if self.backend.executor([out]) == "cpu" and 0 not in out.shape:
-            run_into(self.program, inputs, self.packed, settings, out)
+            plain = self.program.graph is self.graph or self.kernel is not None
+            program = self.program if plain else program_for(self.backend, self.graph, self.input_shapes)
+            run_into(program, inputs, self.packed, settings, out)
         else:
             super().run_into(inputs, settings, out)

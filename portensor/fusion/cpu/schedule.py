@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 from ...backends import Shape
 from ...backends.dtypes import BITS
+from ..codegen.costs import cost_of
 from ..kernel import FOLDS, Dims, Expr, Kernel, carried, levels, widths
 from .launch import Launch, scalar_offset
 from .nest import Access, Nest, dense_strides
 from .tiling import Tiling, choose_tiling
+
+# The most steps that are written out, and the most instructions, which bounds the time to compile.
+_MAX_TAPS, _MAX_UNROLLED = 49, 400
 
 
 def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
@@ -34,6 +38,15 @@ def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: st
     else:
         order = [axis for axis, dim in enumerate(dims) if dim is None] + order
     return dense_strides(_shape(kernel, dims), order, dtype)
+
+
+def _worth_unrolling(nest: Nest) -> bool:
+    """Whether the folds run over a small window, which no tile could hold, as it has several axes."""
+    taps = math.prod([nest.sizes[dim] for dim in nest.reduced])
+    cost = sum(
+        1 if expr.op in FOLDS else cost_of(expr.op, expr.dtype) for expr in nest.exprs if expr.op != "load"
+    )
+    return 1 < len(nest.reduced) < len(nest.sizes) and taps <= _MAX_TAPS and taps * cost <= _MAX_UNROLLED
 
 
 class Schedule:
@@ -80,6 +93,7 @@ class Schedule:
 
     def _add(self, nest: Nest) -> None:
         nest = nest.coalesced()
+        nest = nest.unrolled() if _worth_unrolling(nest) else nest
         tiling = choose_tiling(nest)
         if tiling.partial:
             self._split(nest)

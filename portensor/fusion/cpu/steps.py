@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import KIND, wrap_integer
 from ...backends.numpy import BACKEND as NUMPY
-from ...tracing.graph import Graph
-from ...tracing.primitives import MATMUL, SCALAR
+from ...tracing.graph import Graph, Node
+from ...tracing.primitives import INPUT, MATMUL, SCALAR
 from ..cache import BoundedCache
 from ..kernel import Expr, Kernel
 from ..planner import Join
@@ -172,6 +173,11 @@ class HostStep(Step):
         self.is_view = self.node.primitive.kind == "view"
         self.dtypes = sorted({self.node.dtype, *(graph.nodes[arg].dtype for arg in self.node.args)})
 
+    @staticmethod
+    def covers(graph: Graph, node: Node) -> bool:
+        """Whether this kind of step has the node's dtypes."""
+        return True
+
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         if settings.log is not None:
             name, kind = self.node.primitive.name, self.node.primitive.kind
@@ -213,33 +219,50 @@ class HostJoinStep(HostStep):
         values[self.results[0]] = into
 
 
-class Densifier:
-    """Copies one of a program's values into row-major order, with a kernel."""
+def new_array(backend: MemoryBackend, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Any:
+    """Allocate a dense array. Its axes lie in memory in ``order``, or else in row-major order."""
+    return backend.empty(shape, dtype, _strides_of(shape, order and tuple(order), dtype))
 
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], source: int) -> None:
-        self.backend, self.dtype = backend, graph.nodes[source].dtype
-        sizes = tuple([size for size in shapes[source] if size != 1])
-        loops = iter(range(len(sizes)))
-        dims = tuple([None if size == 1 else next(loops) for size in shapes[source]])
-        kernel = Kernel(sizes, (), (Expr("load", self.dtype, (0,)),), ((source, dims),), ((source, dims, 0),))
-        self.step = KernelStep(backend, graph, shapes, kernel)
 
-    def copy(self, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None) -> Any:
-        """Return a dense copy. Its axes lie in memory in ``order``, if one is given."""
-        strides = dense_strides(x.shape, order or range(x.ndim), self.dtype)
-        return self.step.call([x], scalars, settings, [self.backend.empty(x.shape, self.dtype, strides)])[0]
+@lru_cache(maxsize=256)
+def _strides_of(shape: Shape, order: Shape | None, dtype: str) -> Shape:
+    return dense_strides(shape, order or range(len(shape)), dtype)
+
+
+@lru_cache(maxsize=256)
+def elementwise_step(backend: MemoryBackend, shape: Shape, dtype: str, binary: str = "") -> KernelStep:
+    """Return a kernel that copies an array, or that applies a ``binary`` function to two."""
+    loops = iter(range(len(shape)))
+    dims = tuple([None if size == 1 else next(loops) for size in shape])
+    sources = range(2 if binary else 1)
+    exprs = (
+        *[Expr("load", dtype, (place,)) for place in sources],
+        *[Expr(binary, dtype, (0, 1))] * bool(binary),
+    )
+    loads = tuple([(place, dims) for place in sources])
+    kernel = Kernel(
+        tuple([size for size in shape if size != 1]), (), exprs, loads, ((0, dims, len(exprs) - 1),)
+    )
+    return KernelStep(backend, Graph((Node(INPUT, (), dtype),) * 2, ()), [shape], kernel)
+
+
+def dense_copy(
+    backend: MemoryBackend, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None
+) -> Any:
+    """Copy an array with a kernel, into the layout that `new_array` gives."""
+    shape, dtype = tuple(x.shape), backend.names[x.dtype]
+    copy = new_array(backend, shape, dtype, order)
+    return elementwise_step(backend, shape, dtype).call([x], scalars, settings, [copy])[0]
+
+
+def reshaped(backend: MemoryBackend, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:
+    """Reshape an array. Where that cannot be a view, a kernel makes the copy."""
+    try:
+        return backend.xp.reshape(x, shape, copy=False)
+    except ValueError:
+        return backend.xp.reshape(dense_copy(backend, x, scalars, settings), shape)
 
 
 class ReshapeStep(HostStep):
-    """A reshape. Where it cannot be a view, a kernel makes the copy."""
-
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        super().__init__(backend, graph, shapes, index)
-        self.dense = Densifier(backend, graph, shapes, self.reads[0])
-
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        x = values[self.reads[0]]
-        try:
-            return self.backend.xp.reshape(x, self.shape, copy=False)
-        except ValueError:
-            return self.backend.xp.reshape(self.dense.copy(x, scalars, settings), self.shape)
+        return reshaped(self.backend, values[self.reads[0]], self.shape, scalars, settings)

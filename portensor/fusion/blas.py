@@ -1,4 +1,4 @@
-"""Keeps BLAS on one thread while tasks run side by side, since its threads would only fight with Dask's."""
+"""Keeps BLAS on one thread while tasks or tiles run side by side, since its threads would only fight them."""
 
 import functools
 import os
