@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends import Proxy, Shape, array_namespace, backend_of, slicing
 from ..backends.dtypes import KIND
+from ..backends.windowing import spread_along
 from ..tracing.trace import Traced
 
 _next_order = itertools.count().__next__
@@ -122,7 +123,7 @@ def _placed(values: Any, taken: Sequence[range], layout: Layout) -> Any:
         if indices.step < 0:
             values, indices = xp.flip(values, axis=axis), indices[::-1]
         if indices.step > 1 and len(indices) > 1:
-            values = xp.overlap_add(values[..., None], indices[-1] - indices[0] + 1, axis, indices.step, 1)
+            values = spread_along(xp, values[..., None], indices[-1] - indices[0] + 1, axis, indices.step, 1)
         margins.append((indices[0], size - 1 - indices[-1]) if indices else (size, 0))
     values = xp.padded(values, tuple(margins), 0) if any(map(any, margins)) else values
     return values if layout.like is None else xp.chunk_like(values, layout.like)

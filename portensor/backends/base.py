@@ -92,6 +92,8 @@ class Backend:
             "padded": lambda *args: windowing.padded(self.xp, *args),
             "windows": lambda *args: windowing.windows(self.xp, *args),
             "overlap_add": lambda *args: windowing.overlap_add(self.xp, *args),
+            "patches": lambda *args: windowing.patches(self.xp, *args),
+            "overlaid": lambda *args: windowing.overlaid(self.xp, *args),
             "contract": lambda *args: contraction.contract(self.xp, *args),
             "top_k": lambda x, k, axis, largest: ordering.top_k(self.xp, x, k, axis, largest, self.sorts_nan),
             "middles": lambda *args: ordering.middles(self.xp, *args),

@@ -58,8 +58,6 @@ class Namespace(Generic[Array]):
     maximum: Callable[..., Array]
     min: Callable[..., Array]
     minimum: Callable[..., Array]
-    overlap_add: Callable[..., Array]
-    padded: Callable[..., Array]
     permute_dims: Callable[..., Array]
     reciprocal: Callable[..., Array]
     reshape: Callable[..., Array]

@@ -8,6 +8,8 @@ Dims: TypeAlias = tuple[int | None, ...]
 
 #: Expressions that fold their operand over all of a kernel's reduced loops, with the operation of each.
 FOLDS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+#: The most elements of a window that a kernel takes one by one, rather than in loops.
+WINDOW_LIMIT = 49
 
 
 class Expr(NamedTuple):

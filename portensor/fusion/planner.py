@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
-from ..backends.dtypes import KIND
+from ..backends.contraction import groups_of, sizes_of
+from ..backends.dtypes import HALVES, KIND
 from ..backends.gathering import resized
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import ARRANGE, CONCAT, INPUT, SCALAR
+from ..tracing.windowed import CONTRACT
 from .codegen.costs import COSTLY, cost_of
-from .kernel import Dims, Expr, Kernel, side_by_side
+from .kernel import WINDOW_LIMIT, Dims, Expr, Kernel, side_by_side
 
 # A kernel's total cost is bounded, which bounds the time to compile it.
 _MAX_COST = 160
@@ -22,6 +24,25 @@ _MAX_COST = 160
 _TEMPORARY_COST = 24
 # Joining more pieces than this, or smaller ones, is left to the host.
 _MAX_PIECES, _MIN_PIECE = 64, 1 << 13
+
+
+def _is_thin(node: Node, shapes: Sequence[Shape]) -> bool:
+    """Whether a node is a contraction that kernels should take as a sum of products, as it reuses little."""
+    if node.primitive is not CONTRACT or node.dtype in HALVES:
+        return False
+    sizes = sizes_of(shapes[node.args[0]], shapes[node.args[1]], node.params[0])
+    least, middle, _ = sorted(
+        [math.prod(map(sizes.__getitem__, group)) for group in groups_of(node.params[0])[1:]]
+    )
+    return least <= 4 and middle <= WINDOW_LIMIT
+
+
+def _summed_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    """Return the sizes of the axes that a reduction or a contraction consumes."""
+    first = shapes[node.args[0]]
+    if node.primitive is CONTRACT:
+        return tuple([first[node.params[0][0].index(letter)] for letter in groups_of(node.params[0])[3]])
+    return tuple([first[axis] for axis in node.params[0]])
 
 
 def _operand_dims(
@@ -119,6 +140,8 @@ class _Nest:
         args = [self.value(*pair) for pair in zip(node.args, each_dims, strict=True)]
         if node.primitive.kind == "elementwise":
             return self.emit(name, node.dtype, *args)
+        if node.primitive is CONTRACT:
+            name, args = "sum", [self.emit("multiply", node.dtype, *args)]
         if not _loops(consumed):
             return args[0]
         if node.dtype == "bool":
@@ -130,12 +153,12 @@ class _Nest:
         """Return the loops for the axes that a node consumes, or None if it does not belong in this nest."""
         planner = self.planner
         node = planner.graph.nodes[index]
-        if node.primitive.kind != "reduction":
+        if node.primitive.kind != "reduction" and node.primitive is not CONTRACT:
             # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
             repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
             costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]
             return None if costly and repeated and index not in self.inline else ()
-        shape = tuple([planner.shapes[node.args[0]][axis] for axis in node.params[0]])
+        shape = _summed_shape(node, planner.shapes)
         extents = [size for size in shape if size != 1]
         if not extents:
             return _spread((), shape)
@@ -185,7 +208,7 @@ class _Planner:
         self.emittable = [emits(node, [graph.nodes[arg].dtype for arg in node.args]) for node in graph.nodes]
         self.fusable = [
             emittable
-            and node.primitive.kind != "other"
+            and (node.primitive.kind != "other" or _is_thin(node, shapes))
             and node.primitive.follows is not None
             and all(0 not in shapes[each] for each in (index, *node.args))
             for index, (node, emittable) in enumerate(zip(graph.nodes, self.emittable, strict=True))

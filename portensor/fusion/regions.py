@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
-from ..backends.dtypes import BITS
+from ..backends.dtypes import BITS, KIND
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import INPUT, define
-from ..tracing.windowed import CONTRACT, OVERLAP_ADD, PRODUCTS
+from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
 from .blocks import Cut, carve, combiner, independent, operand_cuts
 
 #: The size of a tile's largest temporary.
 TILE_BYTES = 1 << 21
 #: BLAS packs a shared operand again for each tile. That is small beside this many products with each element.
 REUSE = 256
-_ANCHORS = (*PRODUCTS, OVERLAP_ADD)
+_ANCHORS = (*PRODUCTS, OVERLAY)
 
 
 class Result(NamedTuple):
@@ -89,7 +89,7 @@ class _Search:
         return None if cuts is None else [dims.index(0) if 0 in dims else None for dims in cuts]
 
     def _flooded(self, anchor: int, axis: int) -> dict[int, int]:
-        """Return the axis of each node that can run in the tiles of an anchor: all after it, and large ones before."""
+        """Return the axis of each node in an anchor's tiles: all that can follow, and the large before it."""
         seeds = {anchor: axis}
         while True:
             inside: dict[int, int] = {}
@@ -141,7 +141,9 @@ class _Search:
                 found += [index] * (index not in roots and axis < len(self.shapes[index]))
                 for arg, each in zip(node.args, self._operand_axes(index, axis) or (), strict=True):
                     made = arg in inside and arg not in roots and not self._is_view(arg)
-                    found += [arg] * (made or (node.primitive is CONTRACT and each is not None))
+                    # The host copies the operands of a contraction, unless it is of real floats.
+                    copied = node.primitive is CONTRACT and KIND[node.dtype] != "f" and each is not None
+                    found += [arg] * (made or copied)
         return found
 
     def _extents(self, index: int) -> dict[int, int]:
@@ -158,7 +160,11 @@ class _Search:
         inside = self._flooded(anchor, axis)
         roots = self._roots(inside)
         largest = max([self.bytes[index] for index in self._temporaries(inside, roots)], default=0)
-        if anchor not in inside or largest < 2 * TILE_BYTES:
+        if (
+            anchor not in inside
+            or largest < 2 * TILE_BYTES
+            or largest <= max(self.bytes[root] for root in roots)
+        ):
             return None
 
         def whole(index: int) -> bool:

@@ -177,6 +177,10 @@ class GraphTrace(PrimitiveTrace):
             return x
         raise NotRecordable
 
+    def tracer_of(self, term: Term) -> GraphTracer:
+        """Return a name for a term of this trace."""
+        return GraphTracer(self, term)
+
     def term(self, primitive: Primitive, args: Sequence[Any], dtype: str, params: tuple[Any, ...]) -> Term:
         """Return the term for a primitive applied to tracers and scalars."""
         terms = [Term(SCALAR, (), x.dtype, x.value) if type(x) is Scalar else x.term for x in args]

@@ -1,10 +1,10 @@
 """Derivatives of padding, windows and contractions. Each is one of the same primitives."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Shape
-from ...backends.ordering import span
-from ...backends.windowing import Margins
+from ...backends.windowing import Margins, Window, spread_along
 from .table import define
 
 
@@ -13,16 +13,18 @@ def _inside(g: Any, shape: Shape, margins: Margins) -> Any:
 
 
 def _windows(xp: Any, g: Any, shape: Shape, axis: int, step: int, dilation: int = 1) -> Any:
-    return xp.overlap_add(g, shape[axis], axis, step, dilation)
+    return spread_along(xp, g, shape[axis], axis, step, dilation)
 
 
-def _overlap_add(xp: Any, g: Any, shape: Shape, axis: int, step: int, dilation: int) -> Any:
-    return xp.windows(g, shape[-1], axis, step, dilation)[span(axis, 0, shape[axis])]
+def _overlaid(xp: Any, g: Any, shape: Shape, windows: Sequence[Window]) -> Any:
+    taken, places = xp.patches(g, windows), tuple(shape[-len(windows) :])
+    return taken if tuple(taken.shape) == tuple(shape) else taken[(..., *map(slice, places))]
 
 
 define("padded", "x margins value", x=_inside)
 define("windows", "x size axis step dilation", views=True, x=_windows)
-define("overlap_add", "x length axis step dilation", x=_overlap_add)
+define("patches", "x windows fill", views=True, x=lambda xp, g, windows: xp.overlaid(g, windows))
+define("overlaid", "x windows", x=_overlaid)
 define(
     "contract",
     "a b labels",

@@ -48,7 +48,7 @@ def _write(piece: Callable[..., Any], scratch: _Scratch, targets: list[Any], nam
     scratch.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     starts = []
     with tempfile.NamedTemporaryFile(dir=scratch.path, delete=False) as file:
-        for target in targets if isinstance(targets, list) else [targets]:
+        for target in targets:
             starts.append(file.tell())
             pickle.dump(piece(target, *sources), file, protocol=5)
     return Path(file.name).replace(scratch.path / "-".join(map(str, name))), np.asarray(starts)
@@ -58,12 +58,12 @@ class _Spilled:
     """One target's pieces, which are read one at a time."""
 
     def __init__(self, files: list[Any], target: Any) -> None:
-        self.places = [(path, int(starts[int(target[0])])) for path, starts in files]
+        self.files, self.target = files, int(target[0])
 
     def __iter__(self) -> Iterator[Any]:
-        for path, start in self.places:
+        for path, starts in self.files:
             with path.open("rb") as file:
-                file.seek(start)
+                file.seek(starts[self.target])
                 yield pickle.load(file)
 
 
@@ -90,11 +90,13 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
         return shuffled(lists) if large else lists
     grid = (first.chunks[axis], *[sizes for each, sizes in enumerate(first.chunks) if each != axis])
     write, labels = functools.partial(_write, piece, _Scratch()), ("source", *others)
+    # One task lists the targets, or the scheduler would hold an edge for every pair of chunks.
+    listed = end_of_pass(layer(list, (), targets, ("target",), token="targets"))
     files = layer(
         write,
         labels,
-        targets,
-        ("target",),
+        listed,
+        (),
         ArrayBlockIdDep(grid),
         labels,
         *sources,

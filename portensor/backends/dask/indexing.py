@@ -44,7 +44,7 @@ def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
         return filled(x, shape, x.dtype, 0)
     flat = indices if indices.ndim == 1 else _reshape(indices, (-1,))
     direct = not isinstance(flat, da.Array) and x.numblocks[axis] > 1 and _streams(x, flat, axis)
-    picked = x[(*[slice(None)] * axis, flat)] if direct else _gather(x, lazy(flat), axis)
+    picked = x[(*[slice(None)] * axis, flat)] if direct else _gather(x, flat, axis)
     return picked if indices.ndim == 1 else _reshape(picked, shape)
 
 
@@ -62,10 +62,14 @@ def _in_order(found: list[Any], axis: int) -> Any:
 
 
 def _gather(x: Any, indices: Any, axis: int) -> Any:
-    """Take with lazy indices. Each chunk of ``x`` hands over only the slices that are wanted from it."""
+    """Take with any indices. Each chunk of ``x`` hands over only the slices that are wanted from it."""
     axes = tuple(map(str, range(x.ndim)))
     slab = math.prod(resized(x.chunksize, axis, x.itemsize))
-    if max(indices.chunks[0]) > 1.5 * (longest := max(*x.chunks[axis], chunk_bytes() // slab)):
+    longest = max(*x.chunks[axis], chunk_bytes() // slab)
+    if not isinstance(indices, da.Array):  # The graph holds them, so in the fewest bytes, and only once.
+        narrow = indices.astype(np.min_scalar_type(-x.shape[axis] - 1))
+        indices = da.from_array(narrow, chunks=longest if len(narrow) > 1.5 * longest else -1, asarray=False)
+    elif max(indices.chunks[0]) > 1.5 * longest:
         indices = indices.rechunk(longest)
     sources = [x, (*axes[:axis], "source", *axes[axis + 1 :]), spans(x.chunks[axis]), ("source",)]
     large = is_large(x) and indices.shape[0] * slab > held_bytes()

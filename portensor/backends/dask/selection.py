@@ -22,13 +22,13 @@ def _keys(x: Any) -> Any:
     return (raw ^ ((raw >> top) | -(1 << top))).view(f"u{x.itemsize}")
 
 
-def _counts(x: Any, known: Any, *, done: int, bits: int) -> Any:
+def _counts(x: Any, known: Any, *, done: int, bits: int, dtype: Any) -> Any:
     """For each middle and line, count the next bits of the values whose leading bits are the known ones.
 
     Lines run along the last axis. The result has the axes (1, lines..., middle, bits).
     """
     lines, rest = math.prod(x.shape[:-1]), 8 * x.itemsize - done - bits
-    counts, step = np.zeros_like(x, np.int64, shape=(2, lines << bits)), max(1, _BATCH // lines)
+    counts, step = np.zeros_like(x, dtype, shape=(2, lines << bits)), max(1, _BATCH // lines)
     prefixes = known[..., 0].reshape(lines, 2).astype(f"u{x.itemsize}")
     alike = bool((prefixes[:, 0] == prefixes[:, 1]).all())
     starts = np.arange(lines, like=x) << bits
@@ -40,7 +40,7 @@ def _counts(x: Any, known: Any, *, done: int, bits: int) -> Any:
                 bins = starts[line] + (keys[line, place] & ((1 << bits) - 1)).astype(np.int64)
             else:
                 bins = (starts[:, None] + keys.astype(np.int64)).ravel("K")
-            np.add.at(counts[middle], bins, 1)
+            np.add.at(counts[middle], bins, dtype(1))
     if alike:
         counts[1] = counts[0]
     return np.moveaxis(counts.reshape(2, *x.shape[:-1], 1 << bits), 0, -2)[None]
@@ -65,18 +65,19 @@ def _selected(x: Any) -> Any:
     bits = -(-width // -(-width // most))
     start = np.asarray([[0, (size - 1) // 2], [0, size // 2]], np.uint64, like=x._meta)
     known = da.broadcast_to(lazy(start), (*x.shape[:-1], 2, 2), chunks=(*x.chunks[:-1], 2, 2))
+    dtype = np.int32 if size < 2**31 else np.int64
     state, counted = (*lines, "middle", "field"), (*lines, "middle", "bits")
     for done in range(0, width, bits):
         bits = min(bits, width - done)
         chunks, known = in_one_pass([x, known])
         parts = da.blockwise(
-            functools.partial(_counts, done=done, bits=bits),
+            functools.partial(_counts, done=done, bits=bits, dtype=dtype),
             ("source", *counted),
             *(chunks, (*lines, "source"), known, state),
             new_axes={"bits": 1 << bits},
             adjust_chunks={"source": 1},
             concatenate=True,
-            meta=meta(x, x.ndim + 2, np.int64),
+            meta=meta(x, x.ndim + 2, dtype),
             token="count",
         )
         narrow = functools.partial(_narrowed, bits=bits)

@@ -64,8 +64,8 @@ def scaled_dot_product_attention(
             "scaled_dot_product_attention: attn_mask must be boolean, to select, or floating, to be added, "
             "but it holds integers; for 1 to mean that a key takes part, pass attn_mask == 1"
         )
-    masks = (attn_mask, None) if kind == "b" else (None, attn_mask)
-    return _scaled_dot_product_attention(q, k, v, *masks, bool(is_causal), scale, softcap)
+    mask, bias = (attn_mask, None) if kind == "b" else (None, attn_mask)
+    return _scaled_dot_product_attention(q, k, v, mask, bias, bool(is_causal), scale, softcap)
 
 
 def _kind_of(mask: Any) -> str:
@@ -118,12 +118,12 @@ def _attend(q: Any, k: Any, v: Any, masks: list[Any], terms: list[Any], softcap:
     scores = sum(terms, scores)
     if masks:
         scores = xp.where(reduce(xp.logical_and, masks), scores, -math.inf)
-    if scores.shape[-1]:
-        top = xp.max(xp.stop_gradient(scores), axis=-1, keepdims=True)
-        weights = xp.exp(scores - xp.where(top == -math.inf, 0.0, top))
-        total = xp.sum(weights, axis=-1, keepdims=True)
-        scores = weights * xp.reciprocal(xp.where(total == 0, 1.0, total))
-    return xp.matmul(scores, v)
+    if not scores.shape[-1]:
+        return xp.matmul(scores, v)
+    top = xp.max(xp.stop_gradient(scores), axis=-1, keepdims=True)
+    weights = xp.exp(scores - xp.where(top == -math.inf, 0.0, top))
+    total = xp.sum(weights, axis=-1, keepdims=True)
+    return xp.matmul(weights * xp.reciprocal(xp.where(total == 0, 1.0, total)), v)
 
 
 def _causally(q: Any, k: Any, v: Any, masks: list[Any], terms: list[Any], softcap: float | None) -> Any:

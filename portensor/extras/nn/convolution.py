@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 from ...backends import Array, Operand, Shape, array_namespace
@@ -16,15 +17,10 @@ from .geometry import (
     check_fit,
     in_each_rank,
     margins_of,
-    overlaid,
-    patches,
     per_axis,
     spatial_shape,
     windows_over,
 )
-
-# With one channel in a group and at most this many made from it, a matrix product would have no work.
-_FEW_FILTERS = 4
 
 
 def _in_groups(x: Any, weight: Any, rank: int, groups: Any, transposed: bool) -> tuple[Any, Any]:
@@ -98,12 +94,7 @@ def _conv(
     x, weight = _in_groups(x, weight, rank, groups, transposed=False)
     windows = windows_over(x.shape[3:], weight.shape[3:], stride, padding, dilation)
     check_fit(windows)
-    if weight.shape[2] == 1 and weight.shape[1] <= _FEW_FILTERS:
-        terms = patches(x, windows) * weight[(slice(None), slice(None), 0, ..., *[None] * rank)]
-        y = xp.sum(terms, axis=tuple(range(3, 3 + rank)), dtype=x.dtype)
-    else:
-        y = xp.contract(weight, patches(x, windows), _labels(rank))
-    result: Array = _finished(y, bias, batch)
+    result: Array = _finished(xp.contract(weight, xp.patches(x, windows), _labels(rank)), bias, batch)
     return result
 
 
@@ -147,16 +138,16 @@ def _conv_transpose(
         raise ValueError(f"padding must be 'valid' or numbers, got {padding!r}")
     windows = windows_over(x.shape[3:], weight.shape[3:], stride, margins_of(padding, rank), dilation)
     for axis, extra in enumerate(per_axis("output_padding", output_padding, rank, least=0)):
-        places, size, step, spacing, before, after = windows[axis]
+        places, size, step, spacing, before, after = astuple(windows[axis])
         if extra >= max(step, spacing):
             raise ValueError(f"output_padding must be less than stride or dilation, got {output_padding!r}")
         length = (places - 1) * step + reach(size, spacing) + extra - before - after
         if min(places, length) < 1:
             raise ValueError(f"an axis of {places} would have {length} places with padding {padding!r}")
-        windows[axis] = windows[axis]._replace(length=length)
+        windows[axis] = replace(windows[axis], length=length)
     of_weight, of_patches, of_input = _labels(rank)
     parts = xp.contract(weight, x, (of_weight, of_input, of_patches))
-    result: Array = _finished(overlaid(parts, windows), bias, batch)
+    result: Array = _finished(xp.overlaid(parts, windows), bias, batch)
     return result
 
 
@@ -190,7 +181,7 @@ def unfold(
     rows = x.shape[-rank - 1] * math.prod([window.size for window in windows])
     columns = math.prod([window.places for window in windows])
     # A copy, as a view of windows may be read-only, or have elements that overlap.
-    return xp.reshape(xp.astype(patches(x, windows), x.dtype), (*x.shape[: -rank - 1], rows, columns))
+    return xp.reshape(xp.astype(xp.patches(x, windows), x.dtype), (*x.shape[: -rank - 1], rows, columns))
 
 
 @op("arithmetic")
@@ -219,5 +210,6 @@ def fold(
             f"batch, but it is {tuple(x.shape)}"
         )
     shape = (*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, *places)
-    result: Array = overlaid(array_namespace(x).reshape(x, shape), windows)
+    xp = array_namespace(x)
+    result: Array = xp.overlaid(xp.reshape(x, shape), windows)
     return result

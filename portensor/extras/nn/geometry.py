@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from dataclasses import replace
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
-from ...backends import Shape, array_namespace
+from ...backends import Shape
 from ...backends.shapes import integer
-from ...backends.windowing import reach, window_count
+from ...backends.windowing import Window
 from ...dispatch import op
 from ...dispatch.operands import Domain
 
@@ -18,29 +19,6 @@ R = TypeVar("R")
 #: One number for all the spatial axes, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["valid", "same"]
-
-
-class Window(NamedTuple):
-    """The windows along one axis, which has ``length`` elements and padding before and after them."""
-
-    length: int
-    size: int
-    step: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def reach(self) -> int:
-        return reach(self.size, self.dilation)
-
-    @property
-    def padded(self) -> int:
-        return self.before + self.length + self.after
-
-    @property
-    def places(self) -> int:
-        return window_count(self.padded, self.size, self.step, self.dilation)
 
 
 def in_each_rank(
@@ -93,7 +71,8 @@ def spatial_shape(shape: Shape, rank: int) -> Shape:
     """Return the spatial axes of an input, which has channels and may have a batch."""
     if len(shape) - rank not in (1, 2):
         raise ValueError(
-            f"x must have an optional batch axis, a channel axis and {rank} spatial axes, but it is {tuple(shape)}"
+            f"x must have an optional batch axis, a channel axis and {rank} spatial axes, "
+            f"but it is {tuple(shape)}"
         )
     return tuple(shape[-rank:])
 
@@ -110,7 +89,7 @@ def windows_over(lengths: Shape, kernel_size: Any, stride: Any, padding: Any, di
         totals = [max(0, (w.length - 1) // w.step * w.step + w.reach - w.length) for w in bare]
         padding = [(total // 2, total - total // 2) for total in totals]
     pairs = zip(bare, margins_of(padding, rank), strict=True)
-    return [window._replace(before=before, after=after) for window, (before, after) in pairs]
+    return [replace(window, before=before, after=after) for window, (before, after) in pairs]
 
 
 def check_fit(windows: Sequence[Window]) -> None:
@@ -120,31 +99,3 @@ def check_fit(windows: Sequence[Window]) -> None:
             f"the window reaches over {tuple([w.reach for w in windows])}, but with its padding the input "
             f"has only {tuple([w.padded for w in windows])}"
         )
-
-
-def _swap_last(x: Any, rank: int) -> Any:
-    """Exchange the last ``rank`` axes with those before them."""
-    axes = list(range(x.ndim))
-    return array_namespace(x).permute_dims(x, (*axes[: -2 * rank], *axes[-rank:], *axes[-2 * rank : -rank]))
-
-
-def patches(x: Any, windows: Sequence[Window], fill: float = 0) -> Any:
-    """Return the windows over the last axes of ``x``, as ``(..., *sizes, *places)``."""
-    xp, first = array_namespace(x), x.ndim - len(windows)
-    if any(window.before or window.after for window in windows):
-        x = xp.padded(x, ((0, 0),) * first + tuple([(w.before, w.after) for w in windows]), fill)
-    for axis, window in enumerate(windows, first):
-        x = xp.windows(x, window.size, axis, window.step, window.dilation)
-    return _swap_last(x, len(windows))
-
-
-def overlaid(x: Any, windows: Sequence[Window]) -> Any:
-    """Add `patches` back into their places, and drop the padding."""
-    xp, first = array_namespace(x), x.ndim - 2 * len(windows)
-    x = _swap_last(x, len(windows))
-    for axis, window in reversed(list(enumerate(windows, first))):
-        x = xp.overlap_add(x, window.padded, axis, window.step, window.dilation)
-    if not any(window.before or window.after for window in windows):
-        return x
-    inside = [slice(window.before, window.before + window.length) for window in windows]
-    return xp.astype(x[(..., *inside)], x.dtype)  # a copy, which is dense

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from ...backends import Array, Shape, array_namespace, backend_of
 from ...backends.dtypes import HALVES, KIND
 from ...backends.gathering import identity, laid_along
 from ...backends.shapes import integer
-from .geometry import Padding, Sizes, Window, check_fit, in_each_rank, patches, spatial_shape, windows_over
+from ...backends.windowing import Window
+from .geometry import Padding, Sizes, check_fit, in_each_rank, spatial_shape, windows_over
 
 
 def _with_last_window(window: Window) -> Window:
     """Pad further if that lets one more window start before the end of the input."""
     last = -((window.reach - window.padded) // window.step)
     last -= last * window.step >= window.before + window.length
-    return window._replace(
-        after=max(window.after, last * window.step + window.reach - window.before - window.length)
+    return replace(
+        window, after=max(window.after, last * window.step + window.reach - window.before - window.length)
     )
 
 
@@ -35,8 +37,8 @@ def _pooled(given: list[Window], ceil_mode: bool) -> list[Window]:
         early = range(min(window.places, -(-window.before // window.step)))
         if any(_misses_input(window, place) for place in (*early, window.places - 1)):
             raise ValueError(
-                f"padding of {(window.before, window.after)} around {window.length} element(s) leaves a window "
-                "that holds only padding"
+                f"padding of {(window.before, window.after)} around {window.length} element(s) leaves a "
+                "window that holds only padding"
             )
     return windows
 
@@ -86,11 +88,13 @@ def _max_pool(
     step = kernel_size if stride is None else stride
     windows = _pooled(windows_over(lengths, kernel_size, step, padding, dilation), ceil_mode)
     name, taps = backend_of(x).dtype_name(dtype), tuple(range(x.ndim - rank, x.ndim))
-    values = patches(xp.astype(x, xp.float32) if name in HALVES else x, windows, identity(xp, "max", dtype))
+    values = xp.patches(
+        xp.astype(x, xp.float32) if name in HALVES else x, windows, identity(xp, "max", dtype)
+    )
     fixed = xp.stop_gradient(values)
     best = xp.max(fixed, axis=taps, keepdims=True)
     beyond = math.prod(lengths)
-    order = patches(_flat_indices(x, lengths), windows, beyond)
+    order = xp.patches(_flat_indices(x, lengths), windows, beyond)
     first = xp.min(xp.where((fixed == best) | (fixed != fixed), order, beyond), axis=taps, keepdims=True)
     # A sum of the one value, so that any autograd sends the gradient there alone.
     result = (
@@ -139,17 +143,18 @@ def _avg_pool(
     xp, step = array_namespace(x), kernel_size if stride is None else stride
     given = windows_over(spatial_shape(x.shape, rank), kernel_size, step, padding, 1)
     windows = _pooled(given, ceil_mode)
-    total = xp.sum(patches(x, windows), axis=tuple(range(x.ndim - rank, x.ndim)))
+    total = xp.sum(xp.patches(x, windows), axis=tuple(range(x.ndim - rank, x.ndim)))
     if divisor_override is not None:
         if not integer(divisor_override, "divisor_override"):
             raise ValueError("divisor_override must not be 0")
         return total / float(divisor_override)
     count: Any = 1.0
-    for axis, (window, (length, *_, before, after)) in enumerate(zip(windows, given, strict=True)):
-        low, high = (-before, length + after) if count_include_pad else (0, length)
-        whole = (low, high) == (-window.before, length + window.after)
+    for axis, (window, own) in enumerate(zip(windows, given, strict=True)):
+        low, high = (-own.before, own.length + own.after) if count_include_pad else (0, own.length)
+        whole = (low, high) == (-window.before, window.length + window.after)
         count = count * (window.size if whole else laid_along(xp, _covered(x, window, low, high), axis, rank))
-    return total / count
+    result: Array = total / count
+    return result
 
 
 max_pool1d, max_pool2d, max_pool3d = in_each_rank("ordered", _max_pool)

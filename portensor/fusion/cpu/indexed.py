@@ -36,7 +36,7 @@ def _one_step(shape: Shape, strides: Shape) -> int | None:
     return axes[-1][1] if axes else 0
 
 
-class _Native(HostStep):
+class NativeStep(HostStep):
     """A step whose work is mostly in a routine."""
 
     @staticmethod
@@ -71,7 +71,7 @@ def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[in
     return "one" if width == 1 else "row" if row else "any"
 
 
-class GatherStep(_Native):
+class GatherStep(NativeStep):
     @staticmethod
     def covers(graph: Graph, node: Node) -> bool:
         return True
@@ -97,7 +97,7 @@ class GatherStep(_Native):
         return result
 
 
-class ScatterStep(_Native):
+class ScatterStep(NativeStep):
     def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
         super().__init__(backend, graph, shapes, index)
         self.axis, self.reduce = self.node.params[-2:]
@@ -146,7 +146,7 @@ class ScatterStep(_Native):
         return self.backend.quietly(self.backend.astype, total, dtype)
 
 
-class TopStep(_Native):
+class TopStep(NativeStep):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         x, (k, axis, largest), backend = values[self.reads[0]], self.node.params, self.backend
         others = [each for each in range(x.ndim) if each != axis]
@@ -169,7 +169,7 @@ class TopStep(_Native):
         return result
 
 
-class DistancesStep(_Native):
+class DistancesStep(NativeStep):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         def fused(function: Any, *arrays: Any) -> tuple[Any, ...]:
             return run_fused(function, function, arrays)

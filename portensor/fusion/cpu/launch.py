@@ -57,14 +57,15 @@ class Tiles:
                 raise MemoryError
 
 
-def parts_of(routine: int, parts: int, work: int) -> Tiles:
+def parts_of(routine: int, parts: int, work: int, scratch: int = 0) -> Tiles:
     """Return calls of the routine at an address, one for each number in ``range(parts)``.
 
-    It gets two pointers, as a tile does: one to the call's words, and that plus the number.
+    It gets two pointers, as a tile does: one to the call's words, and that plus the number. The thread
+    has ``scratch`` bytes of its own, from 64 bytes after where those pointers lie.
     """
     head = {Head.TILE: routine, Head.OPERANDS: 2, Head.LOOPS: 1, Head.GRAIN: 1}
     loop = [parts, 0, 0, 0, 1]
-    head |= {Head.SCRATCH: 16 * WORDS_PER_OPERAND, Head.LOOP_TABLE: 8 * len(Head)}
+    head |= {Head.SCRATCH: 64 + scratch, Head.LOOP_TABLE: 8 * len(Head)}
     head[Head.OPERAND_TABLE] = 8 * (len(Head) + len(loop))
     record = {Operand.ARRAY: -1, Operand.OFFSET: 8 * Call.ARRAYS}
     operands = [record.get(column, 0) for column in Operand] * 2

@@ -8,18 +8,19 @@ from ...backends import MemoryBackend, Shape
 from ...backends.dtypes import HALVES, KIND
 from ...tracing.graph import Graph, Node
 from ...tracing.primitives import CONCAT, INPUT, RESHAPE
-from ...tracing.windowed import PRODUCTS
+from ...tracing.windowed import CONTRACT, PRODUCTS
 from ..codegen.expressions import can_emit
 from ..kernel import Kernel
 from ..planner import Join, plan
 from ..regions import RESULT, TILED, with_regions
 from ..settings import Settings
 from . import indexed, windowed
+from .contraction import ContractStep
 from .jit import CONVERTS_FLOAT16
 from .steps import HostJoinStep, HostStep, JoinStep, KernelStep, ReshapeStep, Scalars, Step
 from .tiled import ResultStep, TiledStep
 
-_STEPS = indexed.STEPS | windowed.STEPS | {RESHAPE: ReshapeStep}
+_STEPS = indexed.STEPS | windowed.STEPS | {RESHAPE: ReshapeStep, CONTRACT: ContractStep}
 
 
 def _emits(backend: MemoryBackend, node: Node, operand_dtypes: list[str]) -> bool:

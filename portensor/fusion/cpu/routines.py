@@ -23,7 +23,7 @@ Inner = Literal["one", "row", "any"]
 _AHEAD, _SIFTED = 8, 512
 
 
-def _part(words: int) -> tuple[Function, Value, list[Value]]:
+def begin_part(words: int) -> tuple[Function, Value, list[Value]]:
     """Start a routine. Return it, the number of its part, and the words of the call."""
     code = Function("part", ["ptr", "ptr", "int64", "int64"])
     start = code.args[0].load("ptr")
@@ -31,14 +31,21 @@ def _part(words: int) -> tuple[Function, Value, list[Value]]:
     return code, number, [(start + 8 * place).load() for place in range(words)]
 
 
-def _pointer(word: Value) -> Value:
+def pointer(word: Value) -> Value:
     return word.convert("inttoptr", "ptr")
+
+
+def prefetch(address: Value) -> None:
+    """Ask for a line of memory that will soon be read. Any address will do."""
+    address.code.call(
+        "llvm.prefetch.p0", [address, *[address.code.constant(hint, "int32") for hint in (0, 3, 1)]]
+    )
 
 
 def _prefetch(row: Value, size: Value) -> None:
     code = row.code
     with code.loop(0, code.at_most(size, 512), 64) as offset:
-        code.call("llvm.prefetch.p0", [row + offset, *[code.constant(hint, "int32") for hint in (0, 3, 1)]])
+        prefetch(row + offset)
 
 
 @contextmanager
@@ -53,8 +60,8 @@ def _elements(code: Function, inner: Inner, count: Value) -> Iterator[Value]:
 @cache
 def gathering(item: int, inner: Inner) -> Compiled:
     """Compile ``result[o, j, i] = x[o, indices[o, j, i], i]``. A part is a run of the result's rows."""
-    code, number, words = _part(14)
-    result, x, indices = map(_pointer, words[:3])
+    code, number, words = begin_part(14)
+    result, x, indices = map(pointer, words[:3])
     outer, count, width, size, run = words[3:8]
     steps, index_steps = words[8:11], words[11:]
     first, stop = number * run, code.at_most((number + 1) * run, outer * count)
@@ -83,8 +90,8 @@ def scattering(dtype: str, total_dtype: str, reduce: str, inner: Inner) -> Compi
 
     A part owns a run of the first axis and a run of the indices, and takes its values in their order.
     """
-    code, number, words = _part(16)
-    total, values, indices = map(_pointer, words[:3])
+    code, number, words = begin_part(16)
+    total, values, indices = map(pointer, words[:3])
     outer, count, width, size, outer_run, owners, share = words[3:10]
     steps, index_steps = words[10:13], words[13:]
     first, low = number / owners * outer_run, number % owners * share
@@ -179,8 +186,8 @@ def selecting(dtype: str, largest: bool) -> Compiled:
 
     A heap holds the best so far, and whole vectors that cannot enter it are passed over.
     """
-    code, number, words = _part(8)
-    result, scratch, x = map(_pointer, words[:3])
+    code, number, words = begin_part(8)
+    result, scratch, x = map(pointer, words[:3])
     rows, size, k, run, row_step = words[3:]
     item, keys = BITS[dtype] // 8, scratch + number * k * 8
     lanes = min(32, 4 * VECTOR_BYTES // item)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from ...backends import Shape
 from ...backends.dtypes import BITS
 from ..codegen.costs import cost_of
-from ..kernel import FOLDS, Dims, Expr, Kernel, carried, levels, widths
+from ..kernel import FOLDS, WINDOW_LIMIT, Dims, Expr, Kernel, carried, levels, widths
 from .launch import Launch, scalar_offset
 from .nest import Access, Nest, dense_strides
 from .tiling import Tiling, choose_tiling
 
-# The most steps that are written out, and the most instructions, which bounds the time to compile.
-_MAX_TAPS, _MAX_UNROLLED = 49, 400
+# The most instructions that a window is written out in, which bounds the time to compile.
+_MAX_UNROLLED = 400
 
 
 def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
@@ -27,9 +27,13 @@ def _shape(kernel: Kernel, dims: Dims) -> Shape:
 def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: str) -> Shape:
     """Lay a result out as its inputs are, if they agree, so that a transposed input needs no transposing."""
     axes = [axis for axis, dim in enumerate(dims) if dim is not None]
+    # Small windows lie between their neighbours in memory, which is no order to write in.
+    windowed = (
+        len(kernel.reduced) > 1 and math.prod([kernel.sizes[dim] for dim in kernel.reduced]) <= WINDOW_LIMIT
+    )
     orders = [
         sorted(axes, key=lambda axis: -abs(steps[dims[axis] or 0]))
-        for steps in reads
+        for steps in ([] if windowed else reads)
         if all(steps[dims[axis] or 0] for axis in axes)
     ]
     order = min(orders, default=axes)
@@ -46,7 +50,7 @@ def _worth_unrolling(nest: Nest) -> bool:
     cost = sum(
         1 if expr.op in FOLDS else cost_of(expr.op, expr.dtype) for expr in nest.exprs if expr.op != "load"
     )
-    return 1 < len(nest.reduced) < len(nest.sizes) and taps <= _MAX_TAPS and taps * cost <= _MAX_UNROLLED
+    return 1 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
 
 
 class Schedule:

@@ -230,20 +230,13 @@ def _strides_of(shape: Shape, order: Shape | None, dtype: str) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def elementwise_step(backend: MemoryBackend, shape: Shape, dtype: str, binary: str = "") -> KernelStep:
-    """Return a kernel that copies an array, or that applies a ``binary`` function to two."""
+def _copy_step(backend: MemoryBackend, shape: Shape, dtype: str) -> KernelStep:
+    """Return a kernel that copies an array."""
     loops = iter(range(len(shape)))
     dims = tuple([None if size == 1 else next(loops) for size in shape])
-    sources = range(2 if binary else 1)
-    exprs = (
-        *[Expr("load", dtype, (place,)) for place in sources],
-        *[Expr(binary, dtype, (0, 1))] * bool(binary),
-    )
-    loads = tuple([(place, dims) for place in sources])
-    kernel = Kernel(
-        tuple([size for size in shape if size != 1]), (), exprs, loads, ((0, dims, len(exprs) - 1),)
-    )
-    return KernelStep(backend, Graph((Node(INPUT, (), dtype),) * 2, ()), [shape], kernel)
+    sizes = tuple([size for size in shape if size != 1])
+    kernel = Kernel(sizes, (), (Expr("load", dtype, (0,)),), ((0, dims),), ((0, dims, 0),))
+    return KernelStep(backend, Graph((Node(INPUT, (), dtype),), ()), [shape], kernel)
 
 
 def dense_copy(
@@ -252,7 +245,7 @@ def dense_copy(
     """Copy an array with a kernel, into the layout that `new_array` gives."""
     shape, dtype = tuple(x.shape), backend.names[x.dtype]
     copy = new_array(backend, shape, dtype, order)
-    return elementwise_step(backend, shape, dtype).call([x], scalars, settings, [copy])[0]
+    return _copy_step(backend, shape, dtype).call([x], scalars, settings, [copy])[0]
 
 
 def reshaped(backend: MemoryBackend, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:

@@ -25,7 +25,8 @@ _Part = ctypes.CFUNCTYPE(ctypes.c_int64)
 
 def _on_threads(run: Callable[[int], None], count: int, threads: int) -> None:
     """Call a function with each number in ``range(count)``, on the kernels' own threads."""
-    waiting, errors = list(reversed(range(count))), []
+    waiting = list(reversed(range(count)))
+    errors: list[BaseException] = []
 
     def work() -> int:
         try:

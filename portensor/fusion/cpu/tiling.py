@@ -72,7 +72,7 @@ def _cost(nest: Nest, sweeps: int, lanes: int, rows: int | None, flat: bool) -> 
     return cost
 
 
-def _even_block(size: int, limit: int, multiple: int = 1) -> int:
+def even_block(size: int, limit: int, multiple: int = 1) -> int:
     """Return a block length near ``limit`` that leaves no small remainder."""
     if size <= limit:
         return size
@@ -99,7 +99,9 @@ def choose_tiling(nest: Nest) -> Tiling:
     # Such an operand lies along the rows, so a tile must be tall enough to use its cache lines up.
     across = rows is not None and any(0 < abs(x.strides[rows]) < abs(x.strides[lanes]) for x in packed)
     budget = _PACKED_TILE if packed and (not across or height < 24) else _TILE
-    folded = None if not reduced else lanes if lanes in reduced else rows
+    # Given the choice, short lanes are added to one another, which spares adding up each of them.
+    down = rows in reduced and width < 2 * _SHORT and height >= 16
+    folded = None if not reduced else lanes if lanes in reduced and not down else rows
     partial = len(reduced) > 1 or (
         folded is not None and sizes[folded] > (_LANE_FOLD if folded == lanes else _ROW_FOLD)
     )
@@ -108,16 +110,16 @@ def choose_tiling(nest: Nest) -> Tiling:
     # Where partial results would take much memory, tiles hold as long a stretch as they can sum accurately.
     vast = partial and math.prod(sizes) > _VAST
     if folded == lanes and (vast or not partial):
-        lane_block = _even_block(width, _LANE_FOLD, _CACHE_LINE)
-        row_block = _even_block(height, max(1, budget // width, min(least_height, _LANE_FOLD // width, 16)))
+        lane_block = even_block(width, _LANE_FOLD, _CACHE_LINE)
+        row_block = even_block(height, max(1, budget // width, min(least_height, _LANE_FOLD // width, 16)))
     elif folded is not None and folded == rows:
         if partial:
-            lane_block = _even_block(width, 128 if across else 2048, _CACHE_LINE)
-            row_block = _even_block(height, _ROW_FOLD if vast else 128 if across or width > 512 else 512, 8)
+            lane_block = even_block(width, 128 if across else 2048, _CACHE_LINE)
+            row_block = even_block(height, _ROW_FOLD if vast else 128 if across or width > 512 else 512, 8)
         else:
-            lane_block = _even_block(width, max(budget // height, 32 if across else 128), _CACHE_LINE // 2)
+            lane_block = even_block(width, max(budget // height, 32 if across else 128), _CACHE_LINE // 2)
             row_block = height
     else:
-        lane_block = width if flat else _even_block(width, budget // least_height, _CACHE_LINE)
-        row_block = _even_block(height, max(1, budget // lane_block), 8 if flat or across else 1)
+        lane_block = width if flat else even_block(width, budget // least_height, _CACHE_LINE)
+        row_block = even_block(height, max(1, budget // lane_block), 8 if flat or across else 1)
     return Tiling(lanes, rows, lane_block, row_block, flat, folded, partial)

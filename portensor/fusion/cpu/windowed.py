@@ -1,70 +1,121 @@
-"""The steps that pad, add windows up and contract, with kernels for their passes over memory."""
+"""The steps that pad, and that add windows into their places. Both fill a plane and then go over it in cache."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from ...backends import MemoryBackend, Shape
-from ...backends.contraction import contract
-from ...backends.dtypes import HALVES
-from ...backends.ordering import span
-from ...tracing.graph import Graph, Node
-from ...tracing.windowed import CONTRACT, OVERLAP_ADD, PAD
+import numpy as np
+
+from ...backends.dtypes import BITS
+from ...tracing.windowed import OVERLAY, PAD
+from ..codegen.builder import Value
 from ..settings import Settings
-from .steps import HostStep, Scalars, elementwise_step, new_array, reshaped
+from .indexed import NativeStep
+from .jit import VECTOR_BYTES, Compiled
+from .routines import begin_part, pointer
+from .steps import HostStep, Scalars, new_array, reshaped
+
+_PART_ELEMENTS = 1 << 16
 
 
-class PadStep(HostStep):
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        super().__init__(backend, graph, shapes, index)
-        (margins, self.value), inner = self.node.params, shapes[self.reads[0]]
-        self.inner = tuple(
-            [slice(before, before + size) for (before, _), size in zip(margins, inner, strict=True)]
+@functools.cache
+def _placing(dtype: str, adds: bool, loops: int, spacing: int | None) -> Compiled:
+    """Compile loops that fill the planes of a result, and then copy or add into them, at places that may repeat.
+
+    Each loop has a size, a step in the source and one in the result. The first is over the planes, of which a
+    part takes a run. With a ``spacing``, the last is contiguous in the source, and that many apart in the
+    result.
+    """
+    code, number, (source, result, run, start, fill, *words) = begin_part(5 + 3 * loops)
+    item = BITS[dtype] // 8
+    (planes, plane_step, plane_bytes), *middle, (width, step, result_step) = zip(
+        *[iter(words)] * 3, strict=True
+    )
+    widths = [VECTOR_BYTES // item, VECTOR_BYTES // item // 2]
+
+    def in_vectors(count: Value, room: Value, widths: Sequence[int]) -> Any:
+        done = code.constant(0)
+        for lanes in (*widths, 0):
+            stop = room & -lanes if lanes else count
+            with code.loop(done, stop, lanes or 1) as index:
+                yield index, lanes
+            done = stop
+
+    with ExitStack() as nest:
+        plane = nest.enter_context(code.loop(number * run, code.at_most((number + 1) * run, planes)))
+        source, result = pointer(source) + plane * plane_step, pointer(result) + plane * plane_bytes
+        fill = fill if item == 8 else fill.convert("trunc", f"int{8 * item}")
+        for index, lanes in in_vectors(plane_bytes / item, plane_bytes / item, [4 * widths[0], widths[0]]):
+            (result + index * item).store(fill.splat(lanes))
+        result += start
+        for size, source_stride, result_stride in middle:
+            index = nest.enter_context(code.loop(0, size))
+            source, result = source + index * source_stride, result + index * result_stride
+        # With gaps, a vector covers the one after its last element too, so the final element goes alone.
+        for index, lanes in in_vectors(width, width - (spacing == 2), widths if spacing else []):
+            terms, target = (source + index * step).load(dtype, lanes), result + index * result_step
+            if lanes and spacing == 2:
+                terms = terms.shuffle(
+                    [lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)], terms.like(0)
+                )
+            target.store(target.load(dtype, terms.lanes) + terms if adds else terms)
+    return Compiled([(code, None)])
+
+
+class _Placing(NativeStep):
+    def placed(
+        self, x: Any, steps: Sequence[int], inner: Sequence[int], start: int, fill: Any, *context: Any
+    ) -> Any:
+        """Put the last axes of ``x`` into planes of the result, along which they take these steps, in elements.
+
+        The innermost loop is one of the ``inner`` axes: a contiguous one, unless it is short.
+        """
+        backend, item, dtype = self.backend, x.itemsize, self.node.dtype
+        planes = math.prod(x.shape[: -len(steps)])
+        x = reshaped(backend, x, (planes, *x.shape[-len(steps) :]), *context)
+        targets = [step * item for step in (math.prod(self.shape) // planes, *steps)]
+        loops = list(zip(x.shape, backend.strides(x), targets, strict=True))
+        loops.append(
+            loops.pop(max(inner, key=lambda i: (loops[i][1] == item and loops[i][0] >= 8, loops[i][0])))
         )
-        self.borders = [
-            (*self.inner[:axis], part)
-            for axis, (inside, widths) in enumerate(zip(self.inner, margins, strict=True))
-            for part, width in zip((slice(inside.start), slice(inside.stop, None)), widths, strict=True)
-            if width
+        adds = self.node.primitive is OVERLAY
+        spacing = loops[-1][2] // item if loops[-1][1] == item and loops[-1][2] <= (1 + adds) * item else None
+        result, run = new_array(backend, self.shape, dtype), max(1, _PART_ELEMENTS // math.prod(x.shape[1:]))
+        bits = int(np.asarray(fill, dtype).view(f"i{item}"))
+        words = [
+            backend.address(x),
+            backend.address(result),
+            run,
+            start * item,
+            bits,
+            *itertools.chain(*loops),
         ]
-        self.copy = elementwise_step(backend, inner, self.node.dtype)
-
-    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        result = new_array(self.backend, self.shape, self.node.dtype)
-        self.copy.call([values[self.reads[0]]], scalars, settings, [result[self.inner]])
-        for border in self.borders:
-            result[border] = self.value
+        routine = _placing(dtype, adds, len(loops), spacing)
+        self.launch(routine, -(-planes // run), 4 * math.prod(x.shape), words, context[1])
         return result
 
 
-class OverlapAddStep(HostStep):
-    @staticmethod
-    def covers(graph: Graph, node: Node) -> bool:
-        return node.dtype not in ("bool", *HALVES)
+def _steps_along(lengths: Sequence[int]) -> list[int]:
+    return [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
 
+
+class PadStep(_Placing):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        backend, x, (_, axis, step, dilation) = self.backend, values[self.reads[0]], self.node.params
-        count, size = x.shape[axis], x.shape[-1]
-        total = new_array(backend, self.shape, self.node.dtype)
-        total[...] = 0
-        places = backend.xp.windows(total, size, axis, step, dilation)[span(axis, 0, count)]
-        # Each pass adds parts that do not overlap: a few elements of every window, or else one window.
-        group = -(-step // dilation) if abs(backend.strides(x)[-1]) == x.itemsize else 1
-        along, group = (axis, 1) if count * group < size else (x.ndim - 1, group)
-        for start in range(0, x.shape[along], group):
-            key = span(along, start, start + group)
-            part, target = x[key], places[key]
-            add = elementwise_step(backend, tuple(part.shape), self.node.dtype, "add")
-            add.call([target, part], scalars, settings, [target])
-        return total
+        margins, fill = self.node.params
+        first = min([axis for axis, widths in enumerate(margins) if any(widths)], default=0)
+        steps = _steps_along(self.shape[first:])
+        start = sum(before * step for (before, _), step in zip(margins[first:], steps, strict=True))
+        return self.placed(values[self.reads[0]], steps, [-1], start, fill, scalars, settings)
 
 
-class ContractStep(HostStep):
+class OverlayStep(_Placing):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        backend, (a, b) = self.backend, [values[node] for node in self.node.args]
-        settings.note(f"on {backend.name}: contract")
-        reshape = functools.partial(reshaped, backend, scalars=scalars, settings=settings)
-        return backend.quietly(contract, backend.xp, a, b, *self.node.params, reshape)
+        lengths, strides, dilations = self.node.params
+        steps = [a * b for a, b in zip((*dilations, *strides), _steps_along(lengths) * 2, strict=True)]
+        return self.placed(values[self.reads[0]], steps, [-1, -1 - len(lengths)], 0, 0, scalars, settings)
 
 
-STEPS: dict[Any, type[HostStep]] = {CONTRACT: ContractStep, OVERLAP_ADD: OverlapAddStep, PAD: PadStep}
+STEPS: dict[Any, type[HostStep]] = {OVERLAY: OverlayStep, PAD: PadStep}
