@@ -406,3 +406,8 @@ def test_a_gibibyte_under_a_cap_that_the_version_by_hand_exceeds():
     )
     assert ours.stdout == "1.0\n", ours.stderr
     assert "MemoryError" in by_hand.stderr
+
+
+def test_a_shuffle_has_no_edge_for_each_pair_of_chunks():
+    (shuffled,) = dask.optimize(pt.take(Source().lazy(), ORDER))
+    assert sum(map(len, shuffled.dask.get_all_dependencies().values())) < 20 * CHUNKS

@@ -18,7 +18,7 @@ def sizes_of(first: Shape, second: Shape, labels: Labels) -> dict[str, int]:
 
 
 def groups_of(labels: Labels) -> list[str]:
-    """Return the letters of the stack, of the first operand's rows, of the second's columns, and of the sum."""
+    """Return the letters of the stack, the first operand's rows, the second's columns, and the sum."""
     first, second, result = labels
     stack = [letter for letter in result if letter in first and letter in second]
     rows, columns = ([letter for letter in result if letter not in other] for other in (second, first))

@@ -34,10 +34,12 @@ def _windows_shape(shapes: Sequence[Shape], size: int, axis: int, step: int, dil
     return (*resized(shapes[0], axis, window_count(shapes[0][axis], size, step, dilation)), size)
 
 
-def _overlay(backend: Backend, args: Sequence[Any], dtype: str, lengths: Shape, *spacing: Shape) -> Any:
+def _overlay(
+    backend: Backend, args: Sequence[Any], dtype: str, lengths: Shape, steps: Shape, dilations: Shape
+) -> Any:
     sizes = args[0].shape[-2 * len(lengths) :]
     return backend.xp.overlaid(
-        args[0], [Window(*each, 0, 0) for each in zip(lengths, sizes, *spacing, strict=False)]
+        args[0], [Window(*each, 0, 0) for each in zip(lengths, sizes, steps, dilations, strict=False)]
     )
 
 

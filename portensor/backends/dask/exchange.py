@@ -18,6 +18,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArrayBlockIdDep
 
 from .memory import cluster
@@ -67,6 +68,18 @@ class _Spilled:
                 yield pickle.load(file)
 
 
+def _once(lists: Any) -> Any:
+    """Keep tasks that list many chunks from being fused into each task that reads them.
+
+    That would give the scheduler an edge for every pair of chunks.
+    """
+    graph = lists.dask
+    layers = {**graph.layers, lists.name: MaterializedLayer(dict(graph.layers[lists.name]))}
+    return end_of_pass(
+        da.Array(HighLevelGraph(layers, graph.dependencies), lists.name, lists.chunks, meta=lists._meta)
+    )
+
+
 def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axis: int, large: bool) -> Any:
     """For each chunk of the vector ``targets``, list ``piece(target, *chunks)`` over the sources' chunks.
 
@@ -74,9 +87,7 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
     "source" at ``axis``. The result stands for a grid of lists, with the chunks of the targets along that
     axis.
     """
-    spills = large and cluster() is None
-    targets, *sources = in_one_pass([end_of_pass(targets) if spills else targets, *sources])
-    first = sources[0]
+    first, count = sources[0], targets.numblocks[0]
     axes = tuple(map(str, range(first.ndim)))
     others = tuple([label for label in axes if label != axes[axis]])
 
@@ -84,24 +95,15 @@ def exchanged(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], a
         kind = np.empty((0,) * len(labels))
         return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
 
-    if not spills:
+    if not large or cluster() is not None:
+        targets, *sources = in_one_pass([targets, *sources])
         pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *sources, token="piece")
         lists = layer(list, axes, pieces, ("source", *axes), token="pieces")
         return shuffled(lists) if large else lists
+    listed, *sources = in_one_pass([_once(layer(list, (), targets, ("target",), token="targets")), *sources])
     grid = (first.chunks[axis], *[sizes for each, sizes in enumerate(first.chunks) if each != axis])
     write, labels = functools.partial(_write, piece, _Scratch()), ("source", *others)
-    # One task lists the targets, or the scheduler would hold an edge for every pair of chunks.
-    listed = end_of_pass(layer(list, (), targets, ("target",), token="targets"))
-    files = layer(
-        write,
-        labels,
-        listed,
-        (),
-        ArrayBlockIdDep(grid),
-        labels,
-        *sources,
-        token="spill",
-    )
-    every = end_of_pass(layer(list, others, files, labels, token="spilled"))
-    numbers = da.from_array(np.arange(targets.numblocks[0]), chunks=1)
+    files = layer(write, labels, listed, (), ArrayBlockIdDep(grid), labels, *sources, token="spill")
+    every = _once(layer(list, others, files, labels, token="spilled"))
+    numbers = da.from_array(np.arange(count), chunks=1)
     return layer(_Spilled, axes, every, others, numbers, (axes[axis],), token="pieces")

@@ -1,4 +1,4 @@
-"""The step that contracts two arrays: which gives the rows, which the columns, and how they are cut in parts."""
+"""The step that contracts two arrays: which gives the rows, which the columns, and what a part is."""
 
 import math
 import struct

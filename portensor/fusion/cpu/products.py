@@ -45,7 +45,7 @@ class Shaping(NamedTuple):
 
 
 def _offsets() -> Function:
-    """``offsets(walk, start, count, room, list)`` lists a stretch of a walk, and repeats its end to fill up."""
+    """``offsets(walk, start, count, room, list)`` lists a stretch of a walk, filled up with its last."""
     code = Function("offsets", ["ptr", "int64", "int64", "int64", "ptr"])
     walk, start, count, room, found = code.args
     size, step = (walk + 8).load(), (walk + 16).load()
@@ -125,7 +125,7 @@ class _Part:
         return first.shuffle([2 * lane + (2 * lane >= self.lanes) for lane in range(self.lanes)], second)
 
     def _pack(self, column: Value, depth: Value) -> None:
-        """Copy a panel of the second operand. A vector is mostly one run, or two where a row of windows ends."""
+        """Copy a panel of the second operand. A vector is mostly one run, or two where a row ends."""
         code, lanes, step = self.code, self.lanes, self.shaping.step * self.item
         with code.loop(0, self.width, lanes) as lane:
             each = [self._listed(Word.B_COLUMNS, column + lane + place) for place in range(lanes)]

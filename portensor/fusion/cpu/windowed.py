@@ -1,4 +1,4 @@
-"""The steps that pad, and that add windows into their places. Both fill a plane and then go over it in cache."""
+"""The steps that pad, and that add windows into their places. Both take one plane at a time."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ _PART_ELEMENTS = 1 << 16
 
 @functools.cache
 def _placing(dtype: str, adds: bool, loops: int, spacing: int | None) -> Compiled:
-    """Compile loops that fill the planes of a result, and then copy or add into them, at places that may repeat.
+    """Compile loops that fill the planes of a result, then copy or add into them where places may repeat.
 
     Each loop has a size, a step in the source and one in the result. The first is over the planes, of which a
     part takes a run. With a ``spacing``, the last is contiguous in the source, and that many apart in the
@@ -69,7 +69,7 @@ class _Placing(NativeStep):
     def placed(
         self, x: Any, steps: Sequence[int], inner: Sequence[int], start: int, fill: Any, *context: Any
     ) -> Any:
-        """Put the last axes of ``x`` into planes of the result, along which they take these steps, in elements.
+        """Put the last axes of ``x`` into the result's planes, where they take these steps in elements.
 
         The innermost loop is one of the ``inner`` axes: a contiguous one, unless it is short.
         """
