@@ -48,7 +48,7 @@ def mlp(x, first, second):
 
 
 def both_ways(x, y):
-    """Its rows and its columns are both reduced, so a tile gives part of one result and a slice of another."""
+    """Rows and columns are both reduced, so a tile gives part of one result and a slice of another."""
     xp = pt.array_namespace(x)
     kernel = xp.exp(-((x @ y.T) ** 2))
     return xp.sum(kernel, axis=1)[:, None] * xp.max(kernel, axis=0)[:3]

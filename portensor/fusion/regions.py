@@ -156,6 +156,21 @@ class _Search:
             if axis is not None and size > 1
         }
 
+    def _count(self, inside: dict[int, int], extent: int, largest: int, shared: Sequence[int]) -> int:
+        """Return how many tiles to cut. Each goes through what they share, so each needs enough work."""
+        work = sum(
+            math.prod(self._extents(index).values()) * (1 if self.nodes[index].primitive in PRODUCTS else 16)
+            for index in inside
+            if self.nodes[index].primitive in _ANCHORS
+        )
+        worthwhile = max(
+            work // max(1, REUSE * sum(self.sizes[index] for index in shared)),
+            largest // max(1, sum(self.bytes[index] for index in shared)),
+        )
+        count = min(extent, -(-largest // TILE_BYTES), worthwhile)
+        # A few tiles are shared out evenly only if they are a power of two.
+        return count if count in (0, extent) or count > 16 else 1 << count.bit_length() - 1
+
     def _choice(self, anchor: int, axis: int, extent: int) -> _Choice | None:
         inside = self._flooded(anchor, axis)
         roots = self._roots(inside)
@@ -176,19 +191,8 @@ class _Search:
         axes = [dims.index(0) if 0 in dims else None for _, dims in block.inputs]
         partial = [root for root in roots if inside[root] >= len(self.shapes[root])]
         shared = [*partial, *[index for index, dims in block.inputs if 0 not in dims]]
-        work = sum(
-            math.prod(self._extents(index).values()) * (1 if self.nodes[index].primitive in PRODUCTS else 16)
-            for index in inside
-            if self.nodes[index].primitive in _ANCHORS
-        )
-        count = min(
-            extent, -(-largest // TILE_BYTES), work // max(1, REUSE * sum(self.sizes[i] for i in shared))
-        )
-        if count < 2:
+        if (count := self._count(inside, extent, largest, shared)) < 2:
             return None
-        count = (
-            count if count == extent or count > 16 else 1 << count.bit_length() - 1
-        )  # so that threads share
         results = [
             Result(
                 self.shapes[root],
