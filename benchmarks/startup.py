@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import portensor
-from portensor.fusion.cpu import program, tile
+from portensor.fusion.cpu import tile
 from portensor.fusion.cpu.runtime import runtime
+from portensor.fusion.programs import program
 
 from .cases import make_cases
 from .timing import table
@@ -43,6 +44,7 @@ def report(ops: list[str]) -> None:
             if case is not None:
                 tile.compile_tile.cache_clear()
                 program.program_for.cache_clear()
+                program.tiled_program_for.cache_clear()
                 start = time.perf_counter()
                 case.ours(*case.arrays)
                 row.append(1e3 * (time.perf_counter() - start))

@@ -17,8 +17,9 @@ import scipy.special
 
 import portensor as pt
 from portensor.dispatch import formula
-from portensor.fusion.cpu import program, tile
+from portensor.fusion.cpu import tile
 from portensor.fusion.cpu.packing import compile_copy
+from portensor.fusion.programs import program
 from portensor.fusion.settings import changed
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's system calls")
@@ -226,7 +227,12 @@ def test_caches_are_bounded_and_evicted_kernels_are_freed():
     assert program.program_for.cache_info().currsize <= 512
     assert tile.compile_tile.cache_info().maxsize == 256
     before = alive()
-    for clear in (formula._runners.clear, program.program_for.cache_clear, tile.compile_tile.cache_clear):
+    for clear in (
+        formula._runners.clear,
+        program.program_for.cache_clear,
+        program.tiled_program_for.cache_clear,
+        tile.compile_tile.cache_clear,
+    ):
         clear()
     assert alive() < before
     assert pt.erf(np.zeros(3)).tolist() == [0, 0, 0]

@@ -16,7 +16,8 @@ import portensor as pt
 from portensor.dispatch import formula
 from portensor.fusion import forced, recorded, regions
 from portensor.fusion.chunked.report import count_tasks
-from portensor.fusion.cpu import program
+from portensor.fusion.cpu.machine import Cpu
+from portensor.fusion.programs import program
 from portensor.fusion.settings import Log, changed
 
 attention = pt.nn.scaled_dot_product_attention
@@ -34,7 +35,7 @@ def tiny_tiles(monkeypatch):
         formula._runners.clear()
         recorded._runners.clear()
 
-    monkeypatch.setattr(regions, "TILE_BYTES", 1024)
+    monkeypatch.setattr(Cpu, "tile_bytes", 1024)
     monkeypatch.setattr(regions, "REUSE", 1)
     forget()
     with forced():

@@ -11,13 +11,14 @@ import numpy as np
 
 from . import contraction, gathering, lu, ordering, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
+from .gpu import Gpu
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
 from .threefry import threefry
 from .types import Axes, Namespace, Shape
 
-#: Who can run a graph over some arrays: kernels on their memory, one task per chunk, or nobody.
-Executor: TypeAlias = Literal["cpu", "chunks"] | None
+#: Who can run a graph over some arrays: kernels on the CPU or a GPU, one task per chunk, or nobody.
+Executor: TypeAlias = Literal["cpu", "gpu", "chunks"] | None
 #: From which arrays need a gradient, the results' cotangents and the arrays, to a gradient or None for each.
 Backward: TypeAlias = Callable[[tuple[bool, ...], Sequence[Any], Sequence[Any]], Sequence[Any]]
 #: A call in the standard's terms: a function's name, its arguments and its keywords.
@@ -56,6 +57,10 @@ class Backend:
     assigns_any_view = False
     #: Whether sorting puts NaN above everything.
     sorts_nan = False
+    #: Integer functions that raise on some values, which a kernel would not.
+    checked_integer_ops: tuple[str, ...] = ()
+    #: How kernels reach the library's arrays on a GPU, if they are to.
+    gpu: Gpu | None = None
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
 
@@ -283,6 +288,9 @@ class Backend:
         """Copy ``value``, which does not overlap it, into ``out``."""
         out[...] = value
 
+    def written(self, x: Any) -> None:
+        """Tell the library that a kernel has changed ``x``."""
+
     def compiling(self) -> bool:
         """Whether the library's own compiler is reading this call, so that no cache may be touched."""
         return False
@@ -323,9 +331,6 @@ class Backend:
 class MemoryBackend(Backend):
     """A library whose arrays the CPU's kernels can read and write in place."""
 
-    #: Integer functions that raise on some values, which a kernel would not.
-    checked_integer_ops: tuple[str, ...] = ()
-
     def strides(self, x: Any) -> Shape:
         """Return the strides of ``x`` in bytes."""
         raise NotImplementedError
@@ -341,9 +346,6 @@ class MemoryBackend(Backend):
     def product(self, a: Any, b: Any, shape: Shape) -> Any:
         """Multiply stacks of matrices into a new array, whose shape is given."""
         return self.xp.matmul(a, b)
-
-    def written(self, x: Any) -> None:
-        """Tell the library that a kernel has changed ``x``."""
 
 
 def check_distinct_elements(shape: Shape, strides: Shape) -> None:

@@ -1,14 +1,22 @@
 """CuPy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import array_api_compat.cupy as compat
+import cupy
 from cupyx.scipy import special
 
-from .base import Backend, Call, check_distinct_elements
-from .numpy import numpy_dtypes
+from .base import Backend, Call, Executor, check_distinct_elements
+from .gpu import KERNELS, Gpu
+from .numpy import numpy_dtypes, window_layout
 from .spelling import numpy_call
+from .types import Shape
+
+
+def _windows(x: Any, *geometry: int) -> Any:
+    return cupy.lib.stride_tricks.as_strided(x, *window_layout(x, *geometry))
 
 
 class CuPy(Backend):
@@ -21,7 +29,7 @@ class CuPy(Backend):
         return numpy_dtypes()
 
     def repairs(self) -> dict[str, Any]:
-        return {"take": self._take, "take_along_axis": self._take_along_axis}
+        return {"take": self._take, "take_along_axis": self._take_along_axis, "windows": _windows}
 
     # CuPy wraps indices that are out of range.
 
@@ -38,6 +46,18 @@ class CuPy(Backend):
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"
+
+    def asarray(self, value: Any, dtype: str, like: Any) -> Any:
+        if isinstance(value, list):
+            return super().asarray(value, dtype, like)
+        with like.device:  # A copy to the device would wait for it.
+            return cupy.full((), value, self.dtypes[dtype])
+
+    def executor(self, arrays: Sequence[Any]) -> Executor:
+        if self.gpu is None:
+            return None
+        usual = all(type(x) is cupy.ndarray and x.dtype in self.names for x in arrays)
+        return "gpu" if usual and len(set(map(self.gpu.device_of, arrays))) == 1 else None
 
     def to_host(self, x: Any) -> Any:
         return x.get()
@@ -58,4 +78,29 @@ class CuPy(Backend):
         return numpy_call(name, args, kwargs)
 
 
+class CuPyGpu(Gpu):
+    def device_of(self, x: Any) -> int:
+        return int(x.data.device_id)
+
+    def current(self) -> int:
+        return int(cupy.cuda.runtime.getDevice())
+
+    def using(self, device: int) -> Any:
+        return cupy.cuda.Device(device)
+
+    def stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def strides(self, x: Any) -> Shape:
+        return tuple(x.strides)
+
+    def address(self, x: Any) -> int:
+        return int(x.data.ptr)
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        kind = BACKEND.dtypes[dtype]
+        return cupy.ndarray(shape, kind, cupy.cuda.alloc(math.prod(shape) * kind.itemsize), strides)
+
+
 BACKEND = CuPy("cupy", compat)
+BACKEND.gpu = CuPyGpu() if KERNELS and not cupy.cuda.runtime.is_hip else None

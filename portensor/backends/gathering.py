@@ -77,7 +77,8 @@ def scatter_reduce(xp: Any, values: Any, indices: Any, size: int, axis: int, red
         runs = xp.where(same, combine(runs, xp.where(same, xp.gather(runs, back, runs.ndim - 1), runs)), runs)
         step *= 2
     wanted = xp.positions(ids, size) + xp.zeros_like(ids[:1])  # batched as ids is, or torch.vmap warns
-    ends = xp.clip(xp.searchsorted(ids, wanted, side="right") - 1, min=0)
+    counts = xp.searchsorted(ids, wanted, side="right")
+    ends = xp.where(counts > 0, counts - 1, counts)  # CuPy's clip would wait for the device.
     filler = xp.full((), nothing, dtype=values.dtype, device=device)
     totals = xp.where(xp.gather(ids, ends, 0) == wanted, xp.gather(runs, ends, values.ndim - 1), filler)
     return xp.moveaxis(totals, -1, axis)

@@ -96,12 +96,15 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
     return x.take(indices, axis) if x.flags.c_contiguous else x[(*[slice(None)] * axis, indices)]
 
 
-def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> Any:
+def window_layout(x: Any, size: int, axis: int, step: int, dilation: int = 1) -> tuple[Shape, Shape]:
+    """Return the shape and the strides of the windows along an axis."""
     shape = gathering.resized(x.shape, axis, window_count(x.shape[axis], size, step, dilation))
     strides = gathering.resized(x.strides, axis, x.strides[axis] * step)
-    return np.lib.stride_tricks.as_strided(
-        x, (*shape, size), (*strides, x.strides[axis] * dilation), writeable=False
-    )
+    return (*shape, size), (*strides, x.strides[axis] * dilation)
+
+
+def _windows(x: Any, *geometry: int) -> Any:
+    return np.lib.stride_tricks.as_strided(x, *window_layout(x, *geometry), writeable=False)
 
 
 def _middles(x: Any, axis: int, /) -> Any:

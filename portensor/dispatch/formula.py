@@ -107,10 +107,11 @@ class Formula:
             wanted = size >= fuse_from if settings is DEFAULT else settings.wants(size, fuse_from)
             # Dask mishandles arrays with no elements, so its executor takes them even when fusion is off.
             wanted = wanted or (backend.lazy and not all(map(size_of, arrays)))
-            if wanted and (self.numpy or backend.executor(arrays)):
+            if wanted and (executor := self.numpy or backend.executor(arrays)):
                 key: Any = (
                     self.op.body,
                     self.identity,
+                    executor,
                     settings.fuse,
                     weights,
                     options,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from ..backends import Backend, Executor, MemoryBackend, Shape
+from ..backends import Backend, Executor, Shape
 from ..tracing.graph import Graph
 from .settings import LARGE, Settings
 
@@ -57,9 +57,14 @@ def runner_for(
         from .chunked import ChunkedRunner
 
         return ChunkedRunner(backend, graph, scalars, shapes)
-    if executor == "cpu" and (not fuse_from or settings.wants(largest(graph, shapes), fuse_from)):
-        from .cpu.runner import CpuRunner
+    if executor is None or (fuse_from and not settings.wants(largest(graph, shapes), fuse_from)):
+        return Runner(backend, graph, scalars, shapes)
+    from .programs.runner import ProgramRunner
 
-        assert isinstance(backend, MemoryBackend)
-        return CpuRunner(backend, graph, scalars, shapes)
-    return Runner(backend, graph, scalars, shapes)
+    if executor == "gpu":
+        from .gpu.machine import gpu_for
+
+        return ProgramRunner(gpu_for(backend, backend.gpu), graph, scalars, shapes)
+    from .cpu.machine import cpu_for
+
+    return ProgramRunner(cpu_for(backend), graph, scalars, shapes)

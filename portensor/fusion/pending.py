@@ -43,7 +43,7 @@ class PendingTrace(GraphTrace):
     def records(self, args: Sequence[Any]) -> bool:
         if not self.open or SETTINGS.get().fuse == "never":
             return False
-        if self.executor != "cpu" or self._inside_op:
+        if self.backend.lazy or self._inside_op:
             return True
         shapes = []
         for x in [*args[0], *args[1:]] if isinstance(args[0], (list, tuple)) else args:
@@ -103,7 +103,7 @@ class PendingTrace(GraphTrace):
         if not term.shape and not view and self.backend.scalar_results:
             array = primitive in (FULL_LIKE, WHERE) or (primitive is ASTYPE and not args[0].immutable)  # type: ignore[union-attr]
             tracer.sharing = "own" if array else "scalar"
-        if view and self.executor == "cpu" and not (base := term.args[0]).args:
+        if view and not self.backend.lazy and not (base := term.args[0]).args:
             term.settle(primitive.run(self.backend, [base.value], dtype, *params))
             term.borrowed = base.borrowed
             return tracer
@@ -114,7 +114,7 @@ class PendingTrace(GraphTrace):
         term.args = [self._held(arg) for arg in term.args]
         term.borrowed = any(arg.borrowed for arg in term.args)
         self._terms += 1
-        if primitive is CHECK and self.executor == "cpu":  # so that an error comes where it would untraced
+        if primitive is CHECK and not self.backend.lazy:  # so that an error comes where it would untraced
             self.evaluate([term])
         if not self._inside_op:
             self._keep_bounded([term])
@@ -122,7 +122,7 @@ class PendingTrace(GraphTrace):
 
     def _held(self, term: Term) -> Term:
         """Return an operand in a form that can wait."""
-        if term.primitive is INPUT and self.executor == "cpu":
+        if term.primitive is INPUT and not self.backend.lazy:
             size = math.prod(term.shape)
             if term.borrowed and size <= _COPY_LIMIT:
                 return Term(INPUT, term.shape, term.dtype, self.backend.snapshot(term.value))

@@ -34,7 +34,7 @@ def run_fused(key: Any, formula: Callable[..., tuple[Any, ...]], arrays: Sequenc
     if executor is None:
         return formula(*arrays)
     shapes = tuple([tuple(x.shape) for x in arrays])
-    full_key = (key, backend, shapes, *[x.dtype for x in arrays])
+    full_key = (key, backend, executor, shapes, *[x.dtype for x in arrays])
     runner = _runners.get(full_key)
     if runner is None and full_key not in _runners:
         try:

@@ -16,8 +16,6 @@ from ..tracing.primitives import INPUT, define
 from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
 from .blocks import Cut, carve, combiner, independent, operand_cuts
 
-#: The size of a tile's largest temporary.
-TILE_BYTES = 1 << 21
 #: BLAS packs a shared operand again for each tile. That is small beside this many products with each element.
 REUSE = 256
 _ANCHORS = (*PRODUCTS, OVERLAY)
@@ -56,7 +54,10 @@ class _Choice(NamedTuple):
 
 
 class _Search:
-    def __init__(self, graph: Graph, shapes: Sequence[Shape], allowed: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, graph: Graph, shapes: Sequence[Shape], allowed: Callable[[Node], bool], tile: int
+    ) -> None:
+        self.tile = tile
         self.graph, self.nodes, self.shapes = graph, graph.nodes, shapes
         self.sizes = [math.prod(shape) for shape in shapes]
         self.bytes = [size * BITS[node.dtype] // 8 for size, node in zip(self.sizes, self.nodes, strict=True)]
@@ -112,7 +113,7 @@ class _Search:
                     inside[index] = along
                     late.update([index] if along >= len(self.shapes[index]) else [])
                     for arg, each in zip(args, axes, strict=True):
-                        if each is not None and arg not in inside and self.bytes[arg] > TILE_BYTES:
+                        if each is not None and arg not in inside and self.bytes[arg] > self.tile:
                             found[arg] = each
             if found.keys() <= seeds.keys():
                 break
@@ -167,7 +168,7 @@ class _Search:
             work // max(1, REUSE * sum(self.sizes[index] for index in shared)),
             largest // max(1, sum(self.bytes[index] for index in shared)),
         )
-        count = min(extent, -(-largest // TILE_BYTES), worthwhile)
+        count = min(extent, -(-largest // self.tile), worthwhile)
         # A few tiles are shared out evenly only if they are a power of two.
         return count if count in (0, extent) or count > 16 else 1 << count.bit_length() - 1
 
@@ -177,7 +178,7 @@ class _Search:
         largest = max([self.bytes[index] for index in self._temporaries(inside, roots)], default=0)
         if (
             anchor not in inside
-            or largest < 2 * TILE_BYTES
+            or largest < 2 * self.tile
             or largest <= max(self.bytes[root] for root in roots)
         ):
             return None
@@ -212,7 +213,7 @@ class _Search:
             if node.primitive in _ANCHORS and self.movable[index]
         }
         for anchor in sorted(weights, key=lambda index: -weights[index]):
-            if weights[anchor] < 2 * TILE_BYTES:
+            if weights[anchor] < 2 * self.tile:
                 break
             choices = [self._choice(anchor, *pair) for pair in sorted(self._extents(anchor).items())]
             if found := [choice for choice in choices if choice is not None]:
@@ -236,11 +237,14 @@ def _replaced(graph: Graph, shapes: Sequence[Shape], choice: _Choice) -> Graph:
     return Graph(tuple(ordered), tuple([place[index] for index in graph.outputs]))
 
 
-def with_regions(graph: Graph, inputs: Sequence[Shape], allowed: Callable[[Node], bool]) -> Graph:
-    """Return a graph with a `TILED` node for each region. Regions hold only ``allowed`` nodes."""
+def with_regions(graph: Graph, inputs: Sequence[Shape], allowed: Callable[[Node], bool], tile: int) -> Graph:
+    """Return a graph with a `TILED` node for each region. It holds only ``allowed`` nodes.
+
+    ``tile`` is about how many bytes the largest temporary of a tile should take.
+    """
     while any(node.primitive in _ANCHORS for node in graph.nodes):
         shapes = graph.shapes(inputs)
-        if (choice := _Search(graph, shapes, allowed).best()) is None:
+        if (choice := _Search(graph, shapes, allowed, tile).best()) is None:
             break
         graph = _replaced(graph, shapes, choice)
     return graph

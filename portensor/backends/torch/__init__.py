@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from .. import gathering, ordering
 from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
+from ..gpu import KERNELS, Gpu
 from ..spelling import torch_call
 from ..summation import BLOCK, piles_up
 from ..types import Shape
@@ -90,7 +91,7 @@ class _Attached(torch.autograd.Function):
 
 
 class Torch(MemoryBackend):
-    """torch tensors. Only ordinary CPU tensors outside autograd reach our kernels."""
+    """torch tensors. Only ordinary tensors outside autograd reach our kernels."""
 
     element_views = sorts_nan = True
     checked_integer_ops = ("floor_divide", "remainder")
@@ -151,6 +152,13 @@ class Torch(MemoryBackend):
         # torch cannot add wide unsigned integers. int64 wraps to the same low bits.
         return "int64" if name in ("uint16", "uint32", "uint64") else super().arithmetic_dtype(name)
 
+    def asarray(self, value: Any, dtype: str, like: Any) -> Any:
+        if like.device.type == "cuda" and not isinstance(
+            value, list
+        ):  # A copy to the device would wait for it.
+            return torch.full((), value, dtype=self.dtypes[dtype], device=like.device)
+        return super().asarray(value, dtype, like)
+
     def astype(self, x: Any, dtype: str) -> Any:
         return x.to(self.dtypes[dtype])
 
@@ -192,10 +200,14 @@ class Torch(MemoryBackend):
         """Allow kernels only where the raw memory is all there is to a tensor."""
         if self.compiling() or _watched():
             return None
+        if any(type(x) not in _PLAIN_TYPES for x in arrays):
+            return None
+        on_gpu = self.gpu is not None and self.gpu.holds(arrays[0])
+        if on_gpu and torch.is_autocast_enabled("cuda"):
+            return None
         for x in arrays:
             if (
-                type(x) not in _PLAIN_TYPES
-                or not x.is_cpu
+                (x.device != arrays[0].device if on_gpu else not x.is_cpu)
                 or x.layout is not torch.strided
                 or x.is_nested
                 or x.dtype not in self.names
@@ -206,7 +218,7 @@ class Torch(MemoryBackend):
                 or not torch._C._has_storage(x)
             ):
                 return None
-        return "cpu"
+        return "gpu" if on_gpu else "cpu"
 
     def snapshot(self, x: Any) -> Any:
         return x.clone()
@@ -243,10 +255,13 @@ class Torch(MemoryBackend):
             raise ValueError("a tensor's storage has been freed")
         return address
 
-    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+    def allocate(self, shape: Shape, dtype: str, strides: Shape, device: str) -> Any:
         size = BITS[dtype] // 8
         steps = [stride // size for stride in strides]
-        x = torch.empty_strided(shape, steps, dtype=self.dtypes[dtype], device="cpu")
+        return torch.empty_strided(shape, steps, dtype=self.dtypes[dtype], device=device)
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        x = self.allocate(shape, dtype, strides, "cpu")
         _ask_for_huge_pages(x)
         return x
 
@@ -260,4 +275,32 @@ class Torch(MemoryBackend):
         torch.autograd.graph.increment_version(x)
 
 
+class TorchGpu(Gpu):
+    def holds(self, x: Any) -> bool:
+        return bool(x.is_cuda and torch.version.hip is None)
+
+    def device_of(self, x: Any) -> int:
+        return int(x.get_device())
+
+    def current(self) -> int:
+        return torch.cuda.current_device()
+
+    def using(self, device: int) -> Any:
+        return torch.cuda.device(device)
+
+    def stream(self, device: int) -> int:
+        # What torch's own compiler calls. The public way builds an object, which takes some microseconds.
+        return torch._C._cuda_getCurrentRawStream(device)
+
+    def strides(self, x: Any) -> Shape:
+        return BACKEND.strides(x)
+
+    def address(self, x: Any) -> int:
+        return BACKEND.address(x)
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
+        return BACKEND.allocate(shape, dtype, strides, "cuda")
+
+
 BACKEND = Torch("torch", compat)
+BACKEND.gpu = TorchGpu() if KERNELS else None

@@ -147,13 +147,17 @@ class Value:
         text = f"shufflevector {self}, {other or self}, <{len(picks)} x i32> <{mask}>"
         return self.code.emit(text, self.dtype, len(picks))
 
-    def load(self, dtype: str = "int64", lanes: int = 0) -> "Value":
-        """Read from this pointer, which need not be aligned."""
-        return self.code.emit(f"load {type_of(dtype, lanes)}, {self}, align 1", dtype, lanes)
+    def lane(self, place: int) -> "Value":
+        """Return one element of this vector."""
+        return self.code.emit(f"extractelement {self}, i32 {place}", self.dtype)
 
-    def store(self, value: "Value") -> None:
-        """Write through this pointer, which need not be aligned."""
-        self.code.line(f"store {value}, {self}, align 1")
+    def load(self, dtype: str = "int64", lanes: int = 0, align: int = 1) -> "Value":
+        """Read from this pointer, which is a multiple of ``align``."""
+        return self.code.emit(f"load {type_of(dtype, lanes)}, {self}, align {align}", dtype, lanes)
+
+    def store(self, value: "Value", align: int = 1) -> None:
+        """Write through this pointer, which is a multiple of ``align``."""
+        self.code.line(f"store {value}, {self}, align {align}")
 
 
 class Variable:
@@ -220,6 +224,13 @@ class Function:
             for x in operands
         ]
 
+    def vector_of(self, elements: Sequence[Value]) -> Value:
+        """Put scalars side by side."""
+        vector = Value(self, "poison", elements[0].dtype, len(elements))
+        for place, element in enumerate(elements):
+            vector = self.emit(f"insertelement {vector}, {element}, i32 {place}", vector.dtype, vector.lanes)
+        return vector
+
     def where(self, condition: Value, a: Any, b: Any) -> Value:
         a, b = self.align(a, b, lanes=condition.lanes)
         return self.emit(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
@@ -282,5 +293,12 @@ class Function:
 
     def text(self, result: Value | None = None) -> str:
         """Finish the function."""
-        head = f"define i64 @{self.name}({', '.join(map(str, self.args))}) nounwind {{"
-        return "\n".join([head, *self._locals, *self._lines, f"ret {result or 'i64 0'}", "}"])
+        return self._text("i64", "nounwind", f"ret {result or 'i64 0'}")
+
+    def kernel_text(self) -> str:
+        """Finish the function as the entry of a GPU kernel."""
+        return self._text("ptx_kernel void", "convergent nounwind", "ret void")
+
+    def _text(self, kind: str, attributes: str, end: str) -> str:
+        head = f"define {kind} @{self.name}({', '.join(map(str, self.args))}) {attributes} {{"
+        return "\n".join([head, *self._locals, *self._lines, end, "}"])

@@ -110,6 +110,21 @@ def astype(x: Value, dtype: str) -> Value:
     return x.convert(("sext" if signed else "zext") if wider else "trunc", dtype)
 
 
+def in_memory(dtype: str) -> str:
+    """Return the dtype that a value is loaded and stored as."""
+    return "uint8" if dtype == "bool" else "uint16" if dtype in HALVES else dtype
+
+
+def from_memory(raw: Value, dtype: str) -> Value:
+    """Return what was loaded as a value of ``dtype``."""
+    return raw.view(dtype) if dtype in HALVES else astype(raw, dtype)
+
+
+def to_memory(x: Value) -> Value:
+    """Return a value as it is stored."""
+    return x.view(in_memory(x.dtype)) if x.dtype in HALVES else astype(x, in_memory(x.dtype))
+
+
 def _contracted(function: Emitter, x: Value) -> Value:
     x.code.contracting = True
     result = function(x)

@@ -5,17 +5,18 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...backends import MemoryBackend, Shape
+from ...backends import Shape
 from ...backends.contraction import Labels, groups_of, sizes_of
 from ...backends.dtypes import BITS
 from ...tracing.graph import Graph, Node
 from ..cache import BoundedCache
+from ..programs.machine import Machine
+from ..programs.nest import dense_strides
+from ..programs.steps import HostStep, Scalars, dense_copy, new_array
 from ..settings import Settings
 from .jit import VECTOR_BYTES, Compiled
 from .launch import Tiles, parts_of
-from .nest import dense_strides
 from .products import BLOCK, DEPTH, REGISTER_BLOCKS, SCRATCH, Shaping, Word, contracting
-from .steps import HostStep, Scalars, dense_copy, new_array
 from .tiling import even_block
 
 # With fewer parts than this, long sums are shared out too, in shares of at least so many terms.
@@ -121,8 +122,8 @@ class _Orientation:
 
 
 class ContractStep(HostStep):
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        super().__init__(backend, graph, shapes, index)
+    def __init__(self, machine: Machine, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(machine, graph, shapes, index)
         self.plans: BoundedCache[Any, _Plan] = BoundedCache(8)
 
     @staticmethod
@@ -140,15 +141,17 @@ class ContractStep(HostStep):
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         backend, (a, b) = self.backend, [values[node] for node in self.reads]
-        key = backend.strides(a), backend.strides(b)
+        key = self.machine.strides(a), self.machine.strides(b)
         plan = self.plans.get(key) or self._plan(a, b, key)
         a, b = (b, a) if plan.swapped else (a, b)
-        a = a if plan.order is None else dense_copy(backend, a, scalars, settings, plan.order)
+        a = a if plan.order is None else dense_copy(self.machine, a, scalars, settings, plan.order)
         result = new_array(
-            backend, self.shape if plan.shares == 1 else (plan.shares, *self.shape), self.node.dtype
+            self.machine, self.shape if plan.shares == 1 else (plan.shares, *self.shape), self.node.dtype
         )
         if settings.log is not None:
             settings.note(f"kernel: contract -> {self.node.dtype}{list(self.shape)}")
             settings.note(f"  pass in {plan.tiles.tiles} part(s)")
-        plan.tiles.run(_pack_addresses(*map(backend.address, (a, b, result))) + plan.words, settings.threaded)
+        plan.tiles.run(
+            _pack_addresses(*map(self.machine.address, (a, b, result))) + plan.words, settings.threaded
+        )
         return result if plan.shares == 1 else backend.finish(backend.quietly(result.sum, 0))

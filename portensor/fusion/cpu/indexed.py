@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import MemoryBackend, Shape
+from ...backends import Shape
 from ...backends.distances import distances
 from ...backends.dtypes import HALVES
 from ...backends.gathering import identity, resized
@@ -16,13 +16,14 @@ from ...backends.numpy import BACKEND as NUMPY
 from ...backends.summation import BLOCK, piles_up
 from ...tracing.graph import Graph, Node
 from ...tracing.indexed import DISTANCES, GATHER, SCATTER, SCATTER_INTO, TOP
+from ..programs.machine import Machine
+from ..programs.steps import HostStep, Scalars, dense_copy, new_array
 from ..recorded import run_fused
 from ..settings import Settings, changed
 from . import routines
 from .jit import Compiled
 from .launch import parts_of
 from .pool import thread_count
-from .steps import HostStep, Scalars, dense_copy, new_array
 
 # About how many bytes one part moves, and how long a row must be to be moved as one.
 _PART_BYTES, _ROW_BYTES = 1 << 18, 32
@@ -45,7 +46,7 @@ class NativeStep(HostStep):
 
     def steps(self, x: Any, shape: Shape, axis: int) -> list[int] | None:
         """Return the three strides of an array, or of a vector along the axis, broadcast to a shape."""
-        strides = self.backend.strides(x)
+        strides = self.machine.strides(x)
         if x.ndim == 1:
             return [0, strides[0], 0]
         strides = tuple([0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)])
@@ -82,9 +83,9 @@ class GatherStep(NativeStep):
         if steps is None or index_steps is None or indices.itemsize != 8:
             return super().compute(values, scalars, settings)
         outer, width, item = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), x.itemsize
-        result, run = new_array(self.backend, shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
+        result, run = new_array(self.machine, shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
         words = [
-            *map(self.backend.address, (result, x, indices)),
+            *map(self.machine.address, (result, x, indices)),
             outer,
             shape[axis],
             width,
@@ -98,8 +99,8 @@ class GatherStep(NativeStep):
 
 
 class ScatterStep(NativeStep):
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        super().__init__(backend, graph, shapes, index)
+    def __init__(self, machine: Machine, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(machine, graph, shapes, index)
         self.axis, self.reduce = self.node.params[-2:]
         #: Where the values are among the operands.
         self.place = 0 if self.node.primitive is SCATTER else 2
@@ -109,15 +110,15 @@ class ScatterStep(NativeStep):
     ) -> tuple[Any, list[int]]:
         x = values[self.reads[place]]
         if self.steps(x, shape, self.axis) is None:
-            x = dense_copy(self.backend, x, *context)
+            x = dense_copy(self.machine, x, *context)
         return x, self.steps(x, shape, self.axis) or []
 
     def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
         if self.place and dtype == self.node.dtype:
-            return dense_copy(self.backend, values[self.reads[0]], scalars, settings)
+            return dense_copy(self.machine, values[self.reads[0]], scalars, settings)
         if not self.place and self.reduce == "add" and self.backend is NUMPY:
             return np.zeros(self.shape, dtype)  # whose pages are cleared only when they are touched
-        total = new_array(self.backend, self.shape, dtype)
+        total = new_array(self.machine, self.shape, dtype)
         total[...] = (
             values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
         )
@@ -139,7 +140,7 @@ class ScatterStep(NativeStep):
         threads = thread_count() if settings.threaded else 1
         owners = min(threads, size) if inner == "row" and outer < threads else 1
         run = max(1, _PART_BYTES // (shape[axis] * width * updates.itemsize))
-        words = [*map(self.backend.address, (total, updates, indices)), outer, shape[axis], width, size]
+        words = [*map(self.machine.address, (total, updates, indices)), outer, shape[axis], width, size]
         words += [run, owners, -(-size // owners), *steps, *index_steps]
         routine = routines.scattering(dtype, total_dtype, self.reduce, inner)
         self.launch(routine, -(-outer // run) * owners, 4 * math.prod(shape), words, settings)
@@ -152,18 +153,26 @@ class TopStep(NativeStep):
         others = [each for each in range(x.ndim) if each != axis]
 
         def row_step(x: Any) -> int | None:
-            strides = backend.strides(x)
+            strides = self.machine.strides(x)
             step = _one_step(tuple(x.shape[each] for each in others), tuple(strides[each] for each in others))
             return step if strides[axis] == x.itemsize else None
 
         if row_step(x) is None:
-            x = dense_copy(backend, x, scalars, settings, [*others, axis])
+            x = dense_copy(self.machine, x, scalars, settings, [*others, axis])
         size, rows = x.shape[axis], math.prod(resized(x.shape, axis, 1))
         run = max(1, _PART_BYTES // (size * x.itemsize))
         parts = -(-rows // run)
-        result = new_array(backend, self.shape, "int64", [*others, axis])
+        result = new_array(self.machine, self.shape, "int64", [*others, axis])
         keys = np.empty(parts * k, np.int64)
-        words = [backend.address(result), NUMPY.address(keys), backend.address(x), rows, size, k, run]
+        words = [
+            self.machine.address(result),
+            NUMPY.address(keys),
+            self.machine.address(x),
+            rows,
+            size,
+            k,
+            run,
+        ]
         routine = routines.selecting(backend.names[x.dtype], largest)
         self.launch(routine, parts, rows * (2 * size + 200 * k), [*words, row_step(x) or 0], settings)
         return result

@@ -1,7 +1,5 @@
 """Compiles LLVM IR for this processor, in memory."""
 
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ..codegen.builder import Function, Value
+from ..codegen.locking import llvm_lock
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -21,23 +20,9 @@ VECTOR_BYTES = 64 if _FEATURES.get("avx512bw") else 32 if _FEATURES.get("avx2") 
 #: Without instructions for float16, LLVM would call helpers that the process may lack.
 CONVERTS_FLOAT16 = _ARM or bool(_FEATURES.get("f16c"))
 
-# Held across a fork, so that a child never inherits LLVM in mid-call.
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
-    )
-
 
 def _dispose(*resources: Any) -> None:
-    with _lock:
+    with llvm_lock():
         for resource in resources:
             resource.close()
 
@@ -50,7 +35,7 @@ class Compiled:
         declarations = {line for function, _ in functions for line in function.declarations}
         external = sorted(line for line in declarations if not any(name in line for name in defined))
         text = "\n".join([*external, *(function.text(result) for function, result in functions)])
-        with _lock:
+        with llvm_lock():
             machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(
                 cpu=llvm.get_host_cpu_name(), features=_FEATURES.flatten(), opt=2, jit=True
             )

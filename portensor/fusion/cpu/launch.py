@@ -5,8 +5,8 @@ import math
 import struct
 
 from ..codegen.costs import cost_of
+from ..programs.nest import Access, Nest
 from .jit import Compiled
-from .nest import Access, Nest
 from .packing import VECTOR_STEPS, compile_copy
 from .pool import thread_count, wake
 from .runtime import WORDS_PER_OPERAND, Call, Head, Mode, Operand, runtime
@@ -20,11 +20,6 @@ _WORK_PER_CLAIM, _WORK_PER_CALL = 1 << 16, 1 << 30
 _COST_OF_PACKING = 6
 
 _pack_call = struct.Struct(f"{Call.ARRAYS}q").pack
-
-
-def scalar_offset(arrays: int, slot: int) -> int:
-    """Return where a scalar lies in a call with this many arrays."""
-    return 8 * (Call.ARRAYS + arrays + slot)
 
 
 def _padded(size: int) -> int:
@@ -75,10 +70,7 @@ def parts_of(routine: int, parts: int, work: int, scratch: int = 0) -> Tiles:
 
 
 class Launch(Tiles):
-    """A nest, ready to run on any arrays with its strides.
-
-    With a partial tiling, a store's stride along the folded loop is its step from one tile to the next.
-    """
+    """A nest, ready to run on any arrays with its strides."""
 
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         self.nest, self.tiling = nest, tiling
@@ -134,7 +126,7 @@ class Launch(Tiles):
         row_stride, lane_stride = strides[tiling.rows], strides[tiling.lanes]
         record = {
             Operand.ARRAY: access.array,
-            Operand.OFFSET: access.offset,
+            Operand.OFFSET: access.offset + 8 * Call.ARRAYS * (access.array < 0),
             Operand.ITEM: item,
             Operand.ROW_STRIDE: row_stride,
             Operand.LANE_STRIDE: lane_stride,

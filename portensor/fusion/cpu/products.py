@@ -136,11 +136,7 @@ class _Part:
             one, two = _everywhere(early), _everywhere(early | starts.equals(second)) & (second >= first)
 
             def lane_by_lane(row: Value) -> Value:
-                vector = code.constant(0, self.dtype, lanes)
-                for place, offset in enumerate(each):
-                    element = (row + offset).load(self.dtype)
-                    vector = code.emit(f"insertelement {vector}, {element}, i32 {place}", self.dtype, lanes)
-                return vector
+                return code.vector_of([(row + offset).load(self.dtype) for offset in each])
 
             for chosen, read in (
                 (one, lambda row: self._run(row + first)),

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from ...backends.dtypes import BITS, HALVES
+from ...backends.dtypes import BITS
 from ..codegen.builder import Function, Value, Variable, suffix_of
 from ..codegen.costs import cost_of
-from ..codegen.expressions import astype, emit, identity
+from ..codegen.expressions import emit, from_memory, identity, in_memory, to_memory
 from ..kernel import FOLDS, Expr, carried, levels, reachable, widths
 from .jit import VECTOR_BYTES, Compiled
 
@@ -51,10 +51,6 @@ class _Spot(NamedTuple):
     left: Value | None = None
 
 
-def _in_memory(dtype: str) -> str:
-    return "uint8" if dtype == "bool" else "uint16" if dtype in HALVES else dtype
-
-
 def _masked(action: str, spot: _Spot, dtype: str) -> tuple[str, Value, Value]:
     """Return the name of a masked load or store, and its alignment and mask arguments."""
     name = f"llvm.masked.{action}.{suffix_of(dtype, spot.lanes)}.p0"
@@ -68,7 +64,7 @@ def _mask(spot: _Spot) -> Value:
 
 
 def _read(row: Value, dtype: str, spot: _Spot | None) -> Value:
-    raw = _in_memory(dtype)
+    raw = in_memory(dtype)
     if spot is None:
         value = row.load(raw)
     elif spot.left is None:
@@ -77,12 +73,12 @@ def _read(row: Value, dtype: str, spot: _Spot | None) -> Value:
         name, *options = _masked("load", spot, raw)
         args = [row + spot.start * (BITS[raw] // 8), *options, row.code.constant(0, raw, spot.lanes)]
         value = row.code.call(name, args, raw, spot.lanes)
-    return value.view(dtype) if dtype in HALVES else astype(value, dtype)
+    return from_memory(value, dtype)
 
 
 def _write(row: Value, value: Value, spot: _Spot | None) -> None:
-    raw = _in_memory(value.dtype)
-    value = value.view(raw) if value.dtype in HALVES else astype(value, raw)
+    raw = in_memory(value.dtype)
+    value = to_memory(value)
     if spot is None:
         row.store(value)
         return
@@ -304,7 +300,7 @@ class _Loops:
         singles = {
             fold: self._narrowed(fold, total.get(), 1) for fold, total in zip(folds, totals, strict=True)
         }
-        return {fold: code.emit(f"extractelement {x}, i32 0", x.dtype) for fold, x in singles.items()}
+        return {fold: x.lane(0) for fold, x in singles.items()}
 
     def fold_along_rows(self) -> None:
         """Take a few rows at a time, with one running total for each lane."""

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..kernel import levels
-from .nest import Access, Nest
+from ..programs.nest import Access, Nest
 
 # Sizes are in elements. A tile that is packed stays in the first-level cache if it can.
 _TILE, _PACKED_TILE = 1 << 14, 1 << 11
@@ -30,6 +30,10 @@ class Tiling(NamedTuple):
     folded: int | None
     #: Whether a tile holds only part of each reduction.
     partial: bool
+
+    @property
+    def fold_block(self) -> int:
+        return self.lane_block if self.folded == self.lanes else self.row_block
 
 
 def is_packed(nest: Nest, access: Access, lanes: int, rows: int | None, flat: bool) -> bool:

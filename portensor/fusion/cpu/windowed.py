@@ -12,11 +12,11 @@ import numpy as np
 from ...backends.dtypes import BITS
 from ...tracing.windowed import OVERLAY, PAD
 from ..codegen.builder import Value
+from ..programs.steps import HostStep, Scalars, new_array, reshaped
 from ..settings import Settings
 from .indexed import NativeStep
 from .jit import VECTOR_BYTES, Compiled
 from .routines import begin_part, pointer
-from .steps import HostStep, Scalars, new_array, reshaped
 
 _PART_ELEMENTS = 1 << 16
 
@@ -73,21 +73,24 @@ class _Placing(NativeStep):
 
         The innermost loop is one of the ``inner`` axes: a contiguous one, unless it is short.
         """
-        backend, item, dtype = self.backend, x.itemsize, self.node.dtype
+        item, dtype = x.itemsize, self.node.dtype
         planes = math.prod(x.shape[: -len(steps)])
-        x = reshaped(backend, x, (planes, *x.shape[-len(steps) :]), *context)
+        x = reshaped(self.machine, x, (planes, *x.shape[-len(steps) :]), *context)
         targets = [step * item for step in (math.prod(self.shape) // planes, *steps)]
-        loops = list(zip(x.shape, backend.strides(x), targets, strict=True))
+        loops = list(zip(x.shape, self.machine.strides(x), targets, strict=True))
         loops.append(
             loops.pop(max(inner, key=lambda i: (loops[i][1] == item and loops[i][0] >= 8, loops[i][0])))
         )
         adds = self.node.primitive is OVERLAY
         spacing = loops[-1][2] // item if loops[-1][1] == item and loops[-1][2] <= (1 + adds) * item else None
-        result, run = new_array(backend, self.shape, dtype), max(1, _PART_ELEMENTS // math.prod(x.shape[1:]))
+        result, run = (
+            new_array(self.machine, self.shape, dtype),
+            max(1, _PART_ELEMENTS // math.prod(x.shape[1:])),
+        )
         bits = int(np.asarray(fill, dtype).view(f"i{item}"))
         words = [
-            backend.address(x),
-            backend.address(result),
+            self.machine.address(x),
+            self.machine.address(result),
             run,
             start * item,
             bits,

@@ -6,17 +6,15 @@ from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
-import numpy as np
-
-from ...backends import MemoryBackend, Shape
+from ...backends import Shape
 from ...backends.dtypes import KIND, wrap_integer
-from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Graph, Node
 from ...tracing.primitives import INPUT, MATMUL, SCALAR
 from ..cache import BoundedCache
 from ..kernel import Expr, Kernel
 from ..planner import Join
 from ..settings import Settings
+from .machine import Machine
 from .nest import dense_strides
 from .schedule import Schedule
 
@@ -57,8 +55,8 @@ class Step:
 class KernelStep(Step):
     """Generated code. It trusts the shapes and dtypes of its arrays, so other steps check theirs."""
 
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], kernel: Kernel) -> None:
-        self.backend, self.kernel = backend, kernel
+    def __init__(self, machine: Machine, graph: Graph, shapes: Sequence[Shape], kernel: Kernel) -> None:
+        self.machine, self.kernel = machine, kernel
         sources = [graph.nodes[node] for node, _ in kernel.loads]
         self.slots = [node.params[0] if node.primitive is SCALAR else None for node in sources]
         self.reads = [node for (node, _), slot in zip(kernel.loads, self.slots, strict=True) if slot is None]
@@ -86,13 +84,13 @@ class KernelStep(Step):
         self, arrays: Sequence[Any], scalars: Scalars, settings: Settings, into: Sequence[Any] = ()
     ) -> list[Any]:
         """Run the kernel on the arrays that it reads, and return its results."""
-        backend = self.backend
-        key = (*map(backend.strides, (*arrays, *into) if into else arrays),)
+        machine = self.machine
+        key = (*map(machine.strides, (*arrays, *into) if into else arrays),)
         schedule = self.schedules.get(key) or self._schedule(key)
-        results = [*(into or starmap(backend.empty, schedule.results))]
-        memory = np.empty(schedule.memory, np.uint8) if schedule.memory else None
-        start = 0 if memory is None else NUMPY.address(memory)
-        arguments = self.pack(start, *map(backend.address, (*arrays, *results))) + scalars.packed
+        results = [*(into or starmap(machine.empty, schedule.results))]
+        memory = machine.empty((schedule.memory,), "uint8", (1,)) if schedule.memory else None
+        start = 0 if memory is None else machine.address(memory)
+        arguments = self.pack(start, *map(machine.address, (*arrays, *results))) + scalars.packed
         for launch in schedule.launches:
             launch.run(arguments, settings.threaded)
         if settings.log is not None:
@@ -101,7 +99,7 @@ class KernelStep(Step):
 
     def _schedule(self, key: tuple[Any, ...]) -> Schedule:
         reads, writes = key[: len(self.reads)], key[len(self.reads) :] or [None] * len(self.results)
-        return self.schedules.keep(key, Schedule(self.kernel, self.slots, reads, writes))
+        return self.schedules.keep(key, Schedule(self.machine, self.kernel, self.slots, reads, writes))
 
     def _describe(self, schedule: Schedule, settings: Settings) -> None:
         ops = dict.fromkeys(expr.op for expr in self.kernel.exprs if expr.op not in ("load", "astype"))
@@ -120,9 +118,9 @@ def _places(axis: int, shapes: Sequence[Shape]) -> list[Any]:
 class JoinStep(Step):
     """A concatenation whose pieces are computed in place."""
 
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], join: Join) -> None:
-        self.backend, self.shape, self.dtype = backend, shapes[join.node], graph.nodes[join.node].dtype
-        self.pieces = [KernelStep(backend, graph, shapes, piece) for piece in join.pieces]
+    def __init__(self, machine: Machine, graph: Graph, shapes: Sequence[Shape], join: Join) -> None:
+        self.machine, self.shape, self.dtype = machine, shapes[join.node], graph.nodes[join.node].dtype
+        self.pieces = [KernelStep(machine, graph, shapes, piece) for piece in join.pieces]
         self.reads = [node for piece in self.pieces for node in piece.reads]
         self.results = [join.node]
         self.shapes = [shape for piece in self.pieces for shape, _ in piece.types]
@@ -146,8 +144,8 @@ class JoinStep(Step):
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
         if into is None:
-            layouts = tuple([self.backend.strides(values[node]) for node in self.reads])
-            into = self.backend.empty(
+            layouts = tuple([self.machine.strides(values[node]) for node in self.reads])
+            into = self.machine.empty(
                 self.shape, self.dtype, self.strides.get(layouts) or self._strides(layouts)
             )
         places = map(into.__getitem__, self.places)
@@ -166,8 +164,9 @@ class HostStep(Step):
 
     writes_into = False
 
-    def __init__(self, backend: MemoryBackend, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
-        self.backend, self.graph, self.node, self.shape = backend, graph, graph.nodes[index], shapes[index]
+    def __init__(self, machine: Machine, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        self.machine, self.backend = machine, machine.backend
+        self.graph, self.node, self.shape = graph, graph.nodes[index], shapes[index]
         self.reads = [arg for arg in self.node.args if graph.nodes[arg].primitive is not SCALAR]
         self.results = [index]
         self.is_view = self.node.primitive.kind == "view"
@@ -190,7 +189,7 @@ class HostStep(Step):
             settings.note(f"{'view' if kind == 'view' else 'on ' + self.backend.name}: {name}{reason}")
         if self.node.primitive is MATMUL:
             return self.backend.quietly(
-                self.backend.product, *[values[arg] for arg in self.reads], self.shape
+                self.machine.product, *[values[arg] for arg in self.reads], self.shape
             )
         arguments = self.results[0], self.backend, values, scalars.values, next(iter(values.values()))
         return self.backend.quietly(self.graph.run_node, *arguments)
@@ -219,9 +218,9 @@ class HostJoinStep(HostStep):
         values[self.results[0]] = into
 
 
-def new_array(backend: MemoryBackend, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Any:
+def new_array(machine: Machine, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Any:
     """Allocate a dense array. Its axes lie in memory in ``order``, or else in row-major order."""
-    return backend.empty(shape, dtype, _strides_of(shape, order and tuple(order), dtype))
+    return machine.empty(shape, dtype, _strides_of(shape, order and tuple(order), dtype))
 
 
 @lru_cache(maxsize=256)
@@ -230,32 +229,32 @@ def _strides_of(shape: Shape, order: Shape | None, dtype: str) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _copy_step(backend: MemoryBackend, shape: Shape, dtype: str) -> KernelStep:
+def _copy_step(machine: Machine, shape: Shape, dtype: str) -> KernelStep:
     """Return a kernel that copies an array."""
     loops = iter(range(len(shape)))
     dims = tuple([None if size == 1 else next(loops) for size in shape])
     sizes = tuple([size for size in shape if size != 1])
     kernel = Kernel(sizes, (), (Expr("load", dtype, (0,)),), ((0, dims),), ((0, dims, 0),))
-    return KernelStep(backend, Graph((Node(INPUT, (), dtype),), ()), [shape], kernel)
+    return KernelStep(machine, Graph((Node(INPUT, (), dtype),), ()), [shape], kernel)
 
 
 def dense_copy(
-    backend: MemoryBackend, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None
+    machine: Machine, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None
 ) -> Any:
     """Copy an array with a kernel, into the layout that `new_array` gives."""
-    shape, dtype = tuple(x.shape), backend.names[x.dtype]
-    copy = new_array(backend, shape, dtype, order)
-    return _copy_step(backend, shape, dtype).call([x], scalars, settings, [copy])[0]
+    shape, dtype = tuple(x.shape), machine.backend.names[x.dtype]
+    copy = new_array(machine, shape, dtype, order)
+    return _copy_step(machine, shape, dtype).call([x], scalars, settings, [copy])[0]
 
 
-def reshaped(backend: MemoryBackend, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:
+def reshaped(machine: Machine, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:
     """Reshape an array. Where that cannot be a view, a kernel makes the copy."""
     try:
-        return backend.xp.reshape(x, shape, copy=False)
+        return machine.backend.xp.reshape(x, shape, copy=False)
     except ValueError:
-        return backend.xp.reshape(dense_copy(backend, x, scalars, settings), shape)
+        return machine.backend.xp.reshape(dense_copy(machine, x, scalars, settings), shape)
 
 
 class ReshapeStep(HostStep):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        return reshaped(self.backend, values[self.reads[0]], self.shape, scalars, settings)
+        return reshaped(self.machine, values[self.reads[0]], self.shape, scalars, settings)

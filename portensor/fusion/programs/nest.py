@@ -14,7 +14,7 @@ from ..kernel import FOLDS, Expr, extract, widths
 class Access(NamedTuple):
     """An array as a nest reads or writes it."""
 
-    #: Its place among the arrays of a call, or -1 for the scalars.
+    #: Its place among the arrays of a call, or -1 for its arguments, which end in the scalars.
     array: int
     item: int
     #: Bytes per step of each loop.

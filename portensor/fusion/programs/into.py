@@ -9,6 +9,7 @@ from ...backends.dtypes import BITS
 from ...tracing.primitives import INPUT
 from ..blocks import Cut, carve
 from ..settings import Settings
+from .machine import Machine
 from .program import Program, program_for
 from .steps import KernelStep, Scalars
 
@@ -16,9 +17,10 @@ from .steps import KernelStep, Scalars
 _SLABS, _SLAB_BYTES = 8, 1 << 19
 
 
-def _extent(backend: MemoryBackend, x: Any) -> tuple[int, int]:
-    low = high = backend.address(x)
-    for size, stride in zip(x.shape, backend.strides(x), strict=True):
+def extent(machine: Machine | MemoryBackend, x: Any) -> tuple[int, int]:
+    """Return the addresses at which an array's memory starts and ends."""
+    low = high = machine.address(x)
+    for size, stride in zip(x.shape, machine.strides(x), strict=True):
         if stride < 0:
             low += (size - 1) * stride
         else:
@@ -26,14 +28,14 @@ def _extent(backend: MemoryBackend, x: Any) -> tuple[int, int]:
     return low, high + x.itemsize
 
 
-def _overlaps(backend: MemoryBackend, inputs: Sequence[Any], out: Any) -> dict[int, bool]:
+def _overlaps(machine: Machine, inputs: Sequence[Any], out: Any) -> dict[int, bool]:
     """Return the positions of the inputs that may overlap ``out``, and whether each coincides with it."""
-    low, high = _extent(backend, out)
+    low, high = extent(machine, out)
     found = {}
     for position, x in enumerate(inputs):
-        start, stop = (low, high) if x is out else _extent(backend, x)
+        start, stop = (low, high) if x is out else extent(machine, x)
         if start < high and low < stop:
-            same = (start, stop, x.shape, backend.strides(x)) == (low, high, out.shape, backend.strides(out))
+            same = (start, stop, x.shape, machine.strides(x)) == (low, high, out.shape, machine.strides(out))
             found[position] = same
     return found
 
@@ -71,9 +73,9 @@ def _run_in_slabs(
     overlaps: dict[int, bool],
 ) -> bool:
     """Work along an axis on which the whole graph is independent. Return False if there is none."""
-    graph, backend = program.graph, program.backend
+    graph, machine, backend = program.graph, program.machine, program.machine.backend
     slabs = min(_SLABS, math.prod(out.shape) * BITS[backend.names[out.dtype]] // 8 // _SLAB_BYTES)
-    strides = backend.strides(out)
+    strides = machine.strides(out)
     # Long axes first, and of those the one whose slabs are most nearly contiguous.
     for axis in sorted(range(out.ndim), key=lambda axis: (-min(out.shape[axis], slabs), -abs(strides[axis]))):
         if min(out.shape[axis], slabs) < 2:
@@ -91,7 +93,7 @@ def _run_in_slabs(
             continue
         # What the slabs share is computed first, and copied if it could be a view of out.
         shared = graph._replace(outputs=tuple(sources))
-        arrays = program_for(backend, shared, tuple(x.shape for x in inputs)).run(inputs, scalars, settings)
+        arrays = program_for(machine, shared, tuple(x.shape for x in inputs)).run(inputs, scalars, settings)
         arrays = [
             x if node in positions else backend.snapshot(x) for node, x in zip(sources, arrays, strict=True)
         ]
@@ -102,7 +104,7 @@ def _run_in_slabs(
                 x[tuple([span if cut == 0 else slice(None) for cut in dims])] if 0 in dims else x
                 for x, dims in zip([*arrays, out], [*(dims for _, dims in block.inputs), cuts], strict=True)
             )
-            part = program_for(backend, block.graph, tuple(x.shape for x in parts))
+            part = program_for(machine, block.graph, tuple(x.shape for x in parts))
             run_into(part, parts, scalars, settings, target, whole=True)
         return True
     return False
@@ -117,8 +119,8 @@ def run_into(
     whole: bool = False,
 ) -> None:
     """Put a program's one result in ``out``, as if it had been computed first."""
-    backend = program.backend
-    overlaps = _overlaps(backend, inputs, out)
+    machine, backend = program.machine, program.machine.backend
+    overlaps = _overlaps(machine, inputs, out)
     # A small operand inside out, such as one of its rows, is cheaper to copy than the result is.
     small = [position for position in overlaps if 4 * backend.size(inputs[position]) <= backend.size(out)]
     inputs = [backend.snapshot(x) if position in small else x for position, x in enumerate(inputs)]

@@ -7,9 +7,8 @@ from ...backends import Shape
 from ...backends.dtypes import BITS
 from ..codegen.costs import cost_of
 from ..kernel import FOLDS, WINDOW_LIMIT, Dims, Expr, Kernel, carried, levels, widths
-from .launch import Launch, scalar_offset
+from .machine import Machine, Pass
 from .nest import Access, Nest, dense_strides
-from .tiling import Tiling, choose_tiling
 
 # The most instructions that a window is written out in, which bounds the time to compile.
 _MAX_UNROLLED = 400
@@ -61,12 +60,14 @@ class Schedule:
 
     def __init__(
         self,
+        machine: Machine,
         kernel: Kernel,
         scalars: Sequence[int | None],
         reads: Sequence[Shape],
         writes: Sequence[Shape | None],
     ) -> None:
         """``scalars`` has the slot of each load that is a scalar. ``writes`` has None for new arrays."""
+        self.machine = machine
         arrays = 1 + len(reads) + len(writes)
         dtypes = {expr.args[0]: expr.dtype for expr in kernel.exprs if expr.op == "load"}
         numbered = enumerate(reads, 1)
@@ -76,7 +77,7 @@ class Schedule:
                 array, strides = next(numbered)
                 loads.append(Access(array, BITS[dtypes[place]] // 8, _along_loops(kernel, dims, strides)))
             else:
-                loads.append(Access(-1, 8, (0,) * len(kernel.sizes), scalar_offset(arrays, slot)))
+                loads.append(Access(-1, 8, (0,) * len(kernel.sizes), 8 * (arrays + slot)))
         #: The shape, dtype and strides of each result.
         self.results: list[tuple[Shape, str, Shape]] = []
         stores = []
@@ -89,7 +90,7 @@ class Schedule:
             )
             self.results.append((_shape(kernel, dims), dtype, strides))
             stores.append(Access(array, BITS[dtype] // 8, _along_loops(kernel, dims, strides)))
-        self.launches: list[Launch] = []
+        self.launches: list[Pass] = []
         #: Bytes of working memory, for partial results.
         self.memory = 0
         results = tuple([index for _, _, index in kernel.stores])
@@ -98,11 +99,11 @@ class Schedule:
     def _add(self, nest: Nest) -> None:
         nest = nest.coalesced()
         nest = nest.unrolled() if _worth_unrolling(nest) else nest
-        tiling = choose_tiling(nest)
-        if tiling.partial:
+        layout = self.machine.layout(nest)
+        if layout.partial:
             self._split(nest)
         else:
-            self.launches.append(Launch(nest, tiling))
+            self.launches.append(self.machine.prepared(nest, layout))
 
     def _temporary(self, sizes: Shape, order: Sequence[int], dtype: str) -> Access:
         item = BITS[dtype] // 8
@@ -146,13 +147,12 @@ class Schedule:
     ) -> tuple[Shape, list[Access]]:
         """Add a pass that folds each tile. Return the loops over its results, and the results."""
         part = nest.part(folds, [], known)
-        tiling: Tiling = choose_tiling(part)
-        assert tiling.folded is not None
-        block = tiling.lane_block if tiling.folded == tiling.lanes else tiling.row_block
-        sizes = tuple([-(-n // block) if dim == tiling.folded else n for dim, n in enumerate(nest.sizes)])
-        order = sorted(order, key=lambda dim: dim == tiling.lanes)
+        layout = self.machine.layout(part, partial=True)
+        block = layout.fold_block
+        sizes = tuple([-(-n // block) if dim == layout.folded else n for dim, n in enumerate(nest.sizes)])
+        order = sorted(order, key=lambda dim: dim == layout.lanes)
         partials = [self._temporary(sizes, order, nest.exprs[fold].dtype) for fold in folds]
-        self.launches.append(Launch(part._replace(stores=tuple(partials)), tiling._replace(partial=True)))
+        self.launches.append(self.machine.prepared(part._replace(stores=tuple(partials)), layout))
         return sizes, partials
 
 

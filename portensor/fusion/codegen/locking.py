@@ -1,0 +1,22 @@
+"""The lock around every use of LLVM. A fork holds it, so that no child inherits LLVM in mid-call."""
+
+import os
+import threading
+
+_lock = threading.RLock()
+
+
+def llvm_lock() -> "threading.RLock":
+    """Return this process's lock."""
+    return _lock
+
+
+def _renew() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew
+    )

@@ -1,0 +1,104 @@
+"""Chooses how a nest is laid over a GPU's threads.
+
+A *row* is one step of the loops that are kept, and a *term* one step of those that are folded. A team of
+threads takes a row. Each keeps its few terms in registers through every sweep, so memory is read once. A
+reduction that is too long for one team is done in parts.
+"""
+
+import math
+from typing import NamedTuple
+
+from ...backends.dtypes import BITS
+from ..codegen.costs import cost_of
+from ..kernel import levels, widths
+from ..programs.nest import Access, Nest
+
+WARP, THREADS, _LARGEST_TEAM = 32, 256, 512
+#: The widest access to memory.
+VECTOR_BYTES = 16
+
+
+class Mapping(NamedTuple):
+    """A nest's threads. Within a block, they count through ``columns``, then the team, then further rows."""
+
+    #: The loops of the rows and of the terms, each from the one with the shortest steps in memory.
+    kept: tuple[int, ...]
+    folds: tuple[int, ...]
+    #: The loop along which each thread takes ``width`` neighbouring elements at once.
+    lanes: int
+    width: int
+    columns: int
+    team: int
+    #: How many times a thread takes such elements: of one row if there are folds, or else of several.
+    spots: int
+    partial: bool
+
+    @property
+    def folded(self) -> int | None:
+        return self.folds[0] if self.folds else None
+
+    @property
+    def fold_block(self) -> int:
+        return self.team * self.spots * (self.width if self.lanes in self.folds else 1)
+
+    @property
+    def threads(self) -> int:
+        return max(THREADS, self.team)
+
+
+def _power_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _by_memory(nest: Nest, arrays: list[Access]) -> list[int]:
+    """Order the loops from the innermost, which is the one that the most bytes lie along."""
+    weights = [0] * len(nest.sizes)
+    for x in arrays:
+        if moving := [dim for dim, stride in enumerate(x.strides) if stride]:
+            weights[min(moving, key=lambda dim: abs(x.strides[dim]))] += x.item * x.volume(nest.sizes)
+    largest = max(arrays, key=lambda x: x.volume(nest.sizes))
+    order = sorted(range(len(weights)), key=lambda dim: abs(largest.strides[dim]) or math.inf)
+    inner = max(order, key=weights.__getitem__)
+    return [inner, *[dim for dim in order if dim != inner]]
+
+
+def _elements(nest: Nest) -> int:
+    """Return how many elements of a row one thread has the registers for."""
+    wide = widths(nest.exprs, [nest.moves(x) for x in nest.loads])
+    exprs = [expr for expr, varies in zip(nest.exprs, wide, strict=True) if varies]
+    cost = sum(4 if expr.op == "load" else cost_of(expr.op, expr.dtype) for expr in exprs)
+    streaming = max(levels(nest.exprs)) == 1 and not any(map(nest.moves, nest.stores))
+    elements = 32 if streaming and cost <= 12 else 16 if cost <= 48 else 8
+    return elements // 2 if any(BITS[expr.dtype] == 64 for expr in exprs) else elements
+
+
+def choose_mapping(nest: Nest, partial: bool = False) -> Mapping:
+    """Map a nest. With ``partial``, or if it is too long, only a part of one reduced loop is folded."""
+    sizes, arrays = nest.sizes, [x for x in (*nest.loads, *nest.stores) if x.array >= 0]
+    order = _by_memory(nest, arrays or list(nest.loads))
+    lanes = order[0]
+    width = min(8, VECTOR_BYTES // max([x.item for x in arrays if x.strides[lanes]], default=VECTOR_BYTES))
+    width = math.gcd(width, sizes[lanes])
+    if not nest.reduced:
+        light = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) <= 64
+        return Mapping(tuple(order), (), lanes, width, 1, 1, max(1, (8 if light else 4) // width), False)
+
+    elements = _elements(nest)
+    width = min(width, elements)
+
+    def folding(folds: list[int], partial: bool) -> Mapping:
+        along = lanes in folds
+        terms = math.prod([sizes[dim] for dim in folds]) // (width if along else 1)
+        columns = 1 if along else min(WARP // 2, _power_above(sizes[lanes] // width))
+        largest = _LARGEST_TEAM if along and not partial else THREADS // columns
+        team = min(largest, _power_above(-(-terms * width // elements)))
+        spots = min(elements // width, -(-terms // team))
+        kept = tuple([dim for dim in order if dim not in folds])
+        return Mapping(
+            kept, tuple(folds), lanes, width, columns, team, spots, partial or team * spots < terms
+        )
+
+    folds = [dim for dim in order if dim in nest.reduced]
+    if not (whole := folding(folds, partial)).partial:
+        return whole
+    return folding([max(folds, key=lambda dim: min(sizes[dim], WARP))], True)

@@ -1,0 +1,33 @@
+"""Compiles a kernel to PTX, which the driver compiles for whatever card it has."""
+
+from functools import lru_cache
+
+import llvmlite.binding as llvm
+
+from ..codegen.locking import llvm_lock
+from .kernel import Spec, kernel_text
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+# The oldest that CUDA 13 takes. Nothing here needs more.
+_ARCHITECTURE = "sm_75"
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@lru_cache(maxsize=256)
+def ptx_of(spec: Spec) -> str:
+    """Return the PTX of a kernel."""
+    text = kernel_text(spec)
+    with (
+        llvm_lock(),
+        llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=_ARCHITECTURE, opt=2) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+        module.verify()
+        ptx: str = machine.emit_assembly(module)
+    # Without the size of a block, the assembler may use more registers than one can have. Versions of LLVM
+    # differ in how they are told it.
+    return ptx.replace("\n)\n{", f"\n)\n.maxntid {spec.mapping.threads}, 1, 1\n{{", 1)
