@@ -128,8 +128,9 @@ define void @one_thread() {
   store i32 %next, ptr @thread
   ret void
 }
-; The first range is left for the shared memory. A thread that ends resumes the next, and the last, the
-caller. define i64 @one_block(i32 %block, ptr %memory, ptr %parameters, ptr %ranges) { start:
+; The first range is for the shared memory. A thread that ends resumes the next, and the last, the caller.
+define i64 @one_block(i32 %block, ptr %memory, ptr %parameters, ptr %ranges) {
+start:
   store i32 %block, ptr @block
   store i32 0, ptr @thread
   store i64 0, ptr @faults
@@ -257,7 +258,7 @@ class EmulatedGpu(Gpu):
         return self.backend.address(x)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
-        """Allocate an array that is full of NaN, or of set bits, so that an element that is left out shows."""
+        """Allocate an array with every bit set, which is NaN, so that an element that is left out shows."""
         x = self.backend.empty(shape, dtype, strides)
         ctypes.memset(self.backend.address(x), 255, x.nbytes)
         return x
