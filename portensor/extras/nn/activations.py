@@ -1,73 +1,131 @@
-"""Activation functions."""
+"""Activation functions that are built on the exponential, or are otherwise curved."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
-from ...backends import Array, Axes, Mask, array_namespace
-from ...backends.shapes import check_expands, some_axes
-from ...core.statistics import log_sum_of_shifted
+from ...backends import Array, array_namespace
+from ...backends.shapes import one_axis
+from ...backends.special import polynomial
 from ...dispatch import ALWAYS, op
+from . import scalars
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+# cosh(x) and (x * cosh(x) - sinh(x)) / x**3 as series in x**2, which are exact to rounding for |x| <= 1.
+_COSH = [1 / math.factorial(2 * n) for n in range(10)]
+_SHRUNK = [(2 * n + 2) / math.factorial(2 * n + 3) for n in range(10)]
 
 
-def _below_maximum(x: Array, axes: tuple[int, ...], where: Mask | None) -> Array:
-    """Return ``x`` less its maximum, and ``-inf`` where it is masked out."""
+def _decay(x: Array) -> Array:
+    """Return ``exp(-abs(x))``. At 0 it has the derivative from the right, as other tests of ``x < 0`` do."""
     xp = array_namespace(x)
-    if where is not None:
-        check_expands("where", where.shape, x.shape, "the shape of x")
-        x = xp.where(where, x, -math.inf)
-    if 0 in x.shape:
-        return x
-    shifted = x - xp.max(xp.stop_gradient(x), axis=axes, keepdims=True)
-    return shifted if where is None else xp.where(where, shifted, -math.inf)
+    return xp.exp(xp.where(x < 0, x, x * -1))
+
+
+def softplus_excess(x: Array) -> Array:
+    """Return what ``log(1 + exp(x))`` has above ``where(x < 0, 0, x)``."""
+    result: Array = array_namespace(x).log1p(_decay(x))
+    return result
+
+
+def _sigmoid(x: Array) -> Array:
+    small = _decay(x)
+    return array_namespace(x).where(x < 0, small, 1.0) / (small + 1)
+
+
+def _gated(x: Array, gate: Callable[[Array], Array], open_from: float) -> Array:
+    """Return ``x * gate(x)`` for a gate that rises from 0 to 1. No infinity meets a 0, even backwards."""
+    xp = array_namespace(x)
+    is_open = xp.greater(x, open_from)
+    near = xp.where(is_open, 0.0, xp.maximum(-800.0, x))  # exp(-800) is 0 in every dtype.
+    return xp.where(is_open, x, near * gate(near))
+
+
+def _exponential_below_zero(x: Array, height: float, width: float = 1) -> Array:
+    xp = array_namespace(x)
+    above = xp.greater(x, 0.0)
+    below = xp.where(above, 0.0, x)
+    return xp.where(above, x, xp.expm1(below if width == 1 else below / width) * height)
 
 
 @op("real", fuse_from=ALWAYS)
-def softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
-    """Compute ``exp(x) / sum(exp(x))`` without overflow.
+def sigmoid(x: Array) -> Array:
+    """Compute the logistic function, ``1 / (1 + exp(-x))``. It and its gradient are accurate in both tails.
 
-    A slice that holds NaN or ``+inf``, or only ``-inf``, gives NaN.
+    Examples
+    --------
+    >>> pt.nn.sigmoid(np.asarray([-np.inf, 0.0, 1000.0]))
+    array([0. , 0.5, 1. ])
+    """
+    return _sigmoid(x)
+
+
+@op("real", fuse_from=ALWAYS)
+def logsigmoid(x: Array) -> Array:
+    """Compute ``log(sigmoid(x))``, accurately in both tails.
+
+    Examples
+    --------
+    >>> pt.nn.logsigmoid(np.asarray([-1000.0, 50.0]))
+    array([-1.00000000e+03, -1.92874985e-22])
+    """
+    return array_namespace(x).where(x < 0, x, 0.0) - softplus_excess(x)
+
+
+@op("real", fuse_from=ALWAYS)
+def softplus(x: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """Compute ``log(1 + exp(beta * x)) / beta`` without overflow.
 
     Parameters
     ----------
     x : array
         Real input.
-    axis : int or tuple of int or None
-        The axes that sum to 1.
-    where : boolean array, optional
-        The positions that take part. The others give 0 whatever they hold, even in a slice with none left.
+    beta : float
+        The sharpness of the bend. Finite, and not 0.
+    threshold : float
+        Where ``beta * x`` is above this, the result is ``x``. It may be ``inf``: nothing overflows.
 
     Examples
     --------
-    >>> pt.nn.softmax(np.asarray([1000.0, 1000.0, np.nan]), where=[True, True, False])
-    array([0.5, 0.5, 0. ])
+    >>> pt.nn.softplus(np.asarray([-np.inf, 0.0, 100.0]))
+    array([  0.        ,   0.69314718, 100.        ])
     """
-    xp = array_namespace(x)
-    axes = some_axes(axis, x.shape)
-    terms = xp.exp(_below_maximum(x, axes, where))
-    total = xp.sum(terms, axis=axes, keepdims=True)
-    if where is None:
-        return terms * xp.reciprocal(total)
-    return xp.where(where, terms * xp.reciprocal(xp.where(xp.equal(total, 0.0), 1.0, total)), 0.0)
+    xp, beta = array_namespace(x), scalars.divisor(beta, "beta")
+    sharp = x * beta
+    curved = xp.where(sharp < 0, 0.0, x) + softplus_excess(sharp) * (1 / beta)
+    return xp.where(xp.greater(sharp, scalars.bound(threshold, "threshold")), x, curved)
 
 
 @op("real", fuse_from=ALWAYS)
-def log_softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
-    """Compute ``log(softmax(x))``, accurately where the probability is near 0 or near 1.
-
-    The arguments are those of `softmax`. Positions that ``where`` leaves out give ``-inf``.
+def silu(x: Array) -> Array:
+    """Compute the sigmoid linear unit, or swish: ``x * sigmoid(x)``. ``-inf`` gives 0.
 
     Examples
     --------
-    >>> pt.nn.log_softmax(np.asarray([0.0, -50.0]))
-    array([-1.92874985e-22, -5.00000000e+01])
+    >>> pt.nn.silu(np.asarray([-1.0, 0.0, np.inf]))
+    array([-0.26894142,  0.        ,         inf])
     """
-    xp = array_namespace(x)
-    axes = some_axes(axis, x.shape)
-    shifted = _below_maximum(x, axes, where)
-    result = shifted - log_sum_of_shifted(shifted, axes)
-    return result if where is None else xp.where(where, result, -math.inf)
+    return _gated(x, _sigmoid, 40.0)
+
+
+def _tanh_of_softplus(x: Array) -> Array:
+    grown = array_namespace(x).exp(x)
+    square_less_one = grown * (grown + 2)  # of 1 + exp(x)
+    return square_less_one / (square_less_one + 2)
+
+
+@op("real", fuse_from=ALWAYS)
+def mish(x: Array) -> Array:
+    """Compute ``x * tanh(softplus(x))``. ``-inf`` gives 0.
+
+    Examples
+    --------
+    >>> pt.nn.mish(np.asarray([-1.0, 0.0, 1000.0])).round(4).tolist()
+    [-0.3034, 0.0, 1000.0]
+    """
+    return _gated(x, _tanh_of_softplus, 20.0)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -98,6 +156,93 @@ def gelu(x: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     slope = math.sqrt(8 / math.pi)
     near = xp.minimum(40.0, x)  # An infinite cube would make the gradient NaN.
     logit = near * (near * near * (0.044715 * slope) + slope)
-    negative = x < 0
-    small = xp.exp(xp.where(negative, logit, logit * -1))
-    return xp.where(negative, x * small, x) / (small + 1)
+    small = _decay(logit)
+    return xp.where(logit < 0, x * small, x) / (small + 1)
+
+
+@op("real", fuse_from=ALWAYS)
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """Compute the exponential linear unit: ``x`` above 0, and ``alpha * (exp(x) - 1)`` elsewhere.
+
+    The gradient at 0 is ``alpha``.
+
+    Examples
+    --------
+    >>> pt.nn.elu(np.asarray([-np.inf, 0.0, 3.0]), alpha=2.0)
+    array([-2.,  0.,  3.])
+    """
+    return _exponential_below_zero(x, scalars.finite(alpha, "alpha"))
+
+
+@op("real", fuse_from=ALWAYS)
+def celu(x: Array, alpha: float = 1.0) -> Array:
+    """Compute ``x`` above 0, and ``alpha * (exp(x / alpha) - 1)`` elsewhere, whose slopes agree at 0.
+
+    ``alpha`` must not be 0.
+
+    Examples
+    --------
+    >>> pt.nn.celu(np.asarray([-2.0, 3.0]), alpha=2.0)
+    array([-1.26424112,  3.        ])
+    """
+    alpha = scalars.divisor(alpha, "alpha")
+    return _exponential_below_zero(x, alpha, alpha)
+
+
+@op("real", fuse_from=ALWAYS)
+def selu(x: Array) -> Array:
+    """Compute ``1.0507... * elu(x, 1.6732...)``, which keeps a mean of 0 and a variance of 1.
+
+    Examples
+    --------
+    >>> pt.nn.selu(np.asarray([-np.inf, 1.0]))
+    array([-1.75809934,  1.05070099])
+    """
+    return _exponential_below_zero(x, _SELU_ALPHA) * _SELU_SCALE
+
+
+@op("real")
+def softsign(x: Array) -> Array:
+    """Compute ``x / (1 + abs(x))``. The infinities give -1 and 1.
+
+    Examples
+    --------
+    >>> pt.nn.softsign(np.asarray([-np.inf, 1.0, 3.0]))
+    array([-1.  ,  0.5 ,  0.75])
+    """
+    xp = array_namespace(x)
+    near: Array = xp.clip(x, -(2.0**60), 2.0**60)  # The 1 is lost to rounding by here.
+    return near / (xp.abs(near) + 1)
+
+
+@op("real", fuse_from=ALWAYS)
+def tanhshrink(x: Array) -> Array:
+    """Compute ``x - tanh(x)``, accurately near 0 too, where the two cancel.
+
+    Examples
+    --------
+    >>> pt.nn.tanhshrink(np.asarray([3e-10, 100.0]))
+    array([9.0e-30, 9.9e+01])
+    """
+    xp = array_namespace(x)
+    small, terms = xp.abs(x) < 1, 6 if xp.finfo(x.dtype).bits == 32 else 10
+    near = xp.where(small, x, 0.0)
+    square = near * near
+    series = near * square * polynomial(square, _SHRUNK[:terms]) / polynomial(square, _COSH[:terms])
+    return xp.where(small, series, x - xp.tanh(x))
+
+
+@op("real", fuse_from=ALWAYS)
+def glu(x: Array, axis: int = -1) -> Array:
+    """Compute the gated linear unit, ``a * sigmoid(b)``, of the two halves of ``x`` along an axis.
+
+    Examples
+    --------
+    >>> pt.nn.glu(np.asarray([4.0, 6.0, 0.0, np.inf]))
+    array([2., 6.])
+    """
+    axis = one_axis(axis, x.shape)
+    if x.shape[axis] % 2:
+        raise ValueError(f"x needs an even size along axis {axis}, but is {tuple(x.shape)}")
+    before, half = (slice(None),) * axis, x.shape[axis] // 2
+    return x[(*before, slice(half), ...)] * _sigmoid(x[(*before, slice(half, None), ...)])
