@@ -13,13 +13,7 @@ import portensor as pt
 
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
-from .building import INF, NAN, f32, ones, sample
-
-
-@st.composite
-def _elements(draw: st.DrawFn, /, dtypes: st.SearchStrategy[str], **choices: list[Any]) -> Call:
-    options = {name: draw(st.sampled_from(each)) for name, each in choices.items()}
-    return Call(draw(some.arrays(dtypes, draw(some.shapes()), extreme=True)), **options)
+from .building import COMPLEX, INF, LIMITS, NAN, elements, f32, ones, sample
 
 
 def _erf(x: Any) -> Expected:
@@ -87,35 +81,32 @@ def _reflection_differs_by_x(run: Callable[..., Any], call: Call) -> tuple[Any, 
     return run(pt.nn.gelu, x, **call.kwargs) - run(pt.nn.gelu, np.asarray(-x), **call.kwargs), x
 
 
-_COMPLEX = Refusal(Call(np.array([1], "complex64")), TypeError, "expected real input")
-_LIMITS = f32([-INF, -3e38, 0, 3e38, INF, NAN])
-
 SPECS = [
     Spec(
         pt.erf,
         "real",
-        _elements,
+        elements,
         _erf,
         ulps=4,
         example=Call(sample(4, 5)),
         laws=[_is_odd],
-        edges=[Edge(Call(_LIMITS), f32([-1, -1, 0, 1, 1, NAN]))],
-        refusals=[_COMPLEX],
+        edges=[Edge(Call(LIMITS), f32([-1, -1, 0, 1, 1, NAN]))],
+        refusals=[COMPLEX],
     ),
     Spec(
         pt.erfc,
         "real",
-        _elements,
+        elements,
         _erfc,
         ulps=4,
         example=Call(sample(4, 5)),
         laws=[_complements_erf],
         edges=[
-            Edge(Call(_LIMITS), f32([2, 2, 1, 0, 0, NAN])),
+            Edge(Call(LIMITS), f32([2, 2, 1, 0, 0, NAN])),
             Edge(Call(f32(9)), f32(4.13703174651381e-37)),
             Edge(Call(np.array(26.0)), 5.663192408856143e-296),
         ],
-        refusals=[_COMPLEX],
+        refusals=[COMPLEX],
         kinks=[Edge(Call(f32([-INF, -3e38, 0, 3e38])), [0, 0, -6 / math.sqrt(math.pi), 0])],
     ),
     Spec(
@@ -153,17 +144,17 @@ SPECS = [
     Spec(
         pt.nn.gelu,
         "real",
-        partial(_elements, approximate=["none", "tanh"]),
+        partial(elements, approximate=["none", "tanh"]),
         _gelu,
         ulps=6,
         example=Call(sample(4, 5)),
         laws=[_reflection_differs_by_x],
         edges=[
-            *(Edge(Call(_LIMITS, form), f32([0, 0, 0, 3e38, INF, NAN])) for form in ("none", "tanh")),
+            *(Edge(Call(LIMITS, form), f32([0, 0, 0, 3e38, INF, NAN])) for form in ("none", "tanh")),
             Edge(Call(f32(-8)), f32(-4.976768459417456e-15)),
         ],
         refusals=[
-            _COMPLEX,
+            COMPLEX,
             Refusal(Call(ones(1), "fast"), ValueError, "approximate must be 'none' or 'tanh'"),
         ],
         kinks=[Edge(Call(f32([-INF, -3e38, 0, 1e30]), form), [0, 0, 1.5, 4]) for form in ("none", "tanh")],

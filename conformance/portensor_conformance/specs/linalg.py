@@ -13,8 +13,7 @@ import portensor as pt
 
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
-from .building import INF, NAN, at, f32, ones, sample
-from .reductions import _BAD, Pairs, _by_slice
+from .building import BAD_SLICES, INF, NAN, Pairs, at, by_slice, f32, ones, sample
 
 
 def _norm(values: list[Any], order: float = 2) -> Any:
@@ -31,7 +30,7 @@ def _normalize(x: Any, axis: Any = -1, ord: float = 2) -> Expected:
         norm = _norm(values, ord) or 1
         return [(x / norm, abs(x / norm)) for x in values]
 
-    return _by_slice(one, axis, x)
+    return by_slice(one, axis, x)
 
 
 def _cosine_similarity(a: Any, b: Any, axis: int = -1) -> Expected:
@@ -39,7 +38,7 @@ def _cosine_similarity(a: Any, b: Any, axis: int = -1) -> Expected:
         terms, norms = [mpmath.mpf(x) * y for x, y in zip(u, v, strict=True)], _norm(u) * _norm(v) or 1
         return [(mpmath.fsum(terms) / norms, mpmath.fsum(map(abs, terms)) / norms)]
 
-    found = _by_slice(one, axis, *np.broadcast_arrays(a, b), reduces=True)
+    found = by_slice(one, axis, *np.broadcast_arrays(a, b), reduces=True)
     return Expected(*(np.squeeze(each, axis) for each in found))
 
 
@@ -47,7 +46,7 @@ def _cdist(a: Any, b: Any) -> Expected:
     def one(u: list[float], v: list[float]) -> Pairs:
         return [(_norm([mpmath.mpf(x) - y for x, y in zip(u, v, strict=True)]),) * 2]
 
-    found = _by_slice(one, -1, *np.broadcast_arrays(a[..., None, :], b[..., None, :, :]), reduces=True)
+    found = by_slice(one, -1, *np.broadcast_arrays(a[..., None, :], b[..., None, :, :]), reduces=True)
     return Expected(*(each[..., 0] for each in found))
 
 
@@ -234,7 +233,7 @@ SPECS = [
             Edge(Call(ones(2, 0)), ones(2, 0)),
         ],
         refusals=[
-            *_BAD,
+            *BAD_SLICES,
             Refusal(Call(ones(2), ord=0), ValueError, "ord must be 1 or more, got 0"),
             Refusal(Call(ones(2), ord="fro"), TypeError, "ord must be a real number"),
         ],

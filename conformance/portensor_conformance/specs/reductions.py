@@ -13,31 +13,19 @@ import portensor as pt
 
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
-from .building import INF, NAN, f32, ones, sample
-
-Pairs = list[tuple[Any, Any]]
-
-
-def _axes(x: Any, axis: Any) -> list[int]:
-    return sorted(
-        each % x.ndim for each in (range(x.ndim) if axis is None else np.ravel(axis).tolist()) if x.ndim
-    )
-
-
-def _by_slice(
-    function: Callable[..., Pairs], axis: Any, x: Any, *beside: Any, reduces: bool = False
-) -> Expected:
-    """Apply a function from lists of numbers to (value, magnitude) pairs to each slice."""
-    axes = _axes(x, axis)
-    shape = [1 if reduces and each in axes else size for each, size in enumerate(x.shape)]
-    value, magnitude = np.zeros(shape), np.zeros(shape)
-    for outside in np.ndindex(*[1 if each in axes else size for each, size in enumerate(x.shape)]):
-        key = (*[slice(None) if each in axes else i for each, i in enumerate(outside)], ...)
-        with mpmath.workprec(160):
-            pairs = function(*[np.broadcast_to(y, x.shape)[key].ravel().tolist() for y in (x, *beside)])
-        for column, result in enumerate((value, magnitude)):
-            result[key] = np.reshape([float(pair[column]) for pair in pairs], result[key].shape)
-    return Expected(value, magnitude)
+from .building import (
+    BAD_SLICES,
+    INF,
+    NAN,
+    Pairs,
+    axes_in,
+    by_slice,
+    f32,
+    ones,
+    sample,
+    shift_changes_nothing,
+    shifted,
+)
 
 
 def _log_total(values: list[float]) -> tuple[float, Any, Any]:
@@ -60,8 +48,8 @@ def _logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Expected:
         top, rest, magnitude = _log_total(values)
         return [(top + rest, abs(top) + magnitude)]
 
-    found = _by_slice(one, axis, x, reduces=True)
-    return found if keepdims else Expected(*(np.squeeze(each, tuple(_axes(x, axis))) for each in found))
+    found = by_slice(one, axis, x, reduces=True)
+    return found if keepdims else Expected(*(np.squeeze(each, tuple(axes_in(x, axis))) for each in found))
 
 
 def _log_probabilities(values: list[float], mask: list[float]) -> Pairs:
@@ -82,7 +70,16 @@ def _probabilities(values: list[float], mask: list[float]) -> Pairs:
 
 
 def _distribution(function: Callable[..., Pairs], x: Any, axis: Any = -1, where: Any = True) -> Expected:
-    return _by_slice(function, axis, x, where)
+    return by_slice(function, axis, x, where)
+
+
+def _softmin(x: Any, *args: Any, **options: Any) -> Expected:
+    return _distribution(_probabilities, np.asarray(-x), *args, **options)
+
+
+def _beside_a_zero(values: list[float], mask: list[float]) -> Pairs:
+    """torch has no quiet softmax. It is the softmax of one more score, 0, whose share is left out."""
+    return _probabilities([*values, 0.0], [*mask, True])[:-1]
 
 
 def _layer_norm(x: Any, weight: Any = None, bias: Any = None, axis: Any = -1, eps: float = 1e-5) -> Expected:
@@ -100,8 +97,8 @@ def _layer_norm(x: Any, weight: Any = None, bias: Any = None, axis: Any = -1, ep
             for x, w, b in zip(values, weights, biases, strict=True)
         ]
 
-    laid = [size if each in _axes(x, axis) else 1 for each, size in enumerate(x.shape)]
-    return _by_slice(
+    laid = [size if each in axes_in(x, axis) else 1 for each, size in enumerate(x.shape)]
+    return by_slice(
         one, axis, x, 1 if weight is None else weight.reshape(laid), 0 if bias is None else bias.reshape(laid)
     )
 
@@ -118,26 +115,15 @@ def _slices(draw: st.DrawFn, dtypes: st.SearchStrategy[str], option: str) -> Cal
     elif option == "eps":
         options[option] = draw(st.sampled_from([1e-5, 0.1, 0]))
         for name in draw(st.sampled_from([(), ("weight", "bias"), ("weight",), ("bias",)])):
-            values = draw(some.arrays(dtypes, tuple(shape[each] for each in _axes(x, axis))))
+            values = draw(some.arrays(dtypes, tuple(shape[each] for each in axes_in(x, axis))))
             options[name] = np.asarray(np.nan_to_num(values, posinf=1, neginf=-1))
     return Call(x, axis=axis, **options)
 
 
-def _shifted(x: Any) -> Any:
-    return np.asarray(x + np.float32(3))
-
-
 def _shift_passes_through(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
-    return run(pt.logsumexp, _shifted(*call.args), **call.kwargs), run(
+    return run(pt.logsumexp, shifted(*call.args), **call.kwargs), run(
         pt.logsumexp, *call.args, **call.kwargs
     ) + 3
-
-
-def _shift_changes_nothing(op: Callable[..., Any]) -> Any:
-    def law(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
-        return run(op, _shifted(*call.args), **call.kwargs), run(op, *call.args, **call.kwargs)
-
-    return law
 
 
 def _log_of_softmax(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
@@ -146,11 +132,12 @@ def _log_of_softmax(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
     )
 
 
-_BAD = [
-    Refusal(Call(ones(2, 3), axis=2), ValueError, r"axis 2 is out of range for shape \(2, 3\)"),
-    Refusal(Call(ones(2, 3), axis=(1, -1)), ValueError, "twice"),
-    Refusal(Call(np.array([1], "complex64")), TypeError, "expected real input, got complex64"),
-]
+def _proportional_to_softmax(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    quiet = run(pt.nn.quiet_softmax, *call.args, **call.kwargs)
+    total = quiet.sum(tuple(axes_in(quiet, call.kwargs["axis"])), keepdims=True)
+    return quiet, run(pt.nn.softmax, *call.args, **call.kwargs) * total
+
+
 _BAD_MASKS = [
     Refusal(Call(ones(3), where=ones(3)), TypeError, "where must be boolean, got float32"),
     Refusal(Call(ones(3), where=np.ones((2, 3), bool)), ValueError, r"where is \(2, 3\).*\(3,\)"),
@@ -174,7 +161,7 @@ SPECS = [
             ),
             Edge(Call(f32([0, -20])), f32(math.exp(-20))),
         ],
-        refusals=_BAD,
+        refusals=BAD_SLICES,
         kinks=[Edge(Call(f32([[-INF, -INF], [1e30, 1e30], [0, -INF]]), 1), [[0, 0], [1, 1], [3, 0]])],
     ),
     Spec(
@@ -184,7 +171,7 @@ SPECS = [
         partial(_distribution, _probabilities),
         ulps=6,
         example=Call(sample(4, 5)),
-        laws=[_shift_changes_nothing(pt.nn.softmax)],
+        laws=[shift_changes_nothing(pt.nn.softmax)],
         edges=[
             Edge(Call(np.array([0, 1], "uint8")), [1 / (1 + math.e), 1 / (1 + 1 / math.e)]),
             Edge(Call(ones(2, 0), 1), ones(2, 0)),
@@ -192,7 +179,7 @@ SPECS = [
             Edge(_MASKED, f32([[0, 0.5, 0.5], [0, 0, 0]])),
             Edge(Call(np.zeros((4096, 1), np.float16), 0), np.full((4096, 1), 2**-12, np.float16)),
         ],
-        refusals=[*_BAD, *_BAD_MASKS],
+        refusals=[*BAD_SLICES, *_BAD_MASKS],
         kinks=[Edge(_MASKED, [[0, -0.25, 0.25], [0, 0, 0]]), Edge(Call(f32([0, -INF])), [0, 0])],
     ),
     Spec(
@@ -202,14 +189,49 @@ SPECS = [
         partial(_distribution, _log_probabilities),
         ulps=6,
         example=Call(sample(4, 5)),
-        laws=[_shift_changes_nothing(pt.nn.log_softmax), _log_of_softmax],
+        laws=[shift_changes_nothing(pt.nn.log_softmax), _log_of_softmax],
         edges=[
             Edge(Call(f32([0, -20])), f32([-math.exp(-20), -20])),
             Edge(Call(f32([3e38, 3e38])), f32([-_LN2, -_LN2])),
             Edge(_MASKED, f32([[-INF, -_LN2, -_LN2], [-INF, -INF, -INF]])),
         ],
-        refusals=[*_BAD, *_BAD_MASKS],
+        refusals=[*BAD_SLICES, *_BAD_MASKS],
         kinks=[Edge(_MASKED, [[0, -0.5, 0.5], [0, 0, 0]]), Edge(Call(f32([3e38, 3e38])), [-0.5, 0.5])],
+    ),
+    Spec(
+        pt.nn.softmin,
+        "real",
+        partial(_slices, option="where"),
+        _softmin,
+        ulps=6,
+        example=Call(sample(4, 5)),
+        laws=[shift_changes_nothing(pt.nn.softmin)],
+        edges=[
+            Edge(Call(np.array([1, 0], "uint8")), [1 / (1 + math.e), 1 / (1 + 1 / math.e)]),
+            Edge(Call(f32([[INF, INF], [-3e38, 3e38], [0, INF]])), f32([[NAN, NAN], [1, 0], [1, 0]])),
+            Edge(_MASKED, f32([[0, 0.5, 0.5], [0, 0, 0]])),
+        ],
+        refusals=[*BAD_SLICES, *_BAD_MASKS],
+        kinks=[Edge(_MASKED, [[0, 0.25, -0.25], [0, 0, 0]])],
+    ),
+    Spec(
+        pt.nn.quiet_softmax,
+        "real",
+        partial(_slices, option="where"),
+        partial(_distribution, _beside_a_zero),
+        ulps=6,
+        example=Call(sample(4, 5)),
+        laws=[_proportional_to_softmax],
+        edges=[
+            Edge(
+                Call(f32([[-INF, -INF], [3e38, 3e38], [0, -INF], [-3e38, -3e38], [INF, 0]])),
+                f32([[0, 0], [0.5, 0.5], [0.5, 0], [0, 0], [NAN, NAN]]),
+            ),
+            Edge(Call(ones(2, 0), 1), ones(2, 0)),
+            Edge(_MASKED, f32([[0, 1, 1], [0, 0, 0]]) / np.float32(2 + 1 / math.e)),
+        ],
+        refusals=[*BAD_SLICES, *_BAD_MASKS],
+        kinks=[Edge(Call(f32([[0, -INF], [-INF, -INF]])), [[0.25, 0], [0, 0]])],
     ),
     Spec(
         pt.nn.layer_norm,
@@ -218,7 +240,7 @@ SPECS = [
         _layer_norm,
         ulps=6,
         example=Call(sample(4, 5), sample(5), sample(1, 5)[0]),
-        laws=[_shift_changes_nothing(pt.nn.layer_norm)],
+        laws=[shift_changes_nothing(pt.nn.layer_norm)],
         edges=[
             Edge(
                 Call(f32([[3e38, -3e38], [3e38, 3e38], [1e8, 1e8 + 1024]])), f32([[1, -1], [0, 0], [-1, 1]])
@@ -227,7 +249,7 @@ SPECS = [
             Edge(Call(np.array([200, -200, 200, -200], "float16")), np.array([1, -1, 1, -1], "float16")),
         ],
         refusals=[
-            *_BAD,
+            *BAD_SLICES,
             Refusal(
                 Call(ones(3, 2), ones(3)),
                 ValueError,

@@ -13,13 +13,24 @@ import portensor as pt
 
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
-from .building import INF, NAN, f32, ones, sample
-from .reductions import _BAD, Pairs, _axes, _by_slice, _shift_changes_nothing, _shifted
+from .building import (
+    BAD_SLICES,
+    INF,
+    NAN,
+    Pairs,
+    axes_in,
+    by_slice,
+    f32,
+    ones,
+    sample,
+    shift_changes_nothing,
+    shifted,
+)
 
 
 def _reduce(function: Callable[..., Pairs], axis: Any, keepdims: bool, x: Any, *beside: Any) -> Expected:
-    found = _by_slice(function, axis, x, *beside, reduces=True)
-    return found if keepdims else Expected(*(np.squeeze(each, tuple(_axes(x, axis))) for each in found))
+    found = by_slice(function, axis, x, *beside, reduces=True)
+    return found if keepdims else Expected(*(np.squeeze(each, tuple(axes_in(x, axis))) for each in found))
 
 
 def _weighted_mean(skipna: bool, values: list[float], weights: list[float]) -> Pairs:
@@ -69,7 +80,7 @@ def _standardize(x: Any, axis: Any = 0, correction: float = 0, skipna: bool = Fa
             return [(x * 0, 0) for x in values]
         return [((x - mean) / mpmath.sqrt(variance), reach / mpmath.sqrt(variance)) for x in values]
 
-    return _by_slice(one, axis, x)
+    return by_slice(one, axis, x)
 
 
 @st.composite
@@ -95,7 +106,7 @@ def _weighted(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
 
 def _shift_moves_only_the_mean(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
     mean, variance = run(pt.moments, *call.args, **call.kwargs)
-    return run(pt.moments, _shifted(*call.args), **call.kwargs), (mean + 3, variance)
+    return run(pt.moments, shifted(*call.args), **call.kwargs), (mean + 3, variance)
 
 
 def _only_the_ratios_of_weights_count(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
@@ -132,7 +143,7 @@ SPECS = [
             Edge(Call(f32([5]), correction=1), (f32(5), f32(NAN))),
             Edge(Call(_GAPS, 1, 1, skipna=True), (f32([2, NAN]), f32([2, NAN]))),
         ],
-        refusals=[*_BAD, *_BAD_CORRECTIONS],
+        refusals=[*BAD_SLICES, *_BAD_CORRECTIONS],
         kinks=[
             Edge(Call(_GAPS, 1, skipna=True), [[-0.5, 0, 1.5], [0, 0, 0]]),
             Edge(Call(f32([3e38, 3e38])), [0.5, 0.5]),
@@ -160,7 +171,7 @@ SPECS = [
             Edge(Call(f32([[1, 2], [3, 4]]), 0, f32([1, 0])), f32([1, 2])),
         ],
         refusals=[
-            *_BAD,
+            *BAD_SLICES,
             Refusal(Call(ones(2, 3), 0, ones(3)), ValueError, r"weights is \(3,\).*x is \(2, 3\)"),
             Refusal(Call(ones(2, 1), 0, ones(2, 3)), ValueError, r"weights is \(2, 3\).*\(2, 1\)"),
         ],
@@ -176,7 +187,7 @@ SPECS = [
         _standardize,
         ulps=6,
         example=Call(sample(4, 5)),
-        laws=[_shift_changes_nothing(pt.standardize)],
+        laws=[shift_changes_nothing(pt.standardize)],
         edges=[
             Edge(
                 Call(f32([[3e38, -3e38], [1e-30, 2e-30], [2**24 - 1, 2**24], [INF, 1]]), 1),
@@ -187,7 +198,7 @@ SPECS = [
             Edge(Call(_GAPS, 1, skipna=True), f32([[-1, NAN, 1], [NAN, NAN, NAN]])),
             Edge(Call(ones(0, 2)), ones(0, 2)),
         ],
-        refusals=[*_BAD, *_BAD_CORRECTIONS],
+        refusals=[*BAD_SLICES, *_BAD_CORRECTIONS],
         kinks=[
             Edge(Call(f32([5, 5, 5])), [0, 0, 0]),
             Edge(Call(_GAPS, 1, skipna=True), [[0, 0, 0], [0, 0, 0]]),
