@@ -96,18 +96,35 @@ def tanh(x: Value) -> Value:
     return code.intrinsic("copysign", grown / (grown + 2), x)
 
 
+def _exponent(raw: Value, dtype: str) -> tuple[Value, Value]:
+    """Write a normal number's bits as ``2**k * m`` with ``m`` near 1. Return ``k``, and its bits in place."""
+    bits = BITS[dtype]
+    exponent = (raw - _SQRT_HALF_BITS[bits]) >> _MANTISSA[bits]
+    k = (exponent if bits == 32 else exponent.convert("trunc", "int32")).convert("sitofp", dtype)
+    return k, exponent << _MANTISSA[bits]
+
+
+def _log_near_one(f: Value) -> Value:
+    """Return ``log(1 + f)`` for a reduced argument."""
+    s = f / (f + 2)
+    # log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f, in which the leading term has no rounding error.
+    result: Value = f - s * (f - s * s * polynomial(s * s, _LOG[BITS[f.dtype]]))
+    return result
+
+
 def _split_logarithm(x: Value) -> tuple[Value, Value]:
     """Write a positive, finite ``x`` as ``2**k * m`` with ``m`` near 1. Return ``k`` and ``log(m)``."""
     code, bits = x.code, BITS[x.dtype]
     mantissa = _MANTISSA[bits]
     subnormal = x < 2.0 ** (1 - _BIAS[bits])
     raw = code.where(subnormal, x * 2.0**mantissa, x).view(f"int{bits}")
-    exponent = (raw - _SQRT_HALF_BITS[bits]) >> mantissa
-    f = (raw - (exponent << mantissa)).view(x.dtype) - 1
-    k = (exponent if bits == 32 else exponent.convert("trunc", "int32")).convert("sitofp", x.dtype)
-    s = f / (f + 2)
-    # log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f, in which the leading term has no rounding error.
-    return k - code.where(subnormal, x.like(mantissa), 0), f - s * (f - s * s * polynomial(s * s, _LOG[bits]))
+    k, in_place = _exponent(raw, x.dtype)
+    return k - code.where(subnormal, x.like(mantissa), 0), _log_near_one((raw - in_place).view(x.dtype) - 1)
+
+
+def _joined_logarithm(k: Value, rest: Value) -> Value:
+    high, low = _LN2[BITS[k.dtype]]
+    return k * high + (k * low + rest)
 
 
 def _with_special_logarithms(x: Value, ordinary: Value) -> Value:
@@ -117,9 +134,7 @@ def _with_special_logarithms(x: Value, ordinary: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    k, rest = _split_logarithm(x)
-    high, low = _LN2[BITS[x.dtype]]
-    return _with_special_logarithms(x, k * high + (k * low + rest))
+    return _with_special_logarithms(x, _joined_logarithm(*_split_logarithm(x)))
 
 
 def log2(x: Value) -> Value:
@@ -128,7 +143,11 @@ def log2(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    code = x.code
+    code, bits = x.code, BITS[x.dtype]
     rounded = x + 1
-    lost = code.where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
-    return code.where(rounded.equals(1), x, log(rounded) + lost)
+    tiny = rounded.equals(1)  # Its square could underflow, which is slow.
+    k, in_place = _exponent(rounded.view(f"int{bits}"), x.dtype)
+    # Only k comes from the rounded sum, so no digit of x is lost. The bits of 2**-k itself may not exist.
+    scale = (in_place.like((_BIAS[bits] + 2) << _MANTISSA[bits]) - in_place).view(x.dtype) * 0.25
+    rest = _log_near_one(code.where(tiny, 0, x) * scale + (scale - 1))
+    return code.where(tiny, x, _with_special_logarithms(rounded, _joined_logarithm(k, rest)))
