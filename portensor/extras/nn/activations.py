@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from ...backends import Array, array_namespace
+from ...backends.gathering import laid_along
 from ...backends.shapes import one_axis
 from ...backends.special import polynomial
 from ...dispatch import ALWAYS, op
@@ -244,5 +245,9 @@ def glu(x: Array, axis: int = -1) -> Array:
     axis = one_axis(axis, x.shape)
     if x.shape[axis] % 2:
         raise ValueError(f"x needs an even size along axis {axis}, but is {tuple(x.shape)}")
-    before, half = (slice(None),) * axis, x.shape[axis] // 2
-    return x[(*before, slice(half), ...)] * _sigmoid(x[(*before, slice(half, None), ...)])
+    xp = array_namespace(x)
+    pairs = xp.reshape(x, (*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :]))
+    # Picked by a mask, both halves get their gradients in one pass. Those of slices are padded, then added.
+    side = laid_along(xp, xp.positions(x, 2), axis, pairs.ndim)
+    values, gates = (xp.sum(xp.where(side == half, pairs, 0.0), axis=axis) for half in range(2))
+    return values * _sigmoid(gates)

@@ -131,15 +131,10 @@ def group_norm(
             f"num_groups must be positive and divide the {x.shape[1]} channels, got {groups} "
             f"(x is {tuple(x.shape)})"
         )
-
-    def grouped(y: Any) -> Any:
-        if y is None or not y.ndim:
-            return y
-        return array_namespace(y).reshape(y, (y.shape[0], groups, y.shape[1] // groups, *y.shape[2:]))
-
-    weight, bias = _laid(x, (1,), _CHANNELS, weight=weight, bias=bias)
-    result = _standardized(grouped(x), tuple(range(2, x.ndim + 1)), eps)
-    return xp.reshape(_affine(result, grouped(weight), grouped(bias)), x.shape)
+    grouped = xp.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    # A weight that varied inside a group would keep the group's axes from being swept as one.
+    result = xp.reshape(_standardized(grouped, tuple(range(2, x.ndim + 1)), eps), x.shape)
+    return _affine(result, *_laid(x, (1,), _CHANNELS, weight=weight, bias=bias))
 
 
 @op("real", fuse_from=ALWAYS)

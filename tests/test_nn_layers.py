@@ -1,0 +1,119 @@
+"""Dropout, and what the specs of the other layers do not reach."""
+
+import dask.array as da
+import jax
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import portensor as pt
+from portensor.fusion import forced
+
+X = np.random.default_rng(0).uniform(1, 2, (6, 50)).astype(np.float32)
+
+
+def drop(x, p=0.25, seed=3):
+    return pt.nn.dropout(x, p, rng=pt.random.default_rng(seed))
+
+
+def total(x):
+    return pt.array_namespace(x).sum(drop(x))
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_and_scales_the_rest(p):
+    y = drop(np.ones((200, 500), np.float32), p)
+    assert y.dtype == np.float32
+    np.testing.assert_allclose(np.unique(y), [0, 1 / (1 - p)], rtol=1e-6)
+    assert abs(np.mean(y == 0) - p) < 5 * np.sqrt(p * (1 - p) / y.size)
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, pt.fuse, pt.checkpoint], ids=["plain", "fuse", "checkpoint"]
+)
+@pytest.mark.parametrize("context", [pt.plain, forced])
+def test_dropout_has_one_mask_on_every_backend_and_in_both_directions(target, transform, context):
+    expected, x = drop(X), target.array(X)
+    with target.calling(), context():
+        y, gradient = transform(drop)(x), pt.grad(transform(total))(x)
+    assert target.is_native(y)
+    assert getattr(y, "chunks", None) == getattr(gradient, "chunks", None) == getattr(x, "chunks", None)
+    np.testing.assert_allclose(target.numpy(y), expected, rtol=1e-6)
+    np.testing.assert_allclose(target.numpy(gradient), (expected != 0) / 0.75, rtol=1e-6)
+
+
+def test_checkpoint_does_not_draw_again():
+    rng = pt.random.default_rng(0)
+    value, gradient = pt.value_and_grad(pt.checkpoint(lambda x: pt.nn.dropout(x, rng=rng).sum()))(X)
+    np.testing.assert_allclose((gradient * X).sum(), value, rtol=1e-5)
+    assert rng.state["calls"] == 1
+
+
+def test_dropout_under_the_hosts_autograd():
+    expected, tensor = (drop(X) != 0) / 0.75, torch.tensor(X, requires_grad=True)
+    total(tensor).backward()
+    np.testing.assert_allclose(tensor.grad, expected, rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(jax.numpy.asarray(X)), expected, rtol=1e-6)
+    assert drop(tensor.to("meta")).device.type == "meta"
+
+
+def test_each_dropout_has_a_new_mask_whatever_the_dtype():
+    rng = pt.random.default_rng(3)
+    first, second = (pt.nn.dropout(X, 0.25, rng=rng) == 0 for _ in range(2))
+    assert (first != second).any()
+    for dtype in (np.float16, np.float64):
+        y = drop(X.astype(dtype))
+        assert y.dtype == dtype
+        np.testing.assert_array_equal(y == 0, first)
+
+
+def test_dropout_at_its_ends():
+    rng = pt.random.default_rng(0)
+    assert pt.nn.dropout(X, 0, rng=rng) is X
+    assert pt.nn.dropout(X, training=False, rng=None) is X
+    assert rng.state["calls"] == 0
+    assert drop(np.asarray([np.nan, np.inf, 1.0]), 1).tolist() == [0, 0, 0]
+    assert [drop(np.ones(shape)).shape for shape in [(), (2, 0)]] == [(), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "pattern"),
+    [
+        ({"p": 1.5}, ValueError, "p must be from 0 to 1, got 1.5"),
+        ({"p": np.nan, "training": False}, ValueError, "p must be from 0 to 1"),
+        ({"p": "half"}, TypeError, "p must be a real number"),
+        ({"rng": None}, TypeError, "rng must come from pt.random.default_rng"),
+        ({"rng": np.random.default_rng(0)}, TypeError, "rng must come from pt.random.default_rng"),
+        ({"x": [1.0]}, TypeError, "x must be an array, got list"),
+        ({"x": np.ma.masked_array(X)}, TypeError, "masked"),
+        ({"x": (lazy := da.ones(4, chunks=2))[lazy > 0]}, ValueError, "compute_chunk_sizes"),
+    ],
+)
+def test_dropout_refuses(arguments, error, pattern):
+    with pytest.raises(error, match=f"^dropout: .*{pattern}"):
+        pt.nn.dropout(**{"x": X, "rng": pt.random.default_rng(0)} | arguments)
+
+
+def test_linear_is_one_matrix_product_in_memory(monkeypatch):
+    xp, ranks = pt.array_namespace(X), []
+    monkeypatch.setattr(xp, "matmul", lambda a, b: ranks.append((a.ndim, b.ndim)) or np.matmul(a, b))
+    assert pt.nn.linear(X.reshape(2, 3, 5, 10), X[:, :10]).shape == (2, 3, 5, 6)
+    assert ranks == [(2, 2)]
+
+
+def test_layers_keep_leading_chunks():
+    x = da.from_array(X.reshape(6, 5, 10), chunks=((1, 5), (2, 3), (4, 6)))
+    assert pt.nn.linear(x, X[:, :10], X[:, 0]).chunks[:2] == x.chunks[:2]
+    ids = da.zeros((6, 5), dtype=int, chunks=((1, 5), (5,)))
+    assert pt.nn.embedding(ids, X).chunks[:2] == ids.chunks
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0, -2])
+def test_a_large_embedding_has_torchs_gradient(padding_idx):
+    rng = np.random.default_rng(0)
+    ids, table = rng.integers(0, 100, (20, 30)), rng.standard_normal((100, 64))
+    tensor = torch.tensor(table, requires_grad=True)
+    (F.embedding(torch.tensor(ids), tensor, padding_idx) ** 2).sum().backward()
+    gradient = pt.grad(lambda table: (pt.nn.embedding(ids, table, padding_idx) ** 2).sum())(table)
+    np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-12)
