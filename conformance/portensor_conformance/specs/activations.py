@@ -145,7 +145,7 @@ def _spec(
     return Spec(
         op,
         "real",
-        partial(elements, **choices),
+        lambda dtypes: elements(dtypes, **choices),
         reference or partial(_relative, op.__name__),
         ulps,
         example=Call(sample(4, 5), **required),

@@ -130,6 +130,7 @@ def _classified(draw: st.DrawFn, dtypes: st.SearchStrategy[str], logits: bool) -
 @st.composite
 def _pairs(
     draw: st.DrawFn,
+    /,
     dtypes: st.SearchStrategy[str],
     targets: Function = _scores,
     weights: Sequence[str] = ("weight",),

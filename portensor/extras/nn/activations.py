@@ -41,7 +41,10 @@ def _gated(x: Array, gate: Callable[[Array], Array], open_from: float) -> Array:
     xp = array_namespace(x)
     is_open = xp.greater(x, open_from)
     near = xp.where(is_open, 0.0, xp.maximum(-800.0, x))  # exp(-800) is 0 in every dtype.
-    return xp.where(is_open, x, near * gate(near))
+    # Far down a gate is exp(x), which would be subnormal, and on some backends 0, before the product is.
+    deep = near < -80
+    product = near * gate(xp.where(deep, near + 32, near))
+    return xp.where(is_open, x, xp.where(deep, product * math.exp(-32), product))
 
 
 def _exponential_below_zero(x: Array, height: float, width: float = 1) -> Array:
@@ -212,8 +215,9 @@ def softsign(x: Array) -> Array:
     array([-1.  ,  0.5 ,  0.75])
     """
     xp = array_namespace(x)
-    near: Array = xp.clip(x, -(2.0**60), 2.0**60)  # The 1 is lost to rounding by here.
-    return near / (xp.abs(near) + 1)
+    near = xp.clip(x, -(2.0**60), 2.0**60)  # The 1 is lost to rounding by here.
+    result: Array = near / (xp.abs(near) + 1)
+    return result
 
 
 @op("real", fuse_from=ALWAYS)

@@ -47,10 +47,10 @@ def linear(x: Array, weight: Operand, bias: Operand | None = None) -> Array:
         product = xp.reshape(xp.matmul(rows, columns), (*leading, *weight.shape[:-1]))
     else:
         product = xp.matmul(x, columns)
-    if bias is None:
-        return product
-    check_expands("bias", bias.shape, product.shape)
-    return product + bias
+    if bias is not None:
+        check_expands("bias", bias.shape, product.shape)
+        product = product + bias
+    return product
 
 
 @op("any", fuse_from=THREADED_SIZE * 32, expands=True)

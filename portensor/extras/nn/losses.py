@@ -284,7 +284,8 @@ def mse_loss(
     array(5.)
     """
     _check_fit(x.shape, "x", target=target, weight=weight)
-    return _weighted(array_namespace(x, target).square(x - target), weight, reduction)  # type: ignore[no-any-return]
+    squares: Array = array_namespace(x, target).square(x - target)
+    return _weighted(squares, weight, reduction)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -298,7 +299,8 @@ def l1_loss(x: Array, target: Operand, reduction: Reduction = "mean", weight: Op
     """
     _check_fit(x.shape, "x", target=target, weight=weight)
     xp, error = array_namespace(x, target), x - target
-    return _weighted(error * xp.sign(error), weight, reduction)  # JAX gives abs a slope of 1 at 0.
+    sizes: Array = xp.where(xp.equal(error, 0.0), 0.0, xp.abs(error))  # JAX gives abs a slope of 1 at 0.
+    return _weighted(sizes, weight, reduction)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -322,7 +324,7 @@ def huber_loss(
     _check_fit(x.shape, "x", target=target, weight=weight)
     delta, error = scalars.positive(delta, "delta"), x - target
     slope = array_namespace(error).clip(error, -delta, delta)
-    losses = (error - slope * 0.5) * slope
+    losses: Array = (error - slope * 0.5) * slope
     return _reduced(losses if weight is None else weighed(losses, weight), reduction)
 
 

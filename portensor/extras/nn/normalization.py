@@ -174,4 +174,6 @@ def batch_norm(
     """
     xp, axis, eps = array_namespace(x), one_axis(axis, x.shape), scalars.not_negative(eps, "eps")
     mean, var, weight, bias = _laid(x, (axis,), _CHANNELS, mean=mean, var=var, weight=weight, bias=bias)
-    return _affine(x - mean, (1.0 if weight is None else weight) / xp.sqrt(var + eps), bias)
+    inverse = xp.reciprocal(xp.sqrt(var + eps))
+    result: Array = _affine(x - mean, inverse if weight is None else inverse * weight, bias)
+    return result
