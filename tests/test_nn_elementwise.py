@@ -1,4 +1,4 @@
-"""Activations, norms and losses: gradients beside torch's, accuracy in the tails, and passes over the data."""
+"""Activations, norms and losses: gradients beside torch's, accuracy in the tails, and passes over data."""
 
 import math
 import re
