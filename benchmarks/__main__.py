@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, core, gradients, out_of_core, startup
+from . import against_numpy, against_peers, core, gradients, nn_elementwise, nn_products, out_of_core, startup
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -35,6 +35,10 @@ SECTIONS = {
     "core": core.large,
     "core-small": core.small,
     "core-dask": core.on_dask,
+    "nn": nn_elementwise.large,
+    "nn-torch": nn_elementwise.through_torch,
+    "nn-products": nn_products.compare,
+    "nn-memory": nn_products.memory,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,
@@ -55,6 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
+    ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys()
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))

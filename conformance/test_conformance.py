@@ -14,6 +14,7 @@ NOT_OPS = {
     "convert",
     "to_numpy",
     "random",  # It has no reference values, and is tested apart.
+    "dropout",  # Likewise.
     *pt.autodiff.__all__,
 }
 

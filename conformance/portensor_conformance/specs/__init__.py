@@ -2,10 +2,14 @@
 
 from ..spec import Spec
 from . import (
+    activations,
     along_axis,
     elementwise,
     gather,
+    layers,
     linalg,
+    losses,
+    norms,
     order,
     products,
     reductions,
@@ -29,6 +33,10 @@ SPECS: dict[str, Spec] = {
         elementwise,
         statistics,
         linalg,
+        activations,
+        norms,
+        losses,
+        layers,
     )
     for spec in module.SPECS
 }

@@ -43,6 +43,7 @@ RULES: dict[str, Rule] = {}
 COMPOSITES: dict[str, Function] = {}
 #: Functions whose derivative is 0 wherever it exists.
 CONSTANT = frozenset(
+    "bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor "
     "all any argmax argmin argsort ceil check_indices count_nonzero empty_like equal floor floor_divide "
     "greater greater_equal isfinite isin isinf isnan less less_equal linalg.matrix_rank logical_and "
     "logical_not logical_or logical_xor nonzero not_equal ones_like round searchsorted signbit stop_gradient "
