@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ Scalars = tuple[Any, ...]
 #: What ran each recent large call, and whether it gave a tuple. None stands for the body as written.
 _runners: BoundedCache[Any, tuple[Runner | None, bool]] = BoundedCache(1024)
 _shape_of = operator.attrgetter("shape")
-_PLAIN_OPTIONS = (bool, int, float, str, tuple, type(None), type, np.dtype, np.number)
+_PLAIN_OPTIONS = (bool, int, float, str, tuple, list, type(None), type, np.dtype, np.number)
 
 
 class Definition(NamedTuple):
@@ -120,7 +120,7 @@ class Formula:
                 try:
                     found = _runners.get(key)
                 except TypeError:  # an option that cannot be hashed
-                    found = key = None
+                    found = _runners.get(key := _hashable(key))
                 runner, several = found or self._plan(key, arrays, weights, options, settings)
                 if runner is not None:
                     if out is None:
@@ -197,6 +197,14 @@ class Formula:
         backend.check([like, out])
         if (dtype := backend.dtype_name(out.dtype)) != self.typing.result:
             raise TypeError(f"out has dtype {dtype}, but the result has dtype {self.typing.result}")
+
+
+def _hashable(key: Any) -> Any:
+    """Return a key with its lists spelled out, or None if it holds anything else that cannot be hashed."""
+    if not isinstance(key, (list, tuple)):
+        return (key,) if isinstance(key, Hashable) else None
+    items = list(map(_hashable, key))
+    return None if None in items else (type(key), *items)
 
 
 def _check_out_shape(out: Any, shape: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from ..backends.dtypes import HALVES, KIND
 from ..backends.gathering import resized
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import ARRANGE, CONCAT, INPUT, SCALAR
-from ..tracing.windowed import CONTRACT
+from ..tracing.windowed import CONTRACT, PRODUCTS
 from .codegen.costs import COSTLY, cost_of
 from .kernel import WINDOW_LIMIT, Dims, Expr, Kernel, side_by_side
 
@@ -24,6 +24,8 @@ _MAX_COST = 160
 _TEMPORARY_COST = 24
 # Joining more pieces than this, or smaller ones, is left to the host.
 _MAX_PIECES, _MIN_PIECE = 64, 1 << 13
+# How many steps back a kernel may move, to join an earlier one.
+_LOOK_BACK = 6
 
 
 def _is_thin(node: Node, shapes: Sequence[Shape]) -> bool:
@@ -216,6 +218,7 @@ class _Planner:
         #: The nodes whose values are arrays in memory.
         self.stored = {*graph.outputs, *(i for i, node in enumerate(graph.nodes) if node.primitive is INPUT)}
         self.uses = Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
+        self.factors = {arg for node in graph.nodes if node.primitive in PRODUCTS for arg in node.args}
         self.after_reduction: list[bool] = []
         self._limit_costs()
 
@@ -245,7 +248,7 @@ class _Planner:
     def _nests(self, index: int) -> list[_Nest]:
         """Return the kernels that produce a stored node: none if the host does."""
         node = self.graph.nodes[index]
-        if self.fusable[index] and (node.primitive.kind != "view" or self._only_view(node)):
+        if self.fusable[index] and (node.primitive.kind != "view" or self._only_view(index)):
             roots, inline = [index], [index]
         elif node.primitive is CONCAT and self._joinable(index):
             roots, inline = [piece for piece, _ in self._pieces(index)], []
@@ -265,9 +268,12 @@ class _Planner:
             start += self.shapes[arg][axis]
         return found
 
-    def _only_view(self, node: Node) -> bool:
+    def _only_view(self, index: int) -> bool:
         """Whether a view rearranges a computed value that is not stored, and so can be computed itself."""
+        node = self.graph.nodes[index]
         (base,) = node.args
+        if index in self.factors:  # A product reads its operands in any layout.
+            return False
         computed = self.fusable[base] and self.graph.nodes[base].primitive.kind != "view"
         return node.primitive is ARRANGE and computed and base not in self.stored
 
@@ -322,7 +328,7 @@ class _Planner:
                 steps.append(Join(index, _paired([nest.kernel() for nest in nests]), corners))
             else:
                 pending: set[int] = set()
-                for place in range(len(steps) - 1, max(len(steps) - 4, -1), -1):
+                for place in range(len(steps) - 1, max(len(steps) - 1 - _LOOK_BACK, -1), -1):
                     step = steps[place]
                     if isinstance(step, Kernel) and (both := self._merged(step, nests[0], pending)):
                         steps[place] = both

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from ..backends import Shape
 from ..backends.dtypes import BITS, KIND
 from ..tracing.graph import Graph, Node
-from ..tracing.primitives import INPUT, define
+from ..tracing.primitives import define
 from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
 from .blocks import Cut, carve, combiner, independent, operand_cuts
+from .ordering import in_order, product_siblings
 
 #: BLAS packs a shared operand again for each tile. That is small beside this many products with each element.
 REUSE = 256
@@ -226,15 +227,7 @@ def _replaced(graph: Graph, shapes: Sequence[Shape], choice: _Choice) -> Graph:
     nodes = [*graph.nodes, Node(TILED, tuple(choice.inputs), "bool", (choice.region,))]
     for position, root in enumerate(choice.roots):
         nodes[root] = Node(RESULT, (len(graph.nodes),), nodes[root].dtype, (position, shapes[root]))
-    place = {index: n for n, index in enumerate(i for i, node in enumerate(nodes) if node.primitive is INPUT)}
-    stack = list(reversed(graph.outputs))
-    while stack:
-        if waiting := [arg for arg in nodes[stack[-1]].args if arg not in place]:
-            stack += reversed(waiting)
-        else:
-            place.setdefault(stack.pop(), len(place))
-    ordered = [nodes[i]._replace(args=tuple([place[arg] for arg in nodes[i].args])) for i in place]
-    return Graph(tuple(ordered), tuple([place[index] for index in graph.outputs]))
+    return in_order(Graph(tuple(nodes), graph.outputs))
 
 
 def with_regions(graph: Graph, inputs: Sequence[Shape], allowed: Callable[[Node], bool], tile: int) -> Graph:
@@ -245,6 +238,6 @@ def with_regions(graph: Graph, inputs: Sequence[Shape], allowed: Callable[[Node]
     while any(node.primitive in _ANCHORS for node in graph.nodes):
         shapes = graph.shapes(inputs)
         if (choice := _Search(graph, shapes, allowed, tile).best()) is None:
-            break
+            return in_order(graph, siblings) if (siblings := product_siblings(graph, shapes)) else graph
         graph = _replaced(graph, shapes, choice)
     return graph

@@ -340,6 +340,8 @@ def _getitem(trace: Trace, host: Function, x: Traced, key: Any, /) -> Traced:
         ranges.append(range(indices, indices + 1) if isinstance(indices, int) else indices or range(0))
     if ranges != [range(size) for size in x.shape]:
         x = trace.apply(p.SLICE, (x,), x.dtype_name, tuple(ranges))
+        if order == list(range(len(ranges))):
+            return x
     return _arrange(trace, x, order)
 
 

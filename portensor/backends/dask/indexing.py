@@ -2,15 +2,18 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.layers import ArrayChunkShapeDep
 
 from .. import slicing
 from ..gathering import laid_along, resized
 from ..registry import array_namespace
 from ..shapes import broadcast, one_axis
+from ..types import Shape
 from .arithmetic import REPAIRS as ARITHMETIC
 from .arithmetic import refuse_lazy
 from .chunks import check_known, combined, filled, known, lazy, meta, on_chunks, spans
@@ -55,10 +58,13 @@ def _found_here(indices: Any, x: Any, span: Any, axis: int) -> Any:
     return places, xp.take(x, local[places], axis=axis)
 
 
-def _in_order(found: list[Any], axis: int) -> Any:
-    places, slices = zip(*found, strict=True)
-    xp = array_namespace(slices[0])
-    return xp.take(xp.concat(slices, axis=axis), xp.argsort(xp.concat(places)), axis=axis)
+def _in_order(found: Iterable[Any], shape: Shape, axis: int) -> Any:
+    """Put each source's slices in their places as they come, so that they are never all held."""
+    result = None
+    for places, slices in found:
+        result = np.empty_like(slices, order="C", shape=shape) if result is None else result
+        result[(*[slice(None)] * axis, places)] = slices
+    return result
 
 
 def _gather(x: Any, indices: Any, axis: int) -> Any:
@@ -74,9 +80,10 @@ def _gather(x: Any, indices: Any, axis: int) -> Any:
     sources = [x, (*axes[:axis], "source", *axes[axis + 1 :]), spans(x.chunks[axis]), ("source",)]
     large = is_large(x) and indices.shape[0] * slab > held_bytes()
     found = exchanged(functools.partial(_found_here, axis=axis), indices, sources, axis, large)
-    chunks = dict(zip(axes, (*x.chunks[:axis], indices.chunks[0], *x.chunks[axis + 1 :]), strict=True))
+    chunks = (*x.chunks[:axis], indices.chunks[0], *x.chunks[axis + 1 :])
+    options = {"adjust_chunks": dict(zip(axes, chunks, strict=True)), "align_arrays": False, "meta": x._meta}
     return da.blockwise(
-        _in_order, axes, found, axes, axis=axis, adjust_chunks=chunks, meta=x._meta, token="take"
+        _in_order, axes, found, axes, ArrayChunkShapeDep(chunks), axes, axis=axis, token="take", **options
     )
 
 

@@ -22,11 +22,12 @@ def _keys(x: Any) -> Any:
     return (raw ^ ((raw >> top) | -(1 << top))).view(f"u{x.itemsize}")
 
 
-def _counts(x: Any, known: Any, *, done: int, bits: int, dtype: Any) -> Any:
+def _counts(x: Any, known: Any, *, axis: int, done: int, bits: int, dtype: Any) -> Any:
     """For each middle and line, count the next bits of the values whose leading bits are the known ones.
 
-    Lines run along the last axis. The result has the axes (1, lines..., middle, bits).
+    Lines run along ``axis``. The result has the axes (1, lines..., middle, bits).
     """
+    x = np.moveaxis(x, axis, -1)
     lines, rest = math.prod(x.shape[:-1]), 8 * x.itemsize - done - bits
     counts, step = np.zeros_like(x, dtype, shape=(2, lines << bits)), max(1, _BATCH // lines)
     prefixes = known[..., 0].reshape(lines, 2).astype(f"u{x.itemsize}")
@@ -59,21 +60,23 @@ def _values(known: Any, dtype: Any) -> Any:
     return (key ^ ((~key >> top) | -(1 << top))).view(dtype)
 
 
-def _selected(x: Any) -> Any:
-    size, width, lines = x.shape[-1], 8 * x.itemsize, tuple(map(str, range(x.ndim - 1)))
-    most = min(16, max(4, int(math.log2(_COUNTS / 2 / math.prod(x.chunksize[:-1])))))
+def _selected(x: Any, axis: int) -> Any:
+    """Return the two middles of each line, along a new last axis."""
+    across = x.chunks[:axis] + x.chunks[axis + 1 :]
+    size, width, lines = x.shape[axis], 8 * x.itemsize, tuple(map(str, range(x.ndim - 1)))
+    most = min(16, max(4, int(math.log2(_COUNTS / 2 / math.prod(map(max, across))))))
     bits = -(-width // -(-width // most))
     start = np.asarray([[0, (size - 1) // 2], [0, size // 2]], np.uint64, like=x._meta)
-    known = da.broadcast_to(lazy(start), (*x.shape[:-1], 2, 2), chunks=(*x.chunks[:-1], 2, 2))
+    known = da.broadcast_to(lazy(start), (*map(sum, across), 2, 2), chunks=(*across, 2, 2))
     dtype = np.int32 if size < 2**31 else np.int64
     state, counted = (*lines, "middle", "field"), (*lines, "middle", "bits")
     for done in range(0, width, bits):
         bits = min(bits, width - done)
         chunks, known = in_one_pass([x, known])
         parts = da.blockwise(
-            functools.partial(_counts, done=done, bits=bits, dtype=dtype),
+            functools.partial(_counts, axis=axis, done=done, bits=bits, dtype=dtype),
             ("source", *counted),
-            *(chunks, (*lines, "source"), known, state),
+            *(chunks, (*lines[:axis], "source", *lines[axis:]), known, state),
             new_axes={"bits": 1 << bits},
             adjust_chunks={"source": 1},
             concatenate=True,
@@ -94,7 +97,7 @@ def _middles(x: Any, axis: int, /) -> Any:
         x.numblocks[axis] > 1
         and math.prod(resized(x.chunksize, axis, x.shape[axis])) * x.itemsize > held_bytes()
     ):
-        return da.moveaxis(_selected(da.moveaxis(x, axis, -1)), -1, axis)
+        return da.moveaxis(_selected(x, axis), -1, axis)
     chunks, local = (
         (*x.chunks[:axis], (2,), *x.chunks[axis + 1 :]),
         functools.partial(on_chunks, "middles", 1),

@@ -24,10 +24,18 @@ UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
 def _with_scalars(general: Function, clamp: Function) -> Function:
     # array-api-compat makes a tensor of the scalar, which is slow and which torch.compile cannot follow.
     def extreme(a: Any, b: Any, /) -> Any:
-        a, b = (b, a) if isinstance(a, float) else (a, b)
-        return clamp(a, b) if isinstance(b, float) and a.is_floating_point() else general(a, b)
+        a, b = (b, a) if isinstance(a, (int, float)) else (a, b)
+        alike = (isinstance(b, float) and a.is_floating_point()) or (
+            type(b) is int and a.dtype == torch.int64
+        )
+        return clamp(a, b) if alike else general(a, b)
 
     return extreme
+
+
+def _sign(x: Any, /) -> Any:
+    # array-api-compat assigns through a mask, which is slow, waits for a GPU, and fails under torch.vmap.
+    return torch.where(torch.isnan(x), x, torch.sign(x)) if x.is_floating_point() else torch.sgn(x)
 
 
 def _can_cast(source: Any, to: Any, /) -> bool:
@@ -254,6 +262,7 @@ def _remainder(a: Any, b: Any, /) -> Any:
 
 _ON_SIGNED = {
     "remainder": _remainder,
+    "sign": _sign,
     "maximum": _with_scalars(compat.maximum, torch.clamp_min),
     "minimum": _with_scalars(compat.minimum, torch.clamp_max),
 }

@@ -58,7 +58,7 @@ def scaled_dot_product_attention(
     array([[0.],
            [4.]])
     """
-    kind = _kind_of(attn_mask)
+    kind = "b" if attn_mask is None else _kind_of(attn_mask)
     if kind in "iu":
         raise TypeError(
             "scaled_dot_product_attention: attn_mask must be boolean, to select, or floating, to be added, "

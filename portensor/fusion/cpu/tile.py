@@ -157,8 +157,10 @@ class _Loops:
         exprs = [self.exprs[i] for i in needs if self.wide[i]] or [self.exprs[i] for i in needs]
         register = VECTOR_BYTES * 8 // max(BITS[expr.dtype] for expr in exprs)
         cost = sum(cost_of(expr.op, expr.dtype) for expr in exprs)
-        # Several registers at once hide latency, but multiply the time to compile.
-        return min(64, register * (4 if cost <= 48 else 2)), min(8, register)
+        # Several registers at once hide latency, but multiply the time to compile. The many operands of a
+        # window do that by themselves, and its rows are often short.
+        several = 1 if sum(expr.op == "load" for expr in exprs) > 8 else 4 if cost <= 48 else 2
+        return min(64, register * several), min(8, register)
 
     def _row(self, number: Value, in_buffers: Value) -> list[Value]:
         """Return the start of a row of each operand."""
