@@ -260,7 +260,7 @@ def _remainder(a: Any, b: Any, /) -> Any:
     return compat.remainder(a, b)
 
 
-_ON_SIGNED = {
+_ON_SIGNED: dict[str, Function] = {
     "remainder": _remainder,
     "sign": _sign,
     "maximum": _with_scalars(compat.maximum, torch.clamp_min),
