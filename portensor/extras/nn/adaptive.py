@@ -9,37 +9,42 @@ from typing import Any
 from ...backends import Array, Shape, array_namespace
 from ...backends.shapes import integer
 from ...dispatch import op
-from .taps import places, tapped
+from .taps import cheapest_first, places, tapped
 
 
 def _uneven_means(x: Any, axis: int, count: int) -> Any:
     xp, size = array_namespace(x), x.shape[axis]
     first, rest = places(x, count, size, 0, count)
-    lengths = (rest + (size + count - 1)) // count
+    lengths = (rest[:, None] + (size + count - 1)) // count
     longest = -(-(size + count - math.gcd(size, count)) // count)
-    taps = xp.positions(x, longest)[:, None]
-    return tapped(x, axis, first + taps, xp.astype(taps < lengths, x.dtype) / xp.astype(lengths, x.dtype))
+    inside = xp.positions(x, longest) < lengths
+    return tapped(x, axis, first, xp.astype(inside, x.dtype) / xp.astype(lengths, x.dtype))
+
+
+def _even_means(x: Any, shape: Shape) -> Any:
+    """Average blocks that fit the axes exactly, in one reduction."""
+    xp, blocks = array_namespace(x), x
+    changed = [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]]
+    lengths = {axis: x.shape[axis] // shape[axis] for axis in changed}
+    whole = [axis for axis in changed if shape[axis] == 1]
+    for axis in changed:
+        blocks = blocks if axis in whole else xp.windows(blocks, lengths[axis], axis, lengths[axis])
+    totals = xp.sum(blocks, axis=(*whole, *range(x.ndim, blocks.ndim)))
+    return xp.reshape(totals / math.prod(lengths.values()), shape)
 
 
 def area_means(x: Any, sizes: Shape) -> Any:
     """Average the last axes down, or up, to these sizes."""
-    xp, shape = array_namespace(x), (*x.shape[: x.ndim - len(sizes)], *sizes)
-    if 0 in shape:
-        return xp.broadcast_to(xp.sum(x, axis=tuple(range(-len(sizes), 0)), keepdims=True), shape) * 1
-    changed = [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]]
-    even = [axis for axis in changed if x.shape[axis] % shape[axis] == 0]
-    whole, share = tuple([axis for axis in even if shape[axis] == 1]), 1
-    for axis in even:
-        length = x.shape[axis] // shape[axis]
-        share *= length
-        x = x if axis in whole else xp.windows(x, length, axis, length)
-    if even or not changed:
-        x = xp.reshape(
-            xp.sum(x, axis=(*whole, *range(len(shape), x.ndim))) / share if even else x * 1,
-            tuple([1 if axis in whole else x.shape[axis] for axis in range(len(shape))]),
-        )
-    for axis in changed:
-        x = x if axis in even else _uneven_means(x, axis, shape[axis])
+    xp, old, new = array_namespace(x), tuple(x.shape), (*x.shape[: x.ndim - len(sizes)], *sizes)
+    if old == new:
+        return xp.astype(x, x.dtype)
+    if 0 in new:
+        return xp.astype(xp.broadcast_to(x[(..., *[slice(0, 1)] * len(sizes))], new), x.dtype)
+    uneven = [axis for axis in range(x.ndim) if old[axis] % new[axis]]
+    even = tuple([old[axis] if axis in uneven else new[axis] for axis in range(x.ndim)])
+    x = x if even == old else _even_means(x, even)
+    for axis in cheapest_first(uneven, old, new):
+        x = _uneven_means(x, axis, new[axis])
     return x
 
 

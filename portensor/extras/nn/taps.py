@@ -1,9 +1,15 @@
 """Resampling along one axis: where each new element lies, and the old ones that it reads."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
-from ...backends import array_namespace
-from ...backends.gathering import resized
+from ...backends import Shape, array_namespace
+from ...backends.gathering import laid_along
+
+# With more taps than this, one gather and a sum is quicker than a gather for each.
+_FEW = 4
 
 
 def places(like: Any, count: int, step: int, start: int, unit: int) -> tuple[Any, Any]:
@@ -22,12 +28,31 @@ def places(like: Any, count: int, step: int, start: int, unit: int) -> tuple[Any
     return estimate + rest // unit, rest % unit
 
 
-def tapped(x: Any, axis: int, indices: Any, weights: Any) -> Any:
-    """Return ``sum(weights[t, i] * x[indices[t, i]] for t)`` along an axis. A weight of 0 reads nothing."""
-    xp, (taps, count) = array_namespace(x), indices.shape
-    inside = xp.clip(xp.reshape(indices, (taps * count,)), 0, x.shape[axis] - 1)
-    picked = xp.reshape(
-        xp.gather(x, inside, axis), (*resized(x.shape, axis, taps)[: axis + 1], count, *x.shape[axis + 1 :])
-    )
-    weights = xp.reshape(weights, (taps, count, *[1] * (x.ndim - axis - 1)))
-    return xp.sum(xp.where(weights != 0, picked, 0) * weights, axis=axis)
+def picked(x: Any, axis: int, indices: Any) -> Any:
+    """Return the slices at some indices. One that lies beyond an end gives that end."""
+    xp = array_namespace(x)
+    return xp.gather(x, xp.minimum(xp.maximum(indices, 0), x.shape[axis] - 1), axis)
+
+
+def tapped(x: Any, axis: int, first: Any, weights: Any) -> Any:
+    """Return ``sum(weights[i, t] * x[first[i] + t] for t)`` along an axis. A weight of 0 reads nothing."""
+    xp, (count, taps) = array_namespace(x), weights.shape
+
+    def times(values: Any, weights: Any) -> Any:
+        return xp.where(weights != 0, values, 0) * weights
+
+    if taps <= _FEW:
+        terms = [
+            times(picked(x, axis, first + tap), laid_along(xp, weights[:, tap], axis, x.ndim))
+            for tap in range(taps)
+        ]
+        return functools.reduce(operator.add, terms)
+    values = picked(x, axis, xp.reshape(first[:, None] + xp.positions(x, taps), (count * taps,)))
+    values = xp.reshape(values, (*x.shape[:axis], count, taps, *x.shape[axis + 1 :]))
+    return xp.sum(times(values, weights[(..., *[None] * (x.ndim - axis - 1))]), axis=axis + 1)
+
+
+def cheapest_first(axes: Sequence[int], old: Shape, new: Shape) -> list[int]:
+    """Order some axes so that the last, which is read one element at a time, meets the least data."""
+    shrinking = [axis for axis in axes if new[axis] < old[axis]]
+    return [*shrinking, *(axis for axis in reversed(axes) if axis not in shrinking)]

@@ -1,0 +1,188 @@
+"""Interpolation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from numbers import Real
+from typing import Any, Literal
+
+from ...backends import Array, array_namespace
+from ...backends.shapes import integer
+from ...dispatch import op
+from .adaptive import area_means
+from .taps import cheapest_first, picked, places, tapped
+
+_NEAREST = ("nearest", "nearest-exact")
+#: How many elements each filter reaches to either side.
+_REACH = {"linear": 1, "bilinear": 1, "trilinear": 1, "cubic": 2, "bicubic": 2}
+_MODES = (*_NEAREST, *_REACH, "area")
+_RANKS = {"bilinear": 2, "bicubic": 2, "trilinear": 3}
+# A scale factor is read as a ratio of integers up to this, so that coordinates are exact in 32 bits.
+_FINEST = 1 << 26
+
+
+def _for_each_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
+    values = value if isinstance(value, tuple) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} must be one number, or one for each of {rank} spatial axes, got {value!r}")
+    return values
+
+
+def _spacing(factor: float) -> Fraction:
+    """Return the distance between new elements, in old ones."""
+    exact = Fraction(factor)
+    return 1 / exact.limit_denominator(_FINEST) if exact < 1 else (1 / exact).limit_denominator(_FINEST)
+
+
+def _sizes(old: Sequence[int], size: Any, scale_factor: Any) -> tuple[list[int], list[float]]:
+    """Return the new size of each spatial axis, and its scale factor if any were given."""
+    if (size is None) == (scale_factor is None):
+        raise ValueError("exactly one of size and scale_factor must be given")
+    if size is not None:
+        sizes = [integer(each, "size") for each in _for_each_axis(size, "size", len(old))]
+        if min(sizes) < 1:
+            raise ValueError(f"size must be at least 1, got {size!r}")
+        return sizes, []
+    given = _for_each_axis(scale_factor, "scale_factor", len(old))
+    if not all(isinstance(each, Real) for each in given):
+        raise TypeError(f"scale_factor must be a real number, got {scale_factor!r}")
+    factors = [float(each) for each in given]
+    if not all(1 <= n * factor < math.inf for n, factor in zip(old, factors, strict=True)):
+        raise ValueError(
+            f"scale_factor must be finite and leave at least one element of {tuple(old)}, got {scale_factor!r}"
+        )
+    return [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)], factors
+
+
+def _nearest(x: Any, axis: int, count: int, spacing: Fraction, centred: bool) -> Any:
+    step, unit = spacing.numerator, spacing.denominator
+    return picked(x, axis, places(x, count, 2 * step, step * centred, 2 * unit)[0])
+
+
+def _filter(gaps: Any, width: int, reach: int, sharpness: float, dtype: Any) -> Any:
+    """Return the triangle, or Keys's cubic, at ``gaps / width``. Factors keep the zeros exact."""
+    xp = array_namespace(gaps)
+
+    def beyond(root: int) -> Any:
+        return xp.astype(gaps - root * width, dtype) / width
+
+    if reach == 1:
+        return xp.where(gaps < width, beyond(1) * -1, 0)
+    t = beyond(0)
+    curve = xp.where(gaps < width, (t * (sharpness + 2) - 1) * t - 1, xp.square(beyond(2)) * sharpness)
+    return xp.where(gaps < 2 * width, beyond(1) * curve, 0)
+
+
+def _filtered(
+    x: Any, axis: int, count: int, spacing: Fraction, reach: int, corners: bool, smooth: bool
+) -> Any:
+    xp, size = array_namespace(x), x.shape[axis]
+    if corners:
+        spacing = Fraction(size - 1, count - 1) if count > 1 else Fraction(0)
+    # Lengths are integers, with ``unit`` of them from one old element to the next.
+    step, unit = 2 * spacing.numerator, 2 * spacing.denominator
+    start = 0 if corners and not smooth else (step - unit) // 2
+    width = max(step, unit) if smooth else unit
+    taps = -(-2 * reach * width // unit)
+    before, rest = places(x, count, step, start - reach * width, unit)
+    offsets = xp.positions(x, taps) + 1
+    gaps = xp.abs(offsets * unit - (rest[:, None] + reach * width))
+    weights = _filter(gaps, width, reach, -0.5 if smooth else -0.75, x.dtype)
+    if smooth:  # What lies beyond the ends is left out, where otherwise the ends are repeated.
+        indices = before[:, None] + offsets
+        weights = xp.where((indices >= 0) & (indices < size), weights, 0)
+        weights = weights / xp.sum(weights, axis=1, keepdims=True)
+    return tapped(x, axis, before + 1, weights)
+
+
+def _check_mode(mode: str, rank: int, align_corners: bool | None, antialias: bool) -> None:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+    if _RANKS.get(mode, rank) != rank:
+        raise ValueError(f"mode {mode!r} is for {_RANKS[mode]} spatial axes, but x has {rank}")
+    for name, given in (("align_corners", align_corners is not None), ("antialias", antialias)):
+        if given and mode not in _REACH:
+            raise ValueError(f"{name} is for the linear and cubic modes, not for {mode!r}")
+
+
+def _interpolate(
+    x: Array,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    corners: bool | None,
+    recompute: bool | None,
+    smooth: bool,
+) -> Array:
+    old = tuple(x.shape)
+    if len(old) < 3 or 0 in old[2:]:
+        raise ValueError(
+            f"x must have a batch, channels and spatial axes that are not empty, but it is {old}"
+        )
+    _check_mode(mode, len(old) - 2, corners, smooth)
+    sizes, factors = _sizes(old[2:], size, scale_factor)
+    if recompute and not factors:
+        raise ValueError("recompute_scale_factor is for scale_factor, not for size")
+    new, result = (*old[:2], *sizes), x
+    if mode == "area":
+        result = area_means(x, new[2:])
+        return result
+    for axis in cheapest_first(range(2, len(old)), old, new):
+        count = new[axis]
+        spacing = _spacing(factors[axis - 2]) if factors and not recompute else Fraction(old[axis], count)
+        if count == old[axis] and (spacing == 1 or corners or smooth or _REACH.get(mode) == 1):
+            continue
+        if mode in _NEAREST:
+            result = _nearest(result, axis, count, spacing, mode == "nearest-exact")
+        else:
+            result = _filtered(result, axis, count, spacing, _REACH[mode], bool(corners), smooth)
+    return array_namespace(x).astype(x, x.dtype) if result is x else result
+
+
+_moving, _mixing = op("any")(_interpolate), op("floating")(_interpolate)
+
+
+def interpolate(
+    x: Array,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: Literal[
+        "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic", "area"
+    ] = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Array:
+    """Resample the spatial axes to a size, or by a factor.
+
+    Coordinates are exact on axes of any length. A NaN or an infinity reaches only the results that give it a
+    weight other than 0.
+
+    Parameters
+    ----------
+    x : array
+        ``(batch, channels, *spatial)``. The nearest modes keep any dtype; the others make floats of integers.
+    size : int, or one for each spatial axis
+    scale_factor : float, or one for each spatial axis
+        In place of ``size``, which is then ``floor(old size * scale_factor)``.
+    mode : str
+        ``"nearest"`` takes the element under each new one's start, and ``"nearest-exact"`` that under its
+        centre. ``"linear"`` and ``"cubic"`` serve any number of axes; ``"bilinear"``, ``"trilinear"`` and
+        ``"bicubic"`` also check that number. ``"area"`` is adaptive average pooling.
+    align_corners : bool, optional
+        For the linear and cubic modes: match the centres of the end elements, not their outer edges.
+    recompute_scale_factor : bool, optional
+        Space the new elements by the ratio of the sizes, not by ``scale_factor`` itself.
+    antialias : bool
+        For the linear and cubic modes: widen the filter when shrinking, so that every element counts.
+
+    Examples
+    --------
+    >>> pt.nn.interpolate(np.asarray([[[0.0, 4.0]]]), scale_factor=2, mode="linear")
+    array([[[0., 1., 3., 4.]]])
+    """
+    amounts = [tuple(each) if isinstance(each, Sequence) else each for each in (size, scale_factor)]
+    resample = _moving if mode in _NEAREST else _mixing
+    return resample(x, amounts[0], amounts[1], mode, align_corners, recompute_scale_factor, antialias)
