@@ -100,19 +100,25 @@ class Spec:
     refusals: Sequence[Refusal]
     #: Calls with a fixed gradient for the first array, of the finite results weighted by 1, 2, 3 and so on.
     kinks: Sequence[Edge] = ()
-    #: The place, among a call's arrays, of one that holds indices. It takes no part in promotion.
+    #: The place, among a call's arrays, of one that holds indices or a mask. It takes no part in promotion,
+    #: unless a call gives floats there.
     indices: int | None = None
 
     @property
     def name(self) -> str:
         return self.op.__name__
 
+    def places(self, call: Call) -> list[int]:
+        """Return the places of a call's arrays, but for its indices."""
+        return [place for place, x in enumerate(call.arrays()) if place != self.indices or x.dtype.kind in "fc"]
+
     def operands(self, call: Call) -> list[Any]:
         """Return a call's arrays, but for its indices."""
-        return [x for place, x in enumerate(call.arrays()) if place != self.indices]
+        return [call.arrays()[place] for place in self.places(call)]
 
     def changed(self, call: Call, function: Callable[[Any], Any]) -> Call:
         """Return a call with ``function`` applied to each array but its indices."""
-        arrays = [x if place == self.indices else function(x) for place, x in enumerate(call.arrays())]
+        places = self.places(call)
+        arrays = [function(x) if place in places else x for place, x in enumerate(call.arrays())]
         changed: Call = call.on(Call, arrays)
         return changed

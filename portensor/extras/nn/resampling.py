@@ -183,6 +183,6 @@ def interpolate(
     >>> pt.nn.interpolate(np.asarray([[[0.0, 4.0]]]), scale_factor=2, mode="linear")
     array([[[0., 1., 3., 4.]]])
     """
-    amounts = [tuple(each) if isinstance(each, Sequence) else each for each in (size, scale_factor)]
+    amounts = [tuple(each) if isinstance(each, (tuple, list)) else each for each in (size, scale_factor)]
     resample = _moving if mode in _NEAREST else _mixing
     return resample(x, amounts[0], amounts[1], mode, align_corners, recompute_scale_factor, antialias)
