@@ -110,7 +110,9 @@ class Spec:
 
     def places(self, call: Call) -> list[int]:
         """Return the places of a call's arrays, but for its indices."""
-        return [place for place, x in enumerate(call.arrays()) if place != self.indices or x.dtype.kind in "fc"]
+        return [
+            place for place, x in enumerate(call.arrays()) if place != self.indices or x.dtype.kind in "fc"
+        ]
 
     def operands(self, call: Call) -> list[Any]:
         """Return a call's arrays, but for its indices."""

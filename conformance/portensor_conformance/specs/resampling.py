@@ -40,7 +40,10 @@ def _interpolations(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
         options["scale_factor"] = draw(spelled(factors))
         options["recompute_scale_factor"] = draw(st.sampled_from([None, True, False]))
     if mode in ("linear", "cubic"):
-        options |= {"align_corners": draw(st.sampled_from([None, True, False])), "antialias": draw(st.booleans())}
+        options |= {
+            "align_corners": draw(st.sampled_from([None, True, False])),
+            "antialias": draw(st.booleans()),
+        }
     x = draw(some.arrays(dtypes, (draw(st.sampled_from([2, 1, 1, 0])), draw(st.integers(1, 3)), *sizes)))
     if mode == "cubic" and x.dtype.kind == "f":  # An end that is repeated has weights of both signs.
         x = np.where(np.isinf(x), NAN, x).astype(x.dtype)
@@ -54,7 +57,9 @@ def _weights(old: int, size: Any, factor: Any, mode: str, **options: Any) -> Any
     """
     units = np.eye(old)[None]
     if not mode.endswith("cubic") and not options.get("antialias"):
-        return in_torch("interpolate", units, size, factor, "linear" if "linear" in mode else mode, **options)[0]
+        return in_torch(
+            "interpolate", units, size, factor, "linear" if "linear" in mode else mode, **options
+        )[0]
     amounts = [size and (1, size), factor and (1, factor)]
     mode = "bicubic" if "cubic" in mode else "bilinear"
     return in_torch("interpolate", units[:, :, None], *amounts, mode, **options)[0, :, 0]
@@ -75,7 +80,9 @@ def _interpolated(
         # A weight this small is 0 but for the rounding of torch's coordinates, which grows along the axis.
         x = np.where(abs(weights) > 1e-13, x[..., None] * weights, 0).sum(axis=-2)
         magnitude = np.nan_to_num(magnitude, posinf=0) @ (abs(weights) + (weights != 0) * old / 8)
-    return Expected(x, 0) if moves else Typed(x, "floating", magnitude) if integers else Expected(x, magnitude)
+    return (
+        Expected(x, 0) if moves else Typed(x, "floating", magnitude) if integers else Expected(x, magnitude)
+    )
 
 
 def _a_constant_stays(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
@@ -91,7 +98,9 @@ def _adaptive_pools(draw: st.DrawFn, dtypes: st.SearchStrategy[str], rank: int) 
 
 
 def _adapted(x: Any, output_size: Any, rank: int) -> Expected:
-    sizes = [old if new is None else new for old, new in zip(x.shape[-rank:], each(output_size, rank), strict=True)]
+    sizes = [
+        old if new is None else new for old, new in zip(x.shape[-rank:], each(output_size, rank), strict=True)
+    ]
 
     def average(x: Any) -> Any:
         return in_torch(f"adaptive_avg_pool{rank}d", x, sizes)
@@ -119,10 +128,10 @@ def _adaptive(rank: int) -> Spec:
             Edge(Call(row([6e4] * 3000, "float16"), 1), row([6e4], "float16")),
         ],
         refusals=[
-            Refusal(Call(ones(*[3] * rank), 1), ValueError, f"x must have {rank + 1} or {rank + 2} axes"),
+            Refusal(Call(ones(*[3] * rank), 1), ValueError, f"a channel axis and {rank} spatial axes"),
             Refusal(Call(row([]), 1), ValueError, "not empty"),
-            Refusal(Call(row([1]), (1,) * 4), ValueError, f"one for each of {rank} axes"),
-            Refusal(Call(row([1]), -1), ValueError, "output_size must not be negative"),
+            Refusal(Call(row([1]), (1,) * 4), ValueError, f"one for each of {rank} spatial axes"),
+            Refusal(Call(row([1]), -1), ValueError, "output_size must be at least 0"),
             Refusal(Call(row([1]), 1.0), TypeError, "output_size must be an integer"),
         ],
     )
@@ -145,7 +154,9 @@ SPECS = [
         edges=[
             Edge(Call(line(2, [0, 255], "uint8"), (1, 3)), line(2, [0, 0, 255], "uint8")),
             Edge(Call(line(2, [0, 255], "uint8"), (1, 3), mode="bilinear"), [[[[0, 127.5, 255]]]]),
-            Edge(Call(line(1, [1, 3, INF]), 5, mode="linear", align_corners=True), line(1, [1, 2, 3, INF, INF])),
+            Edge(
+                Call(line(1, [1, 3, INF]), 5, mode="linear", align_corners=True), line(1, [1, 2, 3, INF, INF])
+            ),
             Edge(Call(line(1, [1, NAN, 3]), 2, mode="cubic", align_corners=True), line(1, [1, 3])),
             Edge(Call(line(1, [7, 0, 0, NAN]), 2, mode="linear", antialias=True), line(1, [3, NAN])),
             Edge(
@@ -162,7 +173,7 @@ SPECS = [
             Refusal(Call(ones(1, 1, 0), 3), ValueError, "not empty"),
             Refusal(Call(_IMAGE), ValueError, "exactly one of size and scale_factor"),
             Refusal(Call(_IMAGE, 3, 2), ValueError, "exactly one of size and scale_factor"),
-            Refusal(Call(_IMAGE, (3,)), ValueError, "size must be .* each of 2 spatial axes"),
+            Refusal(Call(_IMAGE, (3, 3, 3)), ValueError, "size must be .* each of 2 spatial axes"),
             Refusal(Call(_IMAGE, 0), ValueError, "size must be at least 1"),
             Refusal(Call(_IMAGE, 2.5), TypeError, "size must be an integer"),
             Refusal(Call(_IMAGE, scale_factor=0.4), ValueError, "leave at least one element"),

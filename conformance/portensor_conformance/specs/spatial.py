@@ -46,7 +46,9 @@ def margins(padding: Any, sizes: Shape, kernel: Any, stride: Any, dilation: Any)
     """Return how much any form of padding puts before and after each axis."""
     rank = len(sizes)
     if padding != "same":
-        return [p if isinstance(p, tuple) else (p, p) for p in each(0 if padding == "valid" else padding, rank)]
+        return [
+            p if isinstance(p, tuple) else (p, p) for p in each(0 if padding == "valid" else padding, rank)
+        ]
     axes = zip(sizes, each(kernel, rank), each(stride, rank), each(dilation, rank), strict=True)
     totals = [max(0, (n - 1) // s * s + (k - 1) * d + 1 - n) for n, k, s, d in axes]
     return [(total // 2, total - total // 2) for total in totals]
@@ -93,7 +95,8 @@ def geometries(draw: st.DrawFn, rank: int, dilated: bool = True, named: bool = T
     name = draw(st.sampled_from([None, None, None, "same", "same", "valid"])) if named else None
     pairs = margins(0 if name else widths, (0,) * rank, 1, 1, 1)
     sizes = [
-        (1 if name == "same" else max(1, (k - 1) * d + 1 - sum(pair))) + draw(st.sampled_from([3, 0, 1, 2, 4]))
+        (1 if name == "same" else max(1, (k - 1) * d + 1 - sum(pair)))
+        + draw(st.sampled_from([3, 0, 1, 2, 4]))
         for k, d, pair in zip(kernel, dilation, pairs, strict=True)
     ]
     sizes[-1] += draw(st.sampled_from([0, 0, 0, 13, 40] if rank < 3 else [0, 0, 0, 13]))

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Shape, array_namespace
-from ...backends.shapes import integer
-from ...dispatch import op
+from .geometry import each_axis, in_each_rank, per_axis, spatial_shape
 from .taps import cheapest_first, places, tapped
 
 
@@ -48,48 +47,16 @@ def area_means(x: Any, sizes: Shape) -> Any:
     return x
 
 
-def _adaptive_avg_pool(x: Any, output_size: Any, rank: int) -> Any:
-    if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
-        raise ValueError(
-            f"x must have {rank + 1} or {rank + 2} axes, of which the last {rank} are not empty, "
-            f"but it is {tuple(x.shape)}"
-        )
-    given = output_size if isinstance(output_size, Sequence) else [output_size] * rank
-    if len(given) != rank:
-        raise ValueError(f"output_size must be one size, or one for each of {rank} axes, got {output_size!r}")
-    sizes = [
-        old if new is None else integer(new, "output_size")
-        for old, new in zip(x.shape[-rank:], given, strict=True)
-    ]
-    if min(sizes) < 0:
-        raise ValueError(f"output_size must not be negative, got {output_size!r}")
-    return area_means(x, tuple(sizes))
-
-
-@op("floating")
-def adaptive_avg_pool1d(x: Array, output_size: int | Sequence[int | None] | None) -> Array:
-    """Average over windows along the last axis. See `adaptive_avg_pool2d`.
-
-    Examples
-    --------
-    >>> pt.nn.adaptive_avg_pool1d(np.asarray([[1.0, 2.0, 6.0]]), 2)
-    array([[1.5, 4. ]])
-    """
-    result: Array = _adaptive_avg_pool(x, output_size, 1)
-    return result
-
-
-@op("floating")
-def adaptive_avg_pool2d(x: Array, output_size: int | Sequence[int | None] | None) -> Array:
-    """Average over windows that are chosen to give a result of some size.
+def _adaptive_avg_pool(rank: int, x: Array, output_size: int | Sequence[int | None] | None) -> Array:
+    """Average the last 1, 2 or 3 axes over windows that are chosen to give a result of some size.
 
     From ``n`` elements to ``m``, window ``i`` runs from ``floor(i * n / m)`` up to ``ceil((i + 1) * n / m)``.
 
     Parameters
     ----------
     x : array
-        ``(batch, channels, height, width)``, or without the batch.
-    output_size : int, or one for each spatial axis
+        ``(batch, channels, *spatial)``, or the same without the batch.
+    output_size : int or one for each spatial axis
         None keeps an axis as it is, and 1 averages all of it.
 
     Examples
@@ -98,18 +65,13 @@ def adaptive_avg_pool2d(x: Array, output_size: int | Sequence[int | None] | None
     array([[[0.5, 2.5],
             [4.5, 6.5]]])
     """
-    result: Array = _adaptive_avg_pool(x, output_size, 2)
+    lengths = spatial_shape(x.shape, rank)
+    if 0 in lengths:
+        raise ValueError(f"x must have spatial axes that are not empty, but it is {tuple(x.shape)}")
+    pairs = zip(lengths, each_axis("output_size", output_size, rank), strict=True)
+    sizes = per_axis("output_size", [old if new is None else new for old, new in pairs], rank, least=0)
+    result: Array = area_means(x, sizes)
     return result
 
 
-@op("floating")
-def adaptive_avg_pool3d(x: Array, output_size: int | Sequence[int | None] | None) -> Array:
-    """Average over windows along the last three axes. See `adaptive_avg_pool2d`.
-
-    Examples
-    --------
-    >>> pt.nn.adaptive_avg_pool3d(np.arange(8.0).reshape(1, 2, 2, 2), 1)
-    array([[[[3.5]]]])
-    """
-    result: Array = _adaptive_avg_pool(x, output_size, 3)
-    return result
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = in_each_rank("floating", _adaptive_avg_pool)

@@ -64,7 +64,8 @@ def in_each_rank(
     return of_rank(1), of_rank(2), of_rank(3)
 
 
-def _each_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
+def each_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
+    """Return an option as a value for each spatial axis."""
     values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     if len(values) not in (1, rank):
         raise ValueError(f"{name} must be one number, or one for each of {rank} spatial axes, got {value!r}")
@@ -73,7 +74,7 @@ def _each_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Shape:
     """Return an option as an integer for each spatial axis."""
-    sizes = tuple([integer(each, name) for each in _each_axis(name, value, rank)])
+    sizes = tuple([integer(each, name) for each in each_axis(name, value, rank)])
     if min(sizes) < least:
         raise ValueError(f"{name} must be at least {least}, got {value!r}")
     return sizes
@@ -81,7 +82,7 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Shape:
 
 def margins_of(padding: Any, rank: int) -> list[Shape]:
     """Return how much goes before and after each spatial axis."""
-    pairs = _each_axis("padding", 0 if isinstance(padding, str) and padding == "valid" else padding, rank)
+    pairs = each_axis("padding", 0 if isinstance(padding, str) and padding == "valid" else padding, rank)
     if any(isinstance(pair, Sequence) and len(pair) != 2 for pair in pairs):
         raise ValueError(
             f"padding must hold a number or a (before, after) pair for each axis, got {padding!r}"

@@ -9,9 +9,9 @@ from numbers import Real
 from typing import Any, Literal
 
 from ...backends import Array, array_namespace
-from ...backends.shapes import integer
 from ...dispatch import op
 from .adaptive import area_means
+from .geometry import each_axis, per_axis
 from .taps import cheapest_first, picked, places, tapped
 
 _NEAREST = ("nearest", "nearest-exact")
@@ -23,29 +23,19 @@ _RANKS = {"bilinear": 2, "bicubic": 2, "trilinear": 3}
 _FINEST = 1 << 26
 
 
-def _for_each_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
-    values = value if isinstance(value, tuple) else (value,) * rank
-    if len(values) != rank:
-        raise ValueError(f"{name} must be one number, or one for each of {rank} spatial axes, got {value!r}")
-    return values
-
-
 def _spacing(factor: float) -> Fraction:
     """Return the distance between new elements, in old ones."""
     exact = Fraction(factor)
     return 1 / exact.limit_denominator(_FINEST) if exact < 1 else (1 / exact).limit_denominator(_FINEST)
 
 
-def _sizes(old: Sequence[int], size: Any, scale_factor: Any) -> tuple[list[int], list[float]]:
+def _sizes(old: Sequence[int], size: Any, scale_factor: Any) -> tuple[Sequence[int], list[float]]:
     """Return the new size of each spatial axis, and its scale factor if any were given."""
     if (size is None) == (scale_factor is None):
         raise ValueError("exactly one of size and scale_factor must be given")
     if size is not None:
-        sizes = [integer(each, "size") for each in _for_each_axis(size, "size", len(old))]
-        if min(sizes) < 1:
-            raise ValueError(f"size must be at least 1, got {size!r}")
-        return sizes, []
-    given = _for_each_axis(scale_factor, "scale_factor", len(old))
+        return per_axis("size", size, len(old)), []
+    given = each_axis("scale_factor", scale_factor, len(old))
     if not all(isinstance(each, Real) for each in given):
         raise TypeError(f"scale_factor must be a real number, got {scale_factor!r}")
     factors = [float(each) for each in given]
