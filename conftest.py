@@ -1,8 +1,15 @@
+import gc
 import os
 
 import pytest
 
 from portensor_conformance import TARGETS, Effort, Unavailable
+
+
+def pytest_collection_finish():
+    # The collector would walk through every loaded library again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=TARGETS)

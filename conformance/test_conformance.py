@@ -3,7 +3,7 @@ import inspect
 import pytest
 
 import portensor as pt
-from portensor_conformance import CHECKS, SPECS
+from portensor_conformance import CHECKS, SPECS, TARGETS
 
 NOT_OPS = {
     "array_namespace",
@@ -13,7 +13,11 @@ NOT_OPS = {
     "compute",
     "convert",
     "to_numpy",
-    "random",  # It has no reference values, and is tested apart.
+    # These have no reference values, and are tested apart.
+    "random",
+    "dropout",
+    "optim",
+    "io",
     *pt.autodiff.__all__,
 }
 
@@ -28,7 +32,11 @@ def test_every_public_op_has_a_spec():
     assert set(public_ops(pt)) == {spec.op for spec in SPECS.values()}
 
 
+# An op meets all its targets in a row, while the kernels that they share are still cached.
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("target", TARGETS, indirect=True)
 @pytest.mark.parametrize("op", SPECS)
 def test_op(op, check, target, effort):
+    if not effort.runs(check, SPECS[op], target):
+        pytest.skip(f"not this op's turn on {target.name}; CONFORMANCE_FULL=1 runs every check")
     CHECKS[check](SPECS[op], target, effort)

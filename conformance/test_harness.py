@@ -52,3 +52,20 @@ def test_a_faulty_op_is_caught(fault):
     target = TARGETS["dask" if fault is computing else "numpy"]()
     with pytest.raises(AssertionError):
         CHECKS["values"](dataclasses.replace(SPECS["erf"], op=faulty), target, Effort())
+
+
+@pytest.mark.parametrize("op", ["erf", "conv2d", "top_k"])
+def test_a_few_seeds_or_a_full_run_leave_nothing_out(op, target):
+    for check in CHECKS:
+        assert Effort(full=1).runs(check, SPECS[op], target)
+        assert any(Effort(seed=seed).runs(check, SPECS[op], target) for seed in range(5))
+    assert all(Effort().runs(check, SPECS[op], target) for check in ("values", "out", "refusals"))
+
+
+def test_a_wrong_value_is_caught_on_every_target(target):
+    @functools.wraps(pt.erf)
+    def faulty(x):
+        return pt.erfc(x)
+
+    with pytest.raises(AssertionError, match="was expected"):
+        CHECKS["values"](dataclasses.replace(SPECS["erf"], op=faulty), target, Effort())

@@ -1,10 +1,11 @@
 """The checks. Each holds any spec, on any backend, to some of the promises that ops make."""
 
+import contextlib
 import functools
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import hypothesis
 import numpy as np
@@ -15,18 +16,11 @@ import portensor as pt
 from portensor.fusion import forced
 
 from .derivatives import Loss, dot
+from .effort import Effort
 from .oracle import assert_matches, dtype_of, reference, result_dtype
 from .spec import Call, Expected, Result, Spec
 from .strategies import choosers
 from .targets import TARGETS, Target
-
-
-class Effort(NamedTuple):
-    """How many examples each property gets, and the seed that draws them."""
-
-    examples: int = 24
-    seed: int = 0
-
 
 Check = Callable[[Spec, Target, Effort], None]
 CHECKS: dict[str, Check] = {}
@@ -37,6 +31,19 @@ def _check(function: Check) -> Check:
     return function
 
 
+def _screened(check: Check) -> Check:
+    """Try a check on the target's cheaper form first. A compiler's rewrites alone can fail it there."""
+
+    @functools.wraps(check)
+    def run(spec: Spec, target: Target, effort: Effort) -> None:
+        if not effort.full and (screen := target.screen()):
+            with contextlib.suppress(AssertionError):
+                return check(spec, screen, effort)
+        return check(spec, target, effort)
+
+    return run
+
+
 def _for_all(
     spec: Spec, target: Target, effort: Effort, share: float, dtypes: list[str] | None = None
 ) -> Callable[[Callable[[Call, random.Random], None]], None]:
@@ -44,7 +51,8 @@ def _for_all(
     choices = st.sampled_from(dtypes or ["float32", *target.dtypes])
     calls = st.one_of(choices.flatmap(lambda dtype: spec.calls(st.just(dtype))), spec.calls(choices))
     configured = hypothesis.settings(
-        max_examples=max(3, round(effort.examples * share * target.pace)),
+        max_examples=effort.examples_for(spec, target, share),
+        phases=hypothesis.settings().phases if target.shrinks else [hypothesis.Phase.generate],
         deadline=None,
         database=None,
         report_multiple_bugs=False,
@@ -86,6 +94,7 @@ def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -
 
 
 @_check
+@_screened
 def values(spec: Spec, target: Target, effort: Effort) -> None:
     """Fused and plain runs agree with the reference for any dtypes, layouts and chunks, and stay lazy."""
 
@@ -98,7 +107,7 @@ def values(spec: Spec, target: Target, effort: Effort) -> None:
                 call.on(spec.op, arrays)
             return
         expected = reference(spec, call, dtype)
-        for way in _ways(spec, target):
+        for way in effort.some(_ways(spec, target), spec, target, choose.getrandbits(8)):
             _verify(spec, target, call.on(way, arrays), expected, dtype)
         _assert_unchanged(target, arrays, originals)
 
@@ -162,13 +171,14 @@ def _overlapping(
 
 
 @_check
+@_screened
 def edges(spec: Spec, target: Target, effort: Effort) -> None:
     """Fixed calls give fixed values."""
-    for call, results in spec.edges:
+    for case, (call, results) in enumerate(spec.edges):
         if any(x.dtype.name not in target.dtypes for x in spec.operands(call)):
             continue
         promoted = result_dtype(spec, target, call)
-        for way in _ways(spec, target):
+        for way in effort.some(_ways(spec, target), spec, target, case):
             found = _several(call.on(way, [target.array(x) for x in call.arrays()]))
             for place, (actual, result) in enumerate(zip(found, _several(results), strict=True)):
                 if isinstance(result, np.ndarray):
@@ -205,13 +215,14 @@ def refusals(spec: Spec, target: Target, effort: Effort) -> None:
 
 
 @_check
+@_screened
 def laws(spec: Spec, target: Target, effort: Effort) -> None:
     """The op's algebraic laws hold."""
 
     def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = Call(*args, **kwargs)
         with target.calling():
-            result = call.on(op, [target.array(x) for x in call.arrays()])
+            result = call.on(target.at_once(op), [target.array(x) for x in call.arrays()])
         return tuple(map(target.numpy, result)) if isinstance(result, tuple) else target.numpy(result)
 
     @_for_all(spec, target, effort, 0.25, ["float32"])
@@ -252,6 +263,7 @@ def _transforms(target: Target) -> Iterator[Callable[..., Any]]:
 
 
 @_check
+@_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
     """First and second derivatives match finite differences, and have their input's dtype and chunks."""
     if not spec.operands(spec.example):
@@ -288,7 +300,7 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
         )
         function, arrays = loss.on(target), [target.array(x) for x in loss.inputs]
         scale = 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
-        for way in _transforms(target):
+        for way in effort.some(_transforms(target), spec, target, choose.getrandbits(8)):
             gradients = way(pt.grad(function), arrays)
             products = way(functools.partial(pt.hvp, function), arrays, [target.array(x) for x in v])
             for found, expected, tolerance in ((gradients, slope, first), (products, curvature, second)):
@@ -303,11 +315,12 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
 
 
 @_check
+@_screened
 def kinks(spec: Spec, target: Target, effort: Effort) -> None:
     """Gradients have fixed values where the op is not smooth, and at the ends of its range."""
-    for call, expected in spec.kinks:
+    for case, (call, expected) in enumerate(spec.kinks):
         loss = Loss(spec, call, lambda y: np.arange(1.0, y.size + 1).reshape(y.shape))
-        for way in _transforms(target):
+        for way in effort.some(_transforms(target), spec, target, case):
             gradient = way(pt.grad(loss.on(target)), [target.array(x) for x in loss.inputs])[0]
             np.testing.assert_allclose(target.numpy(gradient), expected, rtol=1e-5, atol=1e-6)
 
@@ -324,7 +337,7 @@ def machinery(spec: Spec, target: Target, effort: Effort) -> None:
     with forced():
         for transform in {"as it is": lambda f: f, **target.machinery()}.values():
             _verify(spec, target, transform(results)(*map(target.array, originals)), expected, dtype)
-    places = [place for place in range(len(originals)) if place != spec.indices]
+    places = spec.places(call)
     if not places:
         return
     last = max(place for place, each in enumerate(expected) if isinstance(each, Expected))

@@ -103,6 +103,8 @@ class Spec:
     #: The place, among a call's arrays, of one that holds indices or a mask. It takes no part in promotion,
     #: unless a call gives floats there.
     indices: int | None = None
+    #: The share of the usual examples that a run that is not full gives it, for an op with many kernels.
+    pace: float = 1.0
 
     @property
     def name(self) -> str:

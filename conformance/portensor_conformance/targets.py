@@ -5,7 +5,7 @@ import functools
 import random
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,6 +42,12 @@ class Target:
     lazy = False
     #: The share of the usual examples to run, for backends that compile each operation.
     pace = 1.0
+    #: The slow checks, which a run that is not full gives to some of the ops only, each with its turn.
+    in_turns: ClassVar[dict[str, int]] = {}
+    #: Whether such a run makes each call plain, fused or inside ``fuse``, rather than all three.
+    one_way = False
+    #: Whether a failing example is worth making smaller.
+    shrinks = True
 
     def array(self, x: Any) -> Any:
         """Return a copy of a NumPy array on this backend."""
@@ -76,6 +82,14 @@ class Target:
     def calling(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context that ops are called in."""
         return contextlib.nullcontext()
+
+    def screen(self) -> "Target | None":
+        """Return a cheaper form of the target, if it has one. A check that fails there is run again here."""
+        return None
+
+    def at_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the function in the form that the target calls it in."""
+        return function
 
     def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
         """Return the backend's own transforms that must leave a function's tuple of results as it is."""
@@ -112,6 +126,7 @@ class Strict(Target):
 
 class Torch(Target):
     name, default_float, device = "torch", "float32", "cpu"
+    one_way = True
 
     def __init__(self) -> None:
         import torch
@@ -194,7 +209,17 @@ class Jax(Target):
     name, default_float, default_integer = "jax", "float32", "int32"
     dtypes = ("float32", "float16", "int8", "int32", "uint8", "uint16", "bool", "complex64")
     fuses = writable = False
-    pace = 0.15
+    pace = 0.125
+    # The first three run the example one operation at a time, and so share what they compile.
+    in_turns: ClassVar = {
+        "lists": 0,
+        "repeatable": 0,
+        "machinery": 0,
+        "derivatives": 1,
+        "edges": 2,
+        "kinks": 3,
+        "laws": 4,
+    }
 
     def __init__(self) -> None:
         import jax
@@ -210,6 +235,9 @@ class Jax(Target):
     def is_native(self, x: Any) -> bool:
         return isinstance(x, self.jax.Array)
 
+    def screen(self) -> Target:
+        return _loader(_Jitted)()
+
     def machinery(self) -> dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]:
         return {"jit": self.jax.jit}
 
@@ -217,8 +245,39 @@ class Jax(Target):
         return list(self.jax.grad(function, range(len(arrays)))(*arrays))
 
 
+class _Jitted(Jax):
+    """JAX with one program for each call, which compiles much more quickly than one for each operation."""
+
+    shrinks = False
+
+    @functools.cached_property
+    def _options(self) -> dict[str, Any]:
+        """Have XLA spend little time on a program that runs once."""
+        quick = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+        try:
+            self.jax.jit(abs, compiler_options=quick)(1)
+        except self.jax.errors.JaxRuntimeError:  # Not every version has them.
+            return {}
+        return quick
+
+    def at_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            leaves, tree = self.jax.tree.flatten((args, kwargs))
+
+            def of_arrays(arrays: dict[int, Any]) -> Any:
+                args, kwargs = tree.unflatten([arrays.get(place, x) for place, x in enumerate(leaves)])
+                return function(*args, **kwargs)
+
+            program = self.jax.jit(of_arrays, compiler_options=self._options)
+            return program({place: x for place, x in enumerate(leaves) if self.is_native(x)})
+
+        return run
+
+
 class Dask(Target):
     name, writable, lazy, pace = "dask", False, True, 0.5
+    in_turns: ClassVar = {"lists": 0, "laws": 0, "derivatives": 1, "kinks": 2}
+    one_way = True
 
     def __init__(self) -> None:
         import dask.array
@@ -260,6 +319,7 @@ class Dask(Target):
             yield
 
 
+@functools.cache
 def _loader(kind: type[Target]) -> Callable[[], Target]:
     @functools.cache
     def load() -> Target:

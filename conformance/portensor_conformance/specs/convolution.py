@@ -13,7 +13,19 @@ import portensor as pt
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Spec
 from .building import INF, NAN, f32, ones, sample
-from .spatial import BATCHES, RANKS, each, for_torch, geometries, in_torch, last, line, margins, spelled
+from .spatial import (
+    BATCHES,
+    PACES,
+    RANKS,
+    each,
+    for_torch,
+    geometries,
+    in_torch,
+    last,
+    line,
+    margins,
+    spelled,
+)
 
 #: Groups, and the channels that go into and come out of each. A group of one input is depthwise.
 _CHANNELS = st.sampled_from([(1, 2, 3), (3, 1, 1), (2, 1, 2), (2, 2, 3), (1, 1, 1), (1, 3, 9), (2, 3, 1)])
@@ -137,6 +149,7 @@ def _convolution(rank: int) -> Spec:
             Edge(Call(many, many), row([3000], "float16")),
         ],
         refusals=_bad_calls(rank, False),
+        pace=PACES[rank],
     )
 
 
@@ -162,6 +175,7 @@ def _transposed(rank: int) -> Spec:
             ),
         ],
         refusals=_bad_calls(rank, True),
+        pace=PACES[rank],
     )
 
 
@@ -212,7 +226,8 @@ def _folded(x: Any, output_size: Any, kernel_size: Any, **options: Any) -> Expec
 
     def add_up(x: Any) -> Any:
         totals = np.zeros((*leading, math.prod(sizes) + 1), x.dtype)
-        np.add.at(totals, (..., sources), x.reshape(*leading, *sources.shape))
+        places: Any = (..., sources)
+        np.add.at(totals, places, x.reshape(*leading, *sources.shape))
         return totals[..., 1:].reshape(*leading, *sizes)
 
     return _with_magnitude(add_up, x)
@@ -240,6 +255,7 @@ SPECS = [
         partial(_patches, folded=False),
         _unfolded,
         ulps=0,
+        pace=0.5,
         example=Call(sample(4, 2, 3, 4), (2, 3), padding=1, stride=2),
         laws=[_sums_of_patches_are_a_convolution],
         edges=[
@@ -262,6 +278,7 @@ SPECS = [
         partial(_patches, folded=True),
         _folded,
         ulps=4,
+        pace=0.5,
         example=Call(sample(4, 8, 6), (3, 4), 2),
         laws=[_is_the_adjoint_of_unfold],
         edges=[

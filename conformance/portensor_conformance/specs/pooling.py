@@ -14,7 +14,20 @@ from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Result, Spec, Typed
 from ..strategies import Shape
 from .building import INF, NAN, ones, sample
-from .spatial import BATCHES, RANKS, Pairs, by_parts, each, geometries, in_torch, last, line, margins, padded
+from .spatial import (
+    BATCHES,
+    PACES,
+    RANKS,
+    Pairs,
+    by_parts,
+    each,
+    geometries,
+    in_torch,
+    last,
+    line,
+    margins,
+    padded,
+)
 
 
 def _counts(
@@ -156,6 +169,7 @@ def _max_pool(rank: int) -> Spec:
         partial(_pools, rank=rank, averaged=False),
         partial(_maxima, rank=rank),
         ulps=0,
+        pace=PACES[rank],
         example=Call(sample(4, 2, *along(5, 3)), 3, 2, 1),
         laws=[maxima_follow_a_shift],
         edges=[
@@ -197,6 +211,7 @@ def _avg_pool(rank: int) -> Spec:
         partial(_pools, rank=rank, averaged=True),
         partial(_means, rank=rank),
         ulps=4,
+        pace=PACES[rank],
         example=Call(sample(4, 2, *along(5, 3)), 3, 2, 1, count_include_pad=False),
         laws=[a_constant_is_its_own_mean],
         edges=[

@@ -13,7 +13,7 @@ import portensor as pt
 from .. import strategies as some
 from ..spec import Call, Edge, Expected, Refusal, Result, Spec, Typed
 from .building import INF, NAN, f32, i32, ones, sample
-from .spatial import BATCHES, RANKS, by_parts, each, in_torch, last, line, spelled
+from .spatial import BATCHES, PACES, RANKS, by_parts, each, in_torch, last, line, spelled
 
 _SIZES = st.sampled_from([5, 2, 1, 3, 4, 6, 8])
 _FACTORS = st.sampled_from([2, 0.5, 1.5, 1, 0.7, 1.1, 2.3, 1 / 3, 3, math.sqrt(2)])
@@ -120,6 +120,7 @@ def _adaptive(rank: int) -> Spec:
         partial(_adaptive_pools, rank=rank),
         partial(_adapted, rank=rank),
         ulps=4,
+        pace=PACES[rank],
         example=Call(sample(4, 2, *along(5, 4)), along(3, 2)),
         laws=[one_window_is_the_mean],
         edges=[
@@ -176,7 +177,7 @@ SPECS = [
             Refusal(Call(_IMAGE, (3, 3, 3)), ValueError, "size must be .* each of 2 spatial axes"),
             Refusal(Call(_IMAGE, 0), ValueError, "size must be at least 1"),
             Refusal(Call(_IMAGE, 2.5), TypeError, "size must be an integer"),
-            Refusal(Call(_IMAGE, scale_factor=0.4), ValueError, "leave at least one element"),
+            Refusal(Call(_IMAGE, scale_factor=0.4), ValueError, "leave an element"),
             Refusal(Call(_IMAGE, scale_factor=NAN), ValueError, "scale_factor must be finite"),
             Refusal(Call(_IMAGE, scale_factor="2"), TypeError, "scale_factor must be a real number"),
             Refusal(Call(_IMAGE, 3, mode="lanczos"), ValueError, "mode must be one of .*'lanczos'"),

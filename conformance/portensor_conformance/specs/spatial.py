@@ -4,20 +4,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 from ..strategies import Shape
 
 Pairs = list[tuple[int, int]]
 RANKS = (1, 2, 3)
-#: The axes before the channels. Hypothesis starts from the first of each choice, so that is not a trivial one.
+#: The ops for each rank have one body, so between them they get one op's examples.
+PACES = {1: 0.25, 2: 0.5, 3: 0.25}
+#: The axes before the channels. Hypothesis starts from the first of any choice, so that is never trivial.
 BATCHES = st.sampled_from([(2,), (), (1,), (3,), (2,), (0,)])
 
 
 def in_torch(name: str, *args: Any, **options: Any) -> Any:
     """Call a function of ``torch.nn.functional`` on NumPy arrays."""
-    import torch
-
+    torch = pytest.importorskip("torch", reason="the reference needs torch")
     given = [torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x for x in args]
     return getattr(torch.nn.functional, name)(*given, **options).numpy()
 

@@ -41,7 +41,7 @@ def _sizes(old: Sequence[int], size: Any, scale_factor: Any) -> tuple[Sequence[i
     factors = [float(each) for each in given]
     if not all(1 <= n * factor < math.inf for n, factor in zip(old, factors, strict=True)):
         raise ValueError(
-            f"scale_factor must be finite and leave at least one element of {tuple(old)}, got {scale_factor!r}"
+            f"scale_factor must be finite and leave an element of {tuple(old)}, got {scale_factor!r}"
         )
     return [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)], factors
 
@@ -117,8 +117,8 @@ def _interpolate(
         raise ValueError("recompute_scale_factor is for scale_factor, not for size")
     new, result = (*old[:2], *sizes), x
     if mode == "area":
-        result = area_means(x, new[2:])
-        return result
+        means: Array = area_means(x, new[2:])
+        return means
     for axis in cheapest_first(range(2, len(old)), old, new):
         count = new[axis]
         spacing = _spacing(factors[axis - 2]) if factors and not recompute else Fraction(old[axis], count)

@@ -31,7 +31,7 @@ def places(like: Any, count: int, step: int, start: int, unit: int) -> tuple[Any
 def picked(x: Any, axis: int, indices: Any) -> Any:
     """Return the slices at some indices. One that lies beyond an end gives that end."""
     xp = array_namespace(x)
-    return xp.gather(x, xp.minimum(xp.maximum(indices, 0), x.shape[axis] - 1), axis)
+    return xp.gather(x, xp.clip(indices, 0, x.shape[axis] - 1), axis)
 
 
 def tapped(x: Any, axis: int, first: Any, weights: Any) -> Any:
