@@ -117,7 +117,7 @@ def lists(spec: Spec, target: Target, effort: Effort) -> None:
     """Lists and scalars may stand beside an array, and do not widen it."""
     call, dtype = _example(spec), np.dtype(np.float32)
     first, *others = call.arrays()
-    for way in _ways(spec, target):
+    for way in effort.some(_ways(spec, target), spec, target, 0):
         result = call.on(way, [target.array(first), *(x.tolist() for x in others)])
         _verify(spec, target, result, reference(spec, call, dtype), dtype)
 
@@ -241,7 +241,7 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
     call = _example(spec)
     first, *others = call.arrays()
     arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]
-    for way in _ways(spec, target):
+    for way in effort.some(_ways(spec, target), spec, target, 1):
         for once, again in zip(_several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True):
             assert target.numpy(once).tobytes() == target.numpy(again).tobytes()
             if target.name == "dask":

@@ -29,7 +29,7 @@ def _even_means(x: Any, shape: Shape) -> Any:
     for axis in changed:
         blocks = blocks if axis in whole else xp.windows(blocks, lengths[axis], axis, lengths[axis])
     totals = xp.sum(blocks, axis=(*whole, *range(x.ndim, blocks.ndim)))
-    return xp.reshape(totals / math.prod(lengths.values()), shape)
+    return xp.reshape(totals / math.prod([lengths[axis] for axis in changed]), shape)
 
 
 def area_means(x: Any, sizes: Shape) -> Any:
