@@ -241,7 +241,7 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
     call = _example(spec)
     first, *others = call.arrays()
     arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]
-    for way in effort.some(_ways(spec, target), spec, target, 1):
+    for way in _ways(spec, target):
         for once, again in zip(_several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True):
             assert target.numpy(once).tobytes() == target.numpy(again).tobytes()
             if target.name == "dask":
