@@ -4,6 +4,8 @@ from ..spec import Spec
 from . import (
     activations,
     along_axis,
+    attention,
+    convolution,
     elementwise,
     gather,
     layers,
@@ -11,8 +13,10 @@ from . import (
     losses,
     norms,
     order,
+    pooling,
     products,
     reductions,
+    resampling,
     scatter,
     shape,
     statistics,
@@ -37,6 +41,10 @@ SPECS: dict[str, Spec] = {
         norms,
         losses,
         layers,
+        convolution,
+        pooling,
+        resampling,
+        attention,
     )
     for spec in module.SPECS
 }
