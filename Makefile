@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench docs check-install
+.PHONY: test lint demo bench docs check-install check-models
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -31,3 +31,7 @@ docs: .venv/dev.installed
 
 check-install: .venv/dev.installed
 	$(BIN)/python tools/check_install.py
+
+# This downloads about 400 MB of weights.
+check-models: .venv/dev.installed
+	$(BIN)/pytest -q -s tools/check_models.py

@@ -1,0 +1,41 @@
+"""What the models' command lines share: ``--backend``, and errors in one line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+MODULES = {"numpy": "numpy", "torch": "torch", "dask": "dask.array", "jax": "jax.numpy", "cupy": "cupy"}
+
+
+def array_of(backend: str) -> Any:
+    """Return a float32 array to pass as ``like``. Nothing else in a model depends on the backend."""
+    name, _, device = backend.partition(":")
+    module, x = importlib.import_module(MODULES[name]), np.zeros(1, "float32")
+    if device and not module.cuda.is_available():
+        raise ValueError(f"{name} finds no CUDA device")
+    return module.asarray(x, device=device) if device else module.asarray(x)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--backend", choices=[*MODULES, "torch:cuda"], default="numpy", help="array library")
+    return parser
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")

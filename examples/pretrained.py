@@ -1,0 +1,30 @@
+"""A published model's files, from a folder or by name from the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+import portensor as pt
+
+
+def file_of(model: str, name: str) -> Path:
+    if Path(model).is_dir():
+        if not Path(model, name).is_file():
+            raise FileNotFoundError(f"the folder {model} has no {name}")
+        return Path(model, name)
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name))
+    except (OSError, ValueError) as error:
+        raise OSError(f"{model} is not a folder, and the Hub gave no {name} for it: {error}") from None
+
+
+def config_of(model: str) -> dict[str, Any]:
+    return json.loads(file_of(model, "config.json").read_bytes())
+
+
+def weights_of(model: str, like: Any) -> dict[str, Any]:
+    """Return a model's arrays by name, as float32, on the backend of ``like``."""
+    xp, stored = pt.array_namespace(like), pt.io.load(file_of(model, "model.safetensors"), like=like)
+    return {name: xp.astype(x, xp.float32, copy=False) for name, x in stored.items()}
