@@ -1,0 +1,125 @@
+"""The examples' models with random weights, and an optimiser's step, beside torch eager."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+import portensor as pt
+
+from . import torch_models
+from .timing import Run, check_agreement, medians, table
+
+DISTILGPT2 = {
+    "vocab_size": 50257,
+    "n_positions": 1024,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_layer": 6,
+    "layer_norm_epsilon": 1e-5,
+}
+
+
+def _example(name: str) -> Any:
+    """The examples are scripts, which import one another from their folder."""
+    if (folder := str(Path(__file__).parent.parent / "examples")) not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module(name)
+
+
+def _tensors(tree: Any) -> Any:
+    return pt.convert(tree, like=torch.empty(0))
+
+
+def _runs(ours: Callable[..., Any], eager: Run, *args: Any) -> dict[str, Run]:
+    return {
+        "NumPy": partial(ours, *args),
+        "NumPy, fuse": partial(pt.fuse(ours), *args),
+        "torch tensors": partial(ours, *_tensors(args)),
+        "torch eager": eager,
+    }
+
+
+def _gpt2() -> dict[str, Run]:
+    forward, params = _example("gpt2").forward, torch_models.gpt2_params(DISTILGPT2)
+    ids = np.random.default_rng(0).integers(DISTILGPT2["vocab_size"], size=(1, 256))
+    eager = partial(torch_models.gpt2, _tensors(params), DISTILGPT2, _tensors(ids))
+    runs = _runs(lambda params, ids: forward(params, DISTILGPT2, ids)[0], eager, params, ids)
+    check_agreement("GPT-2", runs)
+    return runs
+
+
+def _resnet() -> dict[str, Run]:
+    args = (
+        torch_models.resnet_params(),
+        np.random.default_rng(0).standard_normal((16, 3, 224, 224), np.float32),
+    )
+    runs = _runs(_example("resnet").forward, partial(torch_models.resnet, *_tensors(args)), *args)
+    check_agreement("ResNet-18", runs)
+    return runs
+
+
+def _transformer() -> dict[str, Run]:
+    """32 pairs of 32 words from 4,000; 3 and 3 layers of width 256; dropout, clipping and AdamW."""
+    model, step, optimizer = _example("transformer"), _example("training").step, pt.optim.adamw(1e-4)
+    params = model.new_params(pt.random.default_rng(0), 4000, 32, 256, 3)
+    source, target = (np.random.default_rng(n).integers(1, 4000, size=(32, n)) for n in (32, 33))
+    theirs = optree.tree_map(lambda x: torch.tensor(x, requires_grad=True), params)
+    batch = _tensors((source, target))
+    losses = {
+        "ours": partial(model.loss, params, source, target),
+        "torch": lambda: torch_models.transformer_loss(theirs, *batch, 0.0).detach(),
+    }
+    check_agreement("transformer", losses)
+
+    def ours(params: Any, state: Any, source: Any, target: Any) -> Any:
+        return step(
+            model.loss, optimizer, params, state, source, target, pt.random.default_rng(0, like=source)
+        )
+
+    reference = torch.optim.AdamW(optree.tree_leaves(theirs), 1e-4)
+    eager = partial(torch_models.transformer_step, theirs, reference, *batch, model.DROPOUT)
+    return _runs(ours, eager, params, optimizer.init(params), source, target)
+
+
+#: Each model's title and its runs, by the name that ``--op`` takes.
+MODELS = {
+    "gpt2": ("GPT-2, 256 tokens", _gpt2),
+    "resnet": ("ResNet-18, batch 16", _resnet),
+    "transformer": ("transformer, training step", _transformer),
+}
+
+
+def whole(ops: list[str]) -> None:
+    rows, heads = [], ["model"]
+    for name, (title, make) in MODELS.items():
+        if not ops or name in ops:
+            *ours, eager = (times := medians(make(), rounds=3)).values()
+            rows.append([title, *(1e3 * each for each in times.values()), *(eager / each for each in ours)])
+            heads = ["model", *times, *(f"{way}: x torch" for way in list(times)[:-1])]
+    table("Whole models, float32, in ms", heads, rows)
+
+
+def optimizers(ops: list[str]) -> None:
+    rows, optimizer = [], pt.optim.adamw(1e-3)
+    for count, shape in ((200, (16, 16)), (4, (2048, 1024))):
+        params, gradients = map(
+            list, np.random.default_rng(0).standard_normal((2, count, *shape), np.float32)
+        )
+        args, theirs = (gradients, optimizer.init(params), params), list(map(torch.tensor, params))
+        for x, gradient in zip(theirs, gradients, strict=True):
+            x.grad = torch.tensor(gradient)
+        runs: dict[str, Run] = {
+            "NumPy": partial(optimizer.update, *args),
+            "torch tensors": partial(optimizer.update, *_tensors(args)),
+            "torch.optim": torch.optim.AdamW(theirs).step,
+            "torch.optim, fused": torch.optim.AdamW(theirs, fused=True).step,
+        }
+        rows.append([f"{count} of {shape[0]} x {shape[1]}", *(1e3 * each for each in medians(runs).values())])
+    table("A step of AdamW, float32, in ms", ["parameters", *runs], rows)
