@@ -106,18 +106,30 @@ def whole(ops: list[str]) -> None:
     table("Whole models, float32, in ms", heads, rows)
 
 
+def _stepping(gradients: Any, params: Any) -> Run:
+    """Each step takes the last one's results. Dropping them at once would time the allocator instead."""
+    optimizer = pt.optim.adamw(1e-3)
+    state = optimizer.init(params)
+
+    def step() -> None:
+        nonlocal params, state
+        params, state = optimizer.update(gradients, state, params)
+
+    return step
+
+
 def optimizers(ops: list[str]) -> None:
-    rows, optimizer = [], pt.optim.adamw(1e-3)
+    rows = []
     for count, shape in ((200, (16, 16)), (4, (2048, 1024))):
         params, gradients = map(
             list, np.random.default_rng(0).standard_normal((2, count, *shape), np.float32)
         )
-        args, theirs = (gradients, optimizer.init(params), params), list(map(torch.tensor, params))
+        theirs = list(map(torch.tensor, params))
         for x, gradient in zip(theirs, gradients, strict=True):
             x.grad = torch.tensor(gradient)
         runs: dict[str, Run] = {
-            "NumPy": partial(optimizer.update, *args),
-            "torch tensors": partial(optimizer.update, *_tensors(args)),
+            "NumPy": _stepping(gradients, params),
+            "torch tensors": _stepping(*_tensors((gradients, params))),
             "torch.optim": torch.optim.AdamW(theirs).step,
             "torch.optim, fused": torch.optim.AdamW(theirs, fused=True).step,
         }

@@ -59,14 +59,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--context", type=positive, default=4, help="how many words the model sees")
     parser.add_argument("--words", type=positive, default=5000, help="the most that it knows")
     parser.add_argument("--width", type=positive, default=64, help="of a word's vector")
-    training.add_options(parser, steps=500)
+    training.add_options(parser, steps=300)
     args = parser.parse_args(argv)
     words = read_words(args.text, args.encoding)
     if len(words) < 10:
         raise ValueError(f"{args.text} has {len(words)} words and line ends, and training needs at least 10")
 
     cut = len(words) * 9 // 10
-    common = [word for word, _ in Counter(words[:cut]).most_common(args.words)]
+    # Words that come only once count as unknown, so that the model learns to expect new ones.
+    common = [word for word, count in Counter(words[:cut]).most_common(args.words) if count > 1]
     known = {word: number for number, word in enumerate(dict.fromkeys([UNKNOWN, LINE_END, *common]))}
     ids = np.asarray([known.get(word, 0) for word in [LINE_END] * args.context + words], "int32")
     windows = pt.sliding_window(ids, args.context + 1, 0)
@@ -79,7 +80,12 @@ def main(argv: list[str] | None = None) -> None:
     settings = {"text": hashlib.sha256(ids).hexdigest(), "vocabulary": list(known)}
     settings |= {"context": args.context, "width": args.width}
     params = training.train(loss, params, draw_batch, settings, args)
-    print(f"held-out perplexity {perplexity(params, windows[cut:], array_of(args.backend)):.2f}")
+    counts = np.bincount(windows[:cut, -1], minlength=len(known)) + 1
+    baseline = math.exp(-np.log(counts / counts.sum())[windows[cut:, -1]].mean())
+    found = perplexity(params, windows[cut:], array_of(args.backend))
+    print(
+        f"held-out perplexity: {baseline:.2f} from the words' frequencies alone, and the model's {found:.2f}"
+    )
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--head-size", type=positive, default=16, help=f"the width is {HEADS} times this")
     parser.add_argument("--layers", type=positive, default=2, help="in the encoder, and in the decoder")
     parser.add_argument("--beam", type=positive, default=4, help="1 is greedy search")
-    training.add_options(parser, steps=1000)
+    training.add_options(parser, steps=400)
     args = parser.parse_args(argv)
     limit = 10**args.digits
     if not all(0 <= number < limit for number in args.numbers):
