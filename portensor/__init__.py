@@ -34,7 +34,7 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import nn, random
+from .extras import io, nn, optim, random
 from .fusion import explain, fuse, plain
 
 sys.modules.update(
@@ -67,6 +67,7 @@ __all__ = [
     "gather_nd",
     "grad",
     "hvp",
+    "io",
     "jacobian",
     "logsumexp",
     "lu",
@@ -80,6 +81,7 @@ __all__ = [
     "nn",
     "normalize",
     "one_hot",
+    "optim",
     "outer",
     "outer_dim",
     "pad",
