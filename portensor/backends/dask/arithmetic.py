@@ -9,6 +9,7 @@ import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 
+from ..contraction import Labels, groups_of, sizes_of
 from ..dtypes import integer_range
 from ..gathering import identity
 from ..registry import Proxy, array_namespace
@@ -79,6 +80,27 @@ def _matmul(a: Any, b: Any, /) -> Any:
         token="matmul",
     )
     return _sum(parts, axis=-2).astype(dtype)
+
+
+def _chunk_contraction(a: Any, b: Any, labels: Labels, terms: int) -> Any:
+    return array_namespace(a, b).contract(a, b, labels)[(..., *[None] * terms)]
+
+
+def _contract(a: Any, b: Any, labels: Labels, /) -> Any:
+    # Merging axes into matrices would merge their chunks.
+    (a, b), terms = map(lazy, (a, b)), groups_of(labels)[-1]
+    dtype, rank = np.result_type(a.dtype, b.dtype), len(labels[2])
+    if 0 in (*a.shape, *b.shape):
+        return filled(a, tuple(map(sizes_of(a.shape, b.shape, labels).__getitem__, labels[2])), dtype, 0)
+    parts = da.blockwise(
+        partial(_chunk_contraction, labels=labels, terms=len(terms)),
+        labels[2] + terms,
+        *(a, labels[0], b, labels[1]),
+        adjust_chunks=dict.fromkeys(terms, 1),
+        meta=meta(a, rank + len(terms), dtype),
+        token="contract",
+    )
+    return _sum(parts, axis=tuple(range(rank, parts.ndim))).astype(dtype)
 
 
 def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
@@ -230,6 +252,7 @@ REPAIRS: dict[str, Any] = {
     "asarray": _asarray,
     "broadcast_shapes": np.broadcast_shapes,
     "clip": _clip,
+    "contract": _contract,
     "cumulative_prod": partial(_accumulating, compat.cumulative_prod),
     "cumulative_sum": partial(_accumulating, compat.cumulative_sum),
     "diff": _diff,

@@ -75,11 +75,9 @@ def _selected(x: Any, axis: int) -> Any:
         chunks, known = in_one_pass([x, known])
         parts = da.blockwise(
             functools.partial(_counts, axis=axis, done=done, bits=bits, dtype=dtype),
-            ("source", *counted),
+            ("source", *state),
             *(chunks, (*lines[:axis], "source", *lines[axis:]), known, state),
-            new_axes={"bits": 1 << bits},
-            adjust_chunks={"source": 1},
-            concatenate=True,
+            adjust_chunks={"source": 1, "field": 1 << bits},  # With no axis dropped, Dask joins it to the read.
             meta=meta(x, x.ndim + 2, dtype),
             token="count",
         )
