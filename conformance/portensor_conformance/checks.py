@@ -4,22 +4,22 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import portensor as pt
 from portensor.fusion import forced
 
-from .derivatives import Loss, dot
+from .cases import dtypes_for, for_all, transforms, ways
+from .derivatives import Loss, apart, directional_difference, dot, nearby
 from .effort import Effort
+from .evidence import current, note, trying
 from .oracle import assert_matches, dtype_of, reference, result_dtype
 from .spec import Call, Expected, Result, Spec
-from .strategies import choosers
 from .targets import TARGETS, Target
 
 Check = Callable[[Spec, Target, Effort], None]
@@ -27,8 +27,13 @@ CHECKS: dict[str, Check] = {}
 
 
 def _check(function: Check) -> Check:
-    CHECKS[function.__name__] = function
-    return function
+    @functools.wraps(function)
+    def run(spec: Spec, target: Target, effort: Effort) -> None:
+        if applies(function.__name__, spec):
+            function(spec, target, effort)
+
+    CHECKS[function.__name__] = run
+    return run
 
 
 def _screened(check: Check) -> Check:
@@ -39,39 +44,24 @@ def _screened(check: Check) -> Check:
         if not effort.full and (screen := target.screen()):
             with contextlib.suppress(AssertionError):
                 return check(spec, screen, effort)
+            current().worst = None
         return check(spec, target, effort)
 
     return run
 
 
-def _for_all(
-    spec: Spec, target: Target, effort: Effort, share: float, dtypes: list[str] | None = None
-) -> Callable[[Callable[[Call, random.Random], None]], None]:
-    """Run the decorated function on calls whose arrays mostly have one dtype, and sometimes several."""
-    choices = st.sampled_from(dtypes or ["float32", *target.dtypes])
-    calls = st.one_of(choices.flatmap(lambda dtype: spec.calls(st.just(dtype))), spec.calls(choices))
-    configured = hypothesis.settings(
-        max_examples=effort.examples_for(spec, target, share),
-        phases=hypothesis.settings().phases if target.shrinks else [hypothesis.Phase.generate],
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    return lambda test: hypothesis.seed(effort.seed)(configured(hypothesis.given(calls, choosers())(test)))()
-
-
-def _ways(spec: Spec, target: Target) -> Iterator[Callable[..., Any]]:
-    """Yield the op as written, and where the backend has an executor, fused alone and inside ``fuse``."""
-
-    def within(context: Callable[[], Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with target.calling(), context():
-            return function(*args, **kwargs)
-
-    yield functools.partial(within, pt.plain, spec.op)
-    if target.fuses:
-        yield functools.partial(within, forced, spec.op)
-        yield functools.partial(within, forced, pt.fuse(spec.op))
+def applies(check: str, spec: Spec) -> bool:
+    """Whether a check has anything to ask of a spec."""
+    wanted = {
+        "lists": spec.decorated,
+        "out": spec.decorated,
+        "edges": spec.edges,
+        "refusals": spec.decorated or spec.refusals,
+        "laws": spec.laws,
+        "derivatives": spec.operands(spec.example),
+        "kinks": spec.kinks,
+    }
+    return bool(wanted.get(check, True))
 
 
 def _example(spec: Spec) -> Call:
@@ -82,15 +72,31 @@ def _several(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _assert_native(spec: Spec, target: Target, what: str, x: Any) -> None:
+    scalar = not spec.decorated and target.name == "numpy" and isinstance(x, np.generic)
+    if not scalar and not target.is_native(x):
+        found = f"of type {type(x).__name__}, on device {getattr(x, 'device', None)}"
+        note(actual=f"an object {found}")
+        raise AssertionError(f"{what} is not an array of the inputs' library and device: it is {found}")
+
+
 def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Result, ...], dtype: Any) -> None:
     for actual, each in zip(_several(result), expected, strict=True):
-        assert target.is_native(actual), f"the result is a {type(actual).__name__}, or on another device"
+        note(expected=each.value, actual=None)
+        _assert_native(spec, target, "the result", actual)
         assert_matches(target.numpy(actual), each, dtype_of(each, target, dtype), spec.ulps)
 
 
 def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -> None:
     for x, original in zip(arrays, originals, strict=True):
-        np.testing.assert_array_equal(target.numpy(x), original, err_msg="an input was changed")
+        after = target.numpy(x)
+        note(expected=original, actual=after)
+        assert np.array_equal(after, original, equal_nan=True), "an input was changed"
+
+
+def _assert_close(actual: Any, expected: Any, rtol: float, atol: float, complaint: str) -> None:
+    note(expected=expected, actual=actual)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, err_msg=complaint, verbose=False)
 
 
 @_check
@@ -98,18 +104,23 @@ def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -
 def values(spec: Spec, target: Target, effort: Effort) -> None:
     """Fused and plain runs agree with the reference for any dtypes, layouts and chunks, and stay lazy."""
 
-    @_for_all(spec, target, effort, 1)
+    @for_all(spec, target, effort, 1)
     def _(call: Call, choose: random.Random) -> None:
         originals, dtype = call.arrays(), result_dtype(spec, target, call)
-        arrays = [target.awkward(x, choose, place == 0) for place, x in enumerate(originals)]
+        arrays = [
+            target.awkward(x, choose, place == 0) if spec.decorated else target.permuted(x, choose)
+            for place, x in enumerate(originals)
+        ]
         if dtype is None:
             with pytest.raises(TypeError, match=f"^{spec.name}: "):
                 call.on(spec.op, arrays)
             return
         expected = reference(spec, call, dtype)
-        for way in effort.some(_ways(spec, target), spec, target, choose.getrandbits(8)):
-            _verify(spec, target, call.on(way, arrays), expected, dtype)
-        _assert_unchanged(target, arrays, originals)
+        for way in effort.some(ways(spec, target), spec, target, choose.getrandbits(8)):
+            note(expected=expected[0].value)
+            result = call.on(way, arrays)
+            _assert_unchanged(target, arrays, originals)
+            _verify(spec, target, result, expected, dtype)
 
 
 @_check
@@ -117,26 +128,27 @@ def lists(spec: Spec, target: Target, effort: Effort) -> None:
     """Lists and scalars may stand beside an array, and do not widen it."""
     call, dtype = _example(spec), np.dtype(np.float32)
     first, *others = call.arrays()
-    for way in effort.some(_ways(spec, target), spec, target, 0):
-        result = call.on(way, [target.array(first), *(x.tolist() for x in others)])
-        _verify(spec, target, result, reference(spec, call, dtype), dtype)
+    for way in effort.some(ways(spec, target), spec, target, 0):
+        with trying(call):
+            result = call.on(way, [target.array(first), *(x.tolist() for x in others)])
+            _verify(spec, target, result, reference(spec, call, dtype), dtype)
 
 
 @_check
 def out(spec: Spec, target: Target, effort: Effort) -> None:
     """``out`` gets the result as if it had been computed first, or is refused untouched."""
     if "out" not in inspect.signature(spec.op).parameters:
-        with pytest.raises(TypeError, match="out"):
+        with trying(spec.example), pytest.raises(TypeError, match="out"):
             spec.example.on(spec.op, spec.example.arrays(), out=None)
         return
 
-    @_for_all(spec, target, effort, 0.6 if target.writable else 0)
+    @for_all(spec, target, effort, 0.6 if target.writable else 0)
     def _(call: Call, choose: random.Random) -> None:
         originals, dtype = call.arrays(), result_dtype(spec, target, call)
         hypothesis.assume(dtype is not None)
         expected = reference(spec, call, dtype)
         shape = np.shape(expected[0].value)
-        for way in _ways(spec, target):
+        for way in ways(spec, target):
             arrays = [target.array(x) for x in originals]
             other = np.float32 if dtype != np.float32 else np.int32
             for wrong, error in [
@@ -175,32 +187,39 @@ def _overlapping(
 def edges(spec: Spec, target: Target, effort: Effort) -> None:
     """Fixed calls give fixed values."""
     for case, (call, results) in enumerate(spec.edges):
-        if any(x.dtype.name not in target.dtypes for x in spec.operands(call)):
+        if any(x.dtype.name not in dtypes_for(spec, target) for x in spec.operands(call)):
             continue
-        promoted = result_dtype(spec, target, call)
-        for way in effort.some(_ways(spec, target), spec, target, case):
-            found = _several(call.on(way, [target.array(x) for x in call.arrays()]))
-            for place, (actual, result) in enumerate(zip(found, _several(results), strict=True)):
-                if isinstance(result, np.ndarray):
-                    dtype = result.dtype
-                else:
-                    dtype = dtype_of(reference(spec, call, promoted)[place], target, promoted)
-                expected: Any = np.asarray(result, {"f": float, "c": complex}.get(dtype.kind, object))
-                _verify(spec, target, actual, (Expected(expected, 16 * abs(expected)),), dtype)
+        for way in effort.some(ways(spec, target), spec, target, case):
+            with trying(call):
+                found = _several(call.on(way, [target.array(x) for x in call.arrays()]))
+                _verify_edge(spec, target, call, found, _several(results))
+
+
+def _verify_edge(spec: Spec, target: Target, call: Call, found: Any, results: Any) -> None:
+    promoted = result_dtype(spec, target, call)
+    for place, (actual, result) in enumerate(zip(found, results, strict=True)):
+        if isinstance(result, np.ndarray):
+            dtype = result.dtype
+        else:
+            dtype = dtype_of(reference(spec, call, promoted)[place], target, promoted)
+        expected: Any = np.asarray(result, {"f": float, "c": complex}.get(dtype.kind, object))
+        _verify(spec, target, actual, (Expected(expected, 16 * abs(expected)),), dtype)
 
 
 @_check
 def refusals(spec: Spec, target: Target, effort: Effort) -> None:
     """Bad calls get an error that names the op and the cause. So do mixed libraries and masked arrays."""
     for call, error, pattern in spec.refusals:
-        for way in _ways(spec, target):
+        if not all(map(target.holds, call.arrays())):
+            continue
+        late = error is IndexError and target.lazy
+        message = f"^{spec.name}: .*{pattern}" if spec.decorated and not late else pattern
+        for way in ways(spec, target):
             given = [target.array(x) for x in call.arrays()]
-            if error is IndexError and target.lazy:
-                with pytest.raises(error, match=pattern):
-                    target.numpy(call.on(way, given))
-            else:
-                with pytest.raises(error, match=f"^{spec.name}: .*{pattern}"):
-                    call.on(way, given)
+            with trying(call, expected=f"{error.__name__}: {message}"), pytest.raises(error, match=message):
+                target.numpy(call.on(way, given)) if late else call.on(way, given)
+    if not spec.decorated:
+        return
     call = _example(spec)
     *arrays, last = [target.array(x) for x in call.arrays()]
     values = target.numpy(last)
@@ -210,7 +229,10 @@ def refusals(spec: Spec, target: Target, effort: Effort) -> None:
             (TARGETS["numpy" if target.name == "strict" else "strict"]().array(values), "cannot mix")
         )
     for intruder, pattern in intruders:
-        with pytest.raises(TypeError, match=f"^{spec.name}: .*({pattern})"):
+        with (
+            trying(call, expected=f"TypeError, with a {type(intruder).__name__} for the last array"),
+            pytest.raises(TypeError, match=f"^{spec.name}: .*({pattern})"),
+        ):
             call.on(spec.op, [*arrays, intruder])
 
 
@@ -225,14 +247,15 @@ def laws(spec: Spec, target: Target, effort: Effort) -> None:
             result = call.on(target.at_once(op), [target.array(x) for x in call.arrays()])
         return tuple(map(target.numpy, result)) if isinstance(result, tuple) else target.numpy(result)
 
-    @_for_all(spec, target, effort, 0.25, ["float32"])
+    @for_all(spec, target, effort, 0.25, ["float32"])
     def _(call: Call, choose: random.Random) -> None:
         rng = np.random.default_rng(choose.getrandbits(32))
         tame = spec.changed(
             call, lambda x: np.asarray(rng.choice([-2, -1, -0.5, 0.5, 1, 2, 4], x.shape), x.dtype)
         )
         for law in spec.laws:
-            np.testing.assert_allclose(*law(run, tame), rtol=1e-5, atol=1e-5, err_msg=law.__name__)
+            note(shown=tame, expected=None, actual=None)
+            _assert_close(*law(run, tame), 1e-5, 1e-5, law.__name__)
 
 
 @_check
@@ -240,75 +263,60 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
     """A second call gives the same bits. On Dask, an axis that the op leaves alone keeps its chunks."""
     call = _example(spec)
     first, *others = call.arrays()
-    arrays = [target.array(first), *(x if target.name == "dask" else target.array(x) for x in others)]
-    for way in _ways(spec, target):
-        for once, again in zip(_several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True):
-            assert target.numpy(once).tobytes() == target.numpy(again).tobytes()
-            if target.name == "dask":
-                axis = 0 if once.shape[0] == first.shape[0] else -1
-                assert once.chunks[axis] == arrays[0].chunks[axis], (
-                    f"chunks {arrays[0].chunks} became {once.chunks}"
-                )
-
-
-def _transforms(target: Target) -> Iterator[Callable[..., Any]]:
-    """Yield ways to call a gradient transform: as written, with fused ops, and with all of it fused."""
-    for context, outer in [(pt.plain, None), (forced, None), (forced, pt.fuse)][: 3 if target.fuses else 1]:
-
-        def way(function: Callable[..., Any], *args: Any, context: Any = context, outer: Any = outer) -> Any:
-            with target.calling(), context():
-                return (outer(function) if outer else function)(*args)
-
-        yield way
+    chunked = target.name == "dask" and spec.decorated
+    arrays = [target.array(first), *(x if chunked else target.array(x) for x in others)]
+    for way in ways(spec, target):
+        with trying(call):
+            for once, again in zip(
+                _several(call.on(way, arrays)), _several(call.on(way, arrays)), strict=True
+            ):
+                before, after = target.numpy(once), target.numpy(again)
+                note(expected=before, actual=after)
+                assert before.tobytes() == after.tobytes(), "a second call gave other bits"
+                if chunked:
+                    axis = 0 if once.shape[0] == first.shape[0] else -1
+                    note(expected=arrays[0].chunks[axis], actual=once.chunks[axis])
+                    assert once.chunks[axis] == arrays[0].chunks[axis], (
+                        f"chunks {arrays[0].chunks} became {once.chunks}"
+                    )
 
 
 @_check
 @_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
     """First and second derivatives match finite differences, and have their input's dtype and chunks."""
-    if not spec.operands(spec.example):
-        return
-    wide = "float64" in target.dtypes
+    wide = "float64" in dtypes_for(spec, target)
     dtypes = ["float64", "complex128"] if wide else ["float32", "complex64"]
     first, second = (1e-6, 1e-4) if wide else (1e-4, 1e-3)
 
-    @_for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
+    @for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
     def _(call: Call, choose: random.Random) -> None:
         rng = np.random.default_rng(choose.getrandbits(32))
-
-        def like(x: Any) -> Any:
-            """Draw values that lie well apart, and away from 0, so that no step crosses a kink."""
-            if x.dtype.kind not in "fc":
-                return x
-            sizes = 0.5 + 1.5 * (rng.permutation(x.size) + rng.uniform(0.25, 0.75, x.size)) / max(x.size, 1)
-            turns = (
-                np.exp(2j * np.pi * rng.random(x.size))
-                if x.dtype.kind == "c"
-                else rng.choice([-1, 1], x.size)
-            )
-            return np.asarray((sizes * turns).reshape(x.shape), x.dtype)
-
+        like = functools.partial(apart, rng)
         hypothesis.assume(any(x.dtype.kind in "fc" for x in call.arrays()))
-        loss = Loss(spec, call.map(like), like)
+        # Only our own ops are known to be defined and smooth at any such values.
+        loss = Loss(spec, call.map(like if spec.decorated else functools.partial(nearby, rng)), like)
+        note(shown=loss.call)
         hypothesis.assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
         hypothesis.assume(any(w is not None for w in loss.weights))
         u, v = ([like(x) for x in loss.inputs] for _ in range(2))
-        slope = (loss.exactly((1e-6, u)) - loss.exactly((-1e-6, u))) / 2e-6
-        h = 3e-5
-        curvature = sum(a * b * loss.exactly((a * h, u), (b * h, v)) for a in (1, -1) for b in (1, -1)) / (
-            4 * h * h
-        )
+        slope, curvature = loss.differences(u, v)
         function, arrays = loss.on(target), [target.array(x) for x in loss.inputs]
         scale = 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
-        for way in effort.some(_transforms(target), spec, target, choose.getrandbits(8)):
+        if not spec.decorated:
+            coarse = loss.differences(u, v, 2)
+            hypothesis.assume(abs(coarse[0] - slope) <= first * scale / 4)
+            hypothesis.assume(abs(coarse[1] - curvature) <= second * scale / 4)
+        for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
             gradients = way(pt.grad(function), arrays)
             products = way(functools.partial(pt.hvp, function), arrays, [target.array(x) for x in v])
             for found, expected, tolerance in ((gradients, slope, first), (products, curvature, second)):
                 for g, x in zip(found, arrays, strict=True):
-                    assert target.is_native(g), f"a gradient is a {type(g).__name__}, or on another device"
+                    _assert_native(spec, target, "a gradient", g)
                     assert (g.shape, g.dtype) == (x.shape, x.dtype), f"the gradient of {x!r} is {g!r}"
                     assert getattr(g, "chunks", None) == getattr(x, "chunks", None), "the chunks changed"
                 actual, size = dot(target, found, u)
+                note(expected=expected, actual=actual)
                 assert abs(actual - expected) <= tolerance * (scale + size), (
                     f"a derivative is {actual}, but finite differences give {expected}"
                 )
@@ -320,9 +328,10 @@ def kinks(spec: Spec, target: Target, effort: Effort) -> None:
     """Gradients have fixed values where the op is not smooth, and at the ends of its range."""
     for case, (call, expected) in enumerate(spec.kinks):
         loss = Loss(spec, call, lambda y: np.arange(1.0, y.size + 1).reshape(y.shape))
-        for way in effort.some(_transforms(target), spec, target, case):
-            gradient = way(pt.grad(loss.on(target)), [target.array(x) for x in loss.inputs])[0]
-            np.testing.assert_allclose(target.numpy(gradient), expected, rtol=1e-5, atol=1e-6)
+        for way in effort.some(transforms(spec, target), spec, target, case):
+            with trying(call):
+                gradient = way(pt.grad(loss.on(target)), [target.array(x) for x in loss.inputs])[0]
+                _assert_close(target.numpy(gradient), expected, 1e-5, 1e-6, "the gradient is not the spec's")
 
 
 @_check
@@ -334,11 +343,11 @@ def machinery(spec: Spec, target: Target, effort: Effort) -> None:
     def results(*arrays: Any) -> Any:
         return _several(call.on(spec.op, arrays))
 
-    with forced():
-        for transform in {"as it is": lambda f: f, **target.machinery()}.values():
+    for name, transform in {"as it is": lambda f: f, **target.machinery()}.items():
+        with trying(call, way=name), forced():
             _verify(spec, target, transform(results)(*map(target.array, originals)), expected, dtype)
     places = spec.places(call)
-    if not places:
+    if not places or not (spec.decorated or any(isinstance(each, Expected) for each in expected)):
         return
     last = max(place for place, each in enumerate(expected) if isinstance(each, Expected))
     shape = np.shape(expected[last].value)
@@ -349,19 +358,11 @@ def machinery(spec: Spec, target: Target, effort: Effort) -> None:
         arrays = [given[place] if place in given else target.array(x) for place, x in enumerate(originals)]
         return (results(*arrays)[last] * target.array(weights)).sum()
 
-    with forced():
-        gradients = target.gradients(loss, [target.array(originals[place]) for place in places])
-    for place, gradient in zip(places, gradients or [], strict=gradients is not None):
-        direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
-        slope = np.sum(_directional_difference(spec, call, place, direction, last) * weights)
-        np.testing.assert_allclose(np.sum(target.numpy(gradient) * direction), slope, rtol=1e-4, atol=1e-4)
-
-
-def _directional_difference(spec: Spec, call: Call, place: int, direction: Any, result: int) -> Any:
-    """Return the slope of one of the reference's results as one operand moves along ``direction``."""
-    ends = []
-    for step in (1e-6, -1e-6):
-        arrays = spec.changed(call, lambda x: x.astype(float)).arrays()
-        arrays[place] += step * direction
-        ends.append(reference(spec, call.on(Call, arrays), np.dtype(float))[result].value)
-    return (ends[0] - ends[1]) / 2e-6
+    with trying(call, way="under the backend's own autograd"):
+        with forced():
+            gradients = target.gradients(loss, [target.array(originals[place]) for place in places])
+        for place, gradient in zip(places, gradients or [], strict=gradients is not None):
+            direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
+            slope = np.sum(directional_difference(spec, call, place, direction, last) * weights)
+            actual = np.sum(target.numpy(gradient) * direction)
+            _assert_close(actual, slope, 1e-4, 1e-4, "a derivative differs from finite differences")

@@ -12,6 +12,23 @@ from .spec import Call, Spec
 from .targets import Target
 
 
+def apart(rng: np.random.Generator, x: Any) -> Any:
+    """Draw values like ``x`` that lie well apart, and away from 0, so that no step crosses a kink."""
+    if x.dtype.kind not in "fc":
+        return x
+    sizes = 0.5 + 1.5 * (rng.permutation(x.size) + rng.uniform(0.25, 0.75, x.size)) / max(x.size, 1)
+    turns = np.exp(2j * np.pi * rng.random(x.size)) if x.dtype.kind == "c" else rng.choice([-1, 1], x.size)
+    return np.asarray((sizes * turns).reshape(x.shape), x.dtype)
+
+
+def nearby(rng: np.random.Generator, x: Any) -> Any:
+    """Move values a little, mostly towards 0. That breaks ties, and seldom leaves a function's domain."""
+    if x.dtype.kind not in "fc":
+        return x
+    step = rng.uniform(0.01, 0.05, x.shape)
+    return np.asarray(np.where(x == 0, step, x * (1 - step)), x.dtype)
+
+
 class Loss:
     """A weighted sum of a call's finite floating results, as a function of its floating arrays."""
 
@@ -39,6 +56,13 @@ class Loss:
         terms = zip(self._reference(inputs), self.weights, strict=True)
         return float(sum(np.sum(np.where(w != 0, y, 0) * w).real for y, w in terms if w is not None))
 
+    def differences(self, u: Sequence[Any], v: Sequence[Any], coarseness: float = 1) -> tuple[float, float]:
+        """Return the loss's slope along ``u``, and that slope's own along ``v``."""
+        step, h = 1e-6 * coarseness, 3e-5 * coarseness
+        slope = (self.exactly((step, u)) - self.exactly((-step, u))) / (2 * step)
+        corners = sum(a * b * self.exactly((a * h, u), (b * h, v)) for a in (1, -1) for b in (1, -1))
+        return slope, corners / (4 * h * h)
+
     def on(self, target: Target) -> Callable[[list[Any]], Any]:
         """Return the loss by the op."""
 
@@ -61,3 +85,13 @@ def dot(target: Target, gradients: Sequence[Any], directions: Sequence[Any]) -> 
     """Return a gradient's slope along a direction, and the size of the terms that it adds up."""
     terms = [target.numpy(g) * v for g, v in zip(gradients, directions, strict=True)]
     return float(sum(np.sum(each).real for each in terms)), float(sum(np.sum(abs(each)) for each in terms))
+
+
+def directional_difference(spec: Spec, call: Call, place: int, direction: Any, result: int) -> Any:
+    """Return the slope of one of the reference's results as one operand moves along ``direction``."""
+    ends = []
+    for step in (1e-6, -1e-6):
+        arrays = spec.changed(call, lambda x: x.astype(float)).arrays()
+        arrays[place] += step * direction
+        ends.append(reference(spec, call.on(Call, arrays), np.dtype(float))[result].value)
+    return (ends[0] - ends[1]) / 2e-6

@@ -8,6 +8,13 @@ from .spec import Spec
 from .targets import Target
 
 Way = Callable[..., Any]
+#: The costliest of the checks that do not take turns anyway. A survey gives each to a fifth of the ops.
+_COSTLY = {
+    "numpy": ("derivatives",),
+    "torch": ("derivatives", "machinery"),
+    "dask": ("edges", "repeatable"),
+    "jax": ("refusals",),
+}
 
 
 class Effort(NamedTuple):
@@ -16,12 +23,16 @@ class Effort(NamedTuple):
     examples: int = 24
     seed: int = 0
     full: int = 0
+    #: Whether more checks take turns, for a quick look at every op on every backend.
+    survey: int = 0
 
     def _turn(self, spec: Spec) -> int:
         return zlib.crc32(spec.name.encode()) + self.seed
 
     def runs(self, check: str, spec: Spec, target: Target) -> bool:
         """Whether it is this op's turn for a check on a target."""
+        if self.survey and not self.full and check in _COSTLY.get(target.name, ()):
+            return self._turn(spec) % 5 == 0
         if self.full or check not in target.in_turns:
             return True
         return (self._turn(spec) + target.in_turns[check]) % (max(target.in_turns.values()) + 1) == 0

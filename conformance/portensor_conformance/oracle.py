@@ -4,7 +4,9 @@ from typing import Any
 
 import array_api_strict as strict
 import numpy as np
+import pytest
 
+from .evidence import note, note_error
 from .spec import Call, Expected, Result, Spec, Typed
 from .targets import Target
 
@@ -38,6 +40,10 @@ def dtype_of(result: Result, target: Target, promoted: Any) -> Any:
     if isinstance(result, Expected):
         return promoted
     defaults = {"integer": target.default_integer, "floating": target.default_float}
+    if result.dtype == "real":
+        return np.finfo(promoted).dtype
+    if result.dtype == "complex":
+        return np.promote_types(promoted, np.complex64)
     return np.dtype(defaults.get(result.dtype, result.dtype))
 
 
@@ -49,14 +55,20 @@ def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Result, ...]:
             return x.astype(np.uint8 if x.dtype == bool else x.dtype).astype(object)
         return x.astype(np.promote_types(dtype, np.float32)).astype(np.promote_types(dtype, np.float64))
 
-    with np.errstate(all="ignore"):
-        found = call.on(spec.reference, spec.changed(call, widen).arrays())
+    try:
+        with np.errstate(all="ignore"):
+            found = call.on(spec.reference, spec.changed(call, widen).arrays())
+    except ModuleNotFoundError as error:
+        if error.name not in ("scipy", "torch"):
+            raise
+        pytest.skip(f"the reference needs {error.name}")
     return (found,) if isinstance(found, (Expected, Typed)) else found
 
 
 def assert_matches(actual: Any, expected: Result, dtype: Any, ulps: float) -> None:
     """Raise unless a NumPy array has the right dtype, shape and values."""
     exact = np.asarray(expected.value)
+    note(expected=exact, actual=actual)
     assert actual.dtype == dtype, f"the dtype is {actual.dtype}, not {dtype}"
     assert actual.shape == exact.shape, f"the shape is {actual.shape}, not {exact.shape}"
     if dtype.kind in "biu":
@@ -64,23 +76,34 @@ def assert_matches(actual: Any, expected: Result, dtype: Any, ulps: float) -> No
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         numbers = [{-np.inf: low, np.inf: high}.get(value, value) for value in exact.ravel().tolist()]
         wrapped = [value != 0 if dtype.kind == "b" else int(value) % 2**64 for value in numbers]
-        np.testing.assert_array_equal(
-            actual, np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
-        )
-        return
-    stored, working = np.finfo(dtype), np.finfo(np.promote_types(dtype, np.float32))
-    with np.errstate(all="ignore"):
-        rounded = exact.astype(dtype)
-        # Some backends flush subnormal numbers to zero, so an error that small is always allowed.
-        allowed = ulps * float(working.eps) * np.asarray(expected.magnitude, float) + float(
-            stored.smallest_normal
-        )
-        allowed = allowed + (stored.bits < working.bits) * float(stored.eps) * abs(exact)
-        finite = np.isfinite(rounded)
-        same = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
-        same |= (dtype.kind == "c") & ~finite & ~np.isfinite(actual)  # libraries differ on which part is NaN
-        wrong = ~same & ~(finite & (abs(actual - exact) <= allowed))
+        rounded = np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
+        wrong, allowed = np.asarray(actual != rounded), np.zeros(())
+        exact, error = rounded, np.inf if wrong.any() else 0.0
+    else:
+        wrong, allowed, error = _compared(actual, exact, expected.magnitude, ulps)
+    note(expected=exact)
+    note_error(error)
     assert not wrong.any(), (
         f"got {actual[wrong][:4]} where {exact[wrong][:4]} was expected, "
         f"within {np.broadcast_to(allowed, wrong.shape)[wrong][:4]}, at {np.argwhere(wrong)[:4].tolist()}"
     )
+
+
+def _compared(actual: Any, exact: Any, magnitude: Any, ulps: float) -> tuple[Any, Any, float]:
+    """Return where floats are wrong, the error allowed, and the worst error in the unit of ``ulps``."""
+    dtype = actual.dtype
+    stored, working = np.finfo(dtype), np.finfo(np.promote_types(dtype, np.float32))
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(dtype)
+        unit = float(working.eps) * np.asarray(magnitude, float)
+        # Some backends flush subnormal numbers to zero, so an error that small is always allowed.
+        slack = float(stored.smallest_normal) + (stored.bits < working.bits) * float(stored.eps) * abs(exact)
+        allowed = ulps * unit + slack
+        finite = np.isfinite(rounded)
+        same = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
+        same |= (dtype.kind == "c") & ~finite & ~np.isfinite(actual)  # libraries differ on which part is NaN
+        error = np.where(finite, abs(actual - exact), np.nan)
+        wrong = ~same & ~(error <= allowed)
+        excess = np.where(same | (error <= slack), 0, (error - slack) / unit)
+        excess = np.where(np.isnan(excess), np.where(wrong, np.inf, 0), excess)
+    return wrong, allowed, float(excess.max(initial=0))

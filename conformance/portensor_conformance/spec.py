@@ -52,7 +52,8 @@ class Typed(NamedTuple):
     """A reference result whose dtype does not come from promotion."""
 
     value: Any
-    #: A dtype's name, or ``"integer"`` or ``"floating"`` for the backend's default of that kind.
+    #: A dtype's name, ``"integer"`` or ``"floating"`` for the backend's default of that kind, or ``"real"``
+    #: or ``"complex"`` for that kind at the precision of the promoted dtype.
     dtype: str
     magnitude: Any = 0
 
@@ -95,9 +96,9 @@ class Spec:
     ulps: float
     #: A typical call on finite floats, which leaves the first array's leading axis alone, or else its last.
     example: Call
-    laws: Sequence[Law]
-    edges: Sequence[Edge]
-    refusals: Sequence[Refusal]
+    laws: Sequence[Law] = ()
+    edges: Sequence[Edge] = ()
+    refusals: Sequence[Refusal] = ()
     #: Calls with a fixed gradient for the first array, of the finite results weighted by 1, 2, 3 and so on.
     kinks: Sequence[Edge] = ()
     #: The place, among a call's arrays, of one that holds indices or a mask. It takes no part in promotion,
@@ -105,6 +106,11 @@ class Spec:
     indices: int | None = None
     #: The share of the usual examples that a run that is not full gives it, for an op with many kernels.
     pace: float = 1.0
+    #: Whether it keeps the promises of the op decorator: promotion, lists, ``out``, errors that name it, and
+    #: fusion. If not, a call's operands have one dtype of its domain, and it is called only as written.
+    decorated: bool = True
+    #: The dtypes to try it in, if not all.
+    dtypes: Sequence[str] | None = None
 
     @property
     def name(self) -> str:
@@ -112,8 +118,11 @@ class Spec:
 
     def places(self, call: Call) -> list[int]:
         """Return the places of a call's arrays, but for its indices."""
+        floats_only = not self.decorated and self.domain in ("floating", "real")
         return [
-            place for place, x in enumerate(call.arrays()) if place != self.indices or x.dtype.kind in "fc"
+            place
+            for place, x in enumerate(call.arrays())
+            if x.dtype.kind in "fc" or not (floats_only or place == self.indices)
         ]
 
     def operands(self, call: Call) -> list[Any]:

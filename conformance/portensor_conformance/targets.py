@@ -3,11 +3,15 @@
 import contextlib
 import functools
 import random
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import array_api_compat
 import numpy as np
+
+from .installation import needs_extra
 
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 STANDARD = ("float32", "float64", *INTEGERS, "bool", "complex64", "complex128")
@@ -49,9 +53,40 @@ class Target:
     #: Whether a failing example is worth making smaller.
     shrinks = True
 
+    def version(self) -> str:
+        """Return the library's version, if it tells."""
+        library = type(self.array(np.zeros(1, np.float32))).__module__.partition(".")[0]
+        modules: list[Any] = [sys.modules.get(self.name), sys.modules.get(library)]
+        return next((str(each.__version__) for each in modules if hasattr(each, "__version__")), "")
+
+    def gpu(self) -> str:
+        """Return the name of the GPU that the arrays are on, if any."""
+        return ""
+
+    def namespace(self) -> Any:
+        """Return the array API namespace, without portensor's repairs."""
+        return array_api_compat.array_namespace(self.array(np.zeros(1, np.float32)))
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which the namespace makes its arrays on this device, if it has a switch."""
+        return contextlib.nullcontext()
+
+    def holds(self, x: Any) -> bool:
+        """Whether `array` takes the dtype of a NumPy array."""
+        return True
+
     def array(self, x: Any) -> Any:
         """Return a copy of a NumPy array on this backend."""
         return x.copy()
+
+    def permuted(self, x: Any, choose: random.Random) -> Any:
+        """Return a copy with its axes in some order in memory."""
+        order = choose.sample(range(x.ndim), x.ndim)
+        if order == sorted(order):
+            return self.array(x)
+        return self.namespace().permute_dims(
+            self.array(x.transpose(order)), tuple(np.argsort(order).tolist())
+        )
 
     def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
         """Return a copy in one of the less usual forms that the backend's arrays take."""
@@ -179,6 +214,13 @@ class TorchCuda(Torch):
         if not self.torch.cuda.is_available():
             raise Unavailable("torch has no CUDA device")
 
+    def gpu(self) -> str:
+        return str(self.torch.cuda.get_device_name())
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = self.torch.device(self.device)
+        return context
+
 
 class CuPy(Target):
     name, fuses = "cupy", False
@@ -189,6 +231,10 @@ class CuPy(Target):
         self.cupy = cupy
         if not cupy.cuda.is_available():
             raise Unavailable("CuPy has no CUDA device")
+
+    def gpu(self) -> str:
+        runtime = self.cupy.cuda.runtime
+        return str(runtime.getDeviceProperties(runtime.getDevice())["name"].decode())
 
     def array(self, x: Any) -> Any:
         return self.cupy.array(x)
@@ -225,6 +271,10 @@ class Jax(Target):
         import jax
 
         self.jax = jax
+
+    def gpu(self) -> str:
+        device = self.jax.devices()[0]
+        return str(device.device_kind) if device.platform == "gpu" else ""
 
     def array(self, x: Any) -> Any:
         return self.jax.numpy.array(x)
@@ -326,7 +376,9 @@ def _loader(kind: type[Target]) -> Callable[[], Target]:
         try:
             return kind()
         except ModuleNotFoundError as error:
-            raise Unavailable(f"{error.name} is not installed") from None
+            library = kind.name.partition("-")[0]
+            remedy = f"; it {needs_extra(library)}" if library in ("torch", "dask", "cupy") else ""
+            raise Unavailable(f"{error.name} is not installed{remedy}") from None
 
     return load
 

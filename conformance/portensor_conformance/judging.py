@@ -1,0 +1,124 @@
+"""Run one check, and turn whatever happens into an outcome."""
+
+import dataclasses
+import re
+import time
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import hypothesis
+import numpy as np
+import pytest
+
+from .cases import dtypes_for
+from .checks import CHECKS
+from .effort import Effort
+from .evidence import Case, Evidence, recorded_in
+from .gaps import Gap
+from .namespaces import find_target
+from .reproduction import Origin, snippet, source
+from .results import Backend, Failure, Job, Outcome, Status
+from .spec import Spec
+from .targets import Target, Unavailable
+
+#: A gap may show in few examples, so it gets this many times the usual number before it counts as closed.
+_PERSISTENCE = 10
+
+
+def describe(name: str, required: bool) -> Backend:
+    """Load a backend, and return its version and GPU, or why it cannot run."""
+    try:
+        target = find_target(name)
+        return Backend(name, required, target.version(), target.gpu())
+    except Unavailable as reason:
+        return Backend(name, required, missing=str(reason))
+    except Exception as error:
+        return Backend(name, required, missing=f"loading it raised {_message(error)}")
+
+
+def _message(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+
+
+def _shown(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return "" if value is None else str(value)
+    values = np.array2string(value, separator=", ", threshold=200, floatmode="unique", max_line_width=100)
+    return f"{values}  ({value.dtype}, shape {value.shape})"
+
+
+def _failure(
+    job: Job, origin: Origin, effort: Effort, error: BaseException, facts: dict[str, Any]
+) -> Failure:
+    case = Case(facts["call"], facts["choices"]) if "choices" in facts else None
+    call = facts.get("shown") or facts.get("call")
+    raised = "" if isinstance(error, (AssertionError, pytest.fail.Exception)) else type(error).__name__
+    return Failure(
+        error=_message(error),
+        input=job.op + source(call).removeprefix("Call") if call else "",
+        way=facts.get("way", ""),
+        expected=_shown(facts.get("expected")),
+        actual=_shown(facts.get("actual")) or (raised and f"raised {raised}"),
+        snippet=snippet(job, origin, effort, case),
+        traceback="".join(traceback.format_exception(error)),
+    )
+
+
+def _attempt(job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort, shrinks: bool) -> Outcome:
+    evidence, status, reason, failure = Evidence(shrinks=shrinks), Status.PASSED, "", None
+    with recorded_in(evidence), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            CHECKS[job.check](spec, target, effort)
+        except pytest.skip.Exception as skipped:
+            status, reason = Status.NOT_RUN, str(skipped)
+        except hypothesis.errors.Unsatisfiable:
+            status, reason = Status.NOT_RUN, "none of the drawn calls suits this check"
+        except (Exception, pytest.fail.Exception) as error:
+            status, failure = Status.FAILED, _failure(job, origin, effort, error, evidence.latest)
+    if status is Status.PASSED and not evidence.finished:
+        status, reason = Status.NOT_RUN, "it has no case in the dtypes that the backend and the spec share"
+    return Outcome(job, status, reason, failure, evidence.finished, evidence.worst)
+
+
+def _expecting(
+    gaps: Sequence[Gap], job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort
+) -> Outcome:
+    """Run a check that must fail as one of some gaps says, or pass if there are none."""
+    if not gaps:
+        return _attempt(job, spec, target, origin, effort, shrinks=True)
+    effort = effort._replace(examples=_PERSISTENCE * max(effort.examples, Effort().examples), full=1)
+    outcome = _attempt(job, spec, target, origin, effort, shrinks=False)
+    if outcome.status is Status.PASSED:
+        return dataclasses.replace(outcome, status=Status.GAP_CLOSED, reason=gaps[0].reason)
+    if outcome.failure is None:
+        return outcome
+    for gap in gaps:
+        if re.search(gap.error, outcome.failure.error):
+            return dataclasses.replace(outcome, status=Status.GAP, reason=gap.reason, worst=None)
+    return _attempt(job, spec, target, origin, effort, shrinks=True)
+
+
+def judge(
+    job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort, gaps: Sequence[Gap] = ()
+) -> Outcome:
+    """Run a job, if it is its turn. Dtypes that have a gap are tried apart from the others."""
+    start = time.perf_counter()
+    if not effort.runs(job.check, spec, target):
+        return Outcome(job, Status.NOT_RUN, "left out of this seed's sample; --full runs it")
+    gaps = [gap for gap in gaps if gap.covers(job)]
+    apart = [gap for gap in gaps if gap.dtypes]
+    rest = [name for name in dtypes_for(spec, target) if not any(name in gap.dtypes for gap in apart)]
+    groups = [([gap for gap in gaps if not gap.dtypes], rest), *[([gap], list(gap.dtypes)) for gap in apart]]
+    parts = [
+        _expecting(known, job, dataclasses.replace(spec, dtypes=dtypes), target, origin, effort)
+        for known, dtypes in groups
+    ]
+    return dataclasses.replace(
+        min(parts, key=lambda part: list(Status).index(part.status)),
+        cases=sum(part.cases for part in parts),
+        worst=max((part.worst for part in parts if part.worst is not None), default=None),
+        seconds=time.perf_counter() - start,
+    )

@@ -1,0 +1,92 @@
+"""A failure as Python source, and the function that such source calls."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .checks import CHECKS
+from .effort import Effort
+from .evidence import Case, Evidence, recorded_in
+from .installation import require_assertions
+from .namespaces import find_target
+from .results import Job
+from .spec import Call, Spec
+
+
+class Origin(NamedTuple):
+    """How a snippet gets a spec: an expression, the harness's names in it, and the lines that it needs."""
+
+    expression: str
+    names: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()
+
+    @classmethod
+    def loaded(cls, op: str, source: str | None) -> "Origin":
+        if source is None:
+            return cls(f"SPECS[{op!r}]", ("SPECS",))
+        return cls(f"load_specs({source!r})[{op!r}]", ("load_specs",))
+
+
+def replay(
+    check: str,
+    spec: Spec,
+    backend: str,
+    call: Call | None = None,
+    *,
+    choices: int = 0,
+    seed: int = 0,
+    full: bool = False,
+) -> None:
+    """Run one check in this process, and raise what it raises.
+
+    Given a ``call``, a check that draws its calls tries that one alone. ``choices`` fixes its layouts, chunks
+    and directions.
+    """
+    require_assertions()
+    with recorded_in(Evidence(only=None if call is None else Case(call, choices))):
+        CHECKS[check](spec, find_target(backend), Effort(seed=seed, full=full))
+
+
+def _elements(x: Any) -> str:
+    if x.ndim:
+        return f"[{', '.join(map(_elements, x))}]"
+    return f"complex({x.real!s}, {x.imag!s})" if x.dtype.kind == "c" else str(x)
+
+
+def source(value: Any) -> str:
+    """Return an expression for a call or one of its arguments, exactly, given ``np``, ``inf`` and ``nan``."""
+    match value:
+        case Call():
+            keywords = [f"{name}={source(each)}" for name, each in value.kwargs.items()]
+            return f"Call({', '.join([*map(source, value.args), *keywords])})"
+        case np.ndarray() if not value.size:
+            return f"np.zeros({value.shape}, {value.dtype.name!r})"
+        case np.ndarray():
+            return f"np.array({_elements(value)}, {value.dtype.name!r})"
+        case np.dtype():
+            return f"np.dtype({value.name!r})"
+        case type() if issubclass(value, np.generic):
+            return f"np.{np.dtype(value).name}"
+        case type():
+            return value.__name__
+        case complex() if not isinstance(value, np.generic):
+            return f"complex({value.real}, {value.imag})"
+        case list():
+            return f"[{', '.join(map(source, value))}]"
+        case tuple():
+            return f"({', '.join(map(source, value))}{',' * (len(value) == 1)})"
+    return repr(value)
+
+
+def snippet(job: Job, origin: Origin, effort: Effort, case: Case | None) -> str:
+    """Return a program that fails as a job did. Without a case, it goes through the check's own."""
+    arguments = [repr(job.check), origin.expression, repr(job.backend)]
+    names, lines = {"replay", *origin.names}, list(origin.lines)
+    if case is not None:
+        names.add("Call")
+        lines.append(f"call = {source(case.call)}")
+        arguments += ["call", f"choices={case.choices}"]
+    arguments += [f"seed={effort.seed}"] * bool(effort.seed) + ["full=True"] * bool(effort.full)
+    imports = ["import numpy as np", "from numpy import inf, nan"] if "Call" in names else []
+    imports.append(f"from portensor_conformance import {', '.join(sorted(names))}")
+    return "\n".join([*imports, *lines, f"replay({', '.join(arguments)})"])
