@@ -8,6 +8,7 @@ import numpy as np
 
 from .base import Backend
 from .types import Array, Namespace
+from .unknown import Unknown
 
 
 class Proxy:
@@ -60,7 +61,11 @@ def _find(x: Any) -> Backend:
         from . import jax
 
         return jax.BACKEND
-    return _by_namespace.setdefault(source, Backend(source.__name__, source))
+    if source.__name__ == "mlx.core":
+        from . import mlx
+
+        return mlx.BACKEND
+    return _by_namespace.setdefault(source, Unknown(source.__name__, source))
 
 
 def is_array(x: Any) -> bool:
