@@ -30,6 +30,12 @@ class _SmallEnough(BaseException):
     """Carries the smallest failing case so far out of Hypothesis."""
 
 
+def assume(condition: bool) -> None:
+    """Pass over a case that does not suit. Unlike Hypothesis's own, this also serves a replayed case."""
+    if not condition:
+        hypothesis.reject()
+
+
 def dtypes_for(spec: Spec, target: Target) -> list[str]:
     """Return the dtypes that a spec is tried in on a target."""
     if spec.dtypes is not None:
@@ -50,7 +56,7 @@ def for_all(
 
     def run(test: Property) -> None:
         def attempt(case: Case) -> None:
-            hypothesis.assume(all(map(target.holds, case.call.arrays())))
+            assume(all(map(target.holds, case.call.arrays())))
             with trying(case.call, choices=case.choices):
                 test(case.call, random.Random(case.choices))
 

@@ -7,14 +7,13 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-import hypothesis
 import numpy as np
 import pytest
 
 import portensor as pt
 from portensor.fusion import forced
 
-from .cases import dtypes_for, for_all, transforms, ways
+from .cases import assume, dtypes_for, for_all, transforms, ways
 from .derivatives import Loss, apart, directional_difference, dot, nearby
 from .effort import Effort
 from .evidence import current, note, trying
@@ -145,7 +144,7 @@ def out(spec: Spec, target: Target, effort: Effort) -> None:
     @for_all(spec, target, effort, 0.6 if target.writable else 0)
     def _(call: Call, choose: random.Random) -> None:
         originals, dtype = call.arrays(), result_dtype(spec, target, call)
-        hypothesis.assume(dtype is not None)
+        assume(dtype is not None)
         expected = reference(spec, call, dtype)
         shape = np.shape(expected[0].value)
         for way in ways(spec, target):
@@ -293,20 +292,20 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
     def _(call: Call, choose: random.Random) -> None:
         rng = np.random.default_rng(choose.getrandbits(32))
         like = functools.partial(apart, rng)
-        hypothesis.assume(any(x.dtype.kind in "fc" for x in call.arrays()))
+        assume(any(x.dtype.kind in "fc" for x in call.arrays()))
         # Only our own ops are known to be defined and smooth at any such values.
         loss = Loss(spec, call.map(like if spec.decorated else functools.partial(nearby, rng)), like)
         note(shown=loss.call)
-        hypothesis.assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
-        hypothesis.assume(any(w is not None for w in loss.weights))
+        assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
+        assume(any(w is not None for w in loss.weights))
         u, v = ([like(x) for x in loss.inputs] for _ in range(2))
         slope, curvature = loss.differences(u, v)
         function, arrays = loss.on(target), [target.array(x) for x in loss.inputs]
         scale = 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
         if not spec.decorated:
             coarse = loss.differences(u, v, 2)
-            hypothesis.assume(abs(coarse[0] - slope) <= first * scale / 4)
-            hypothesis.assume(abs(coarse[1] - curvature) <= second * scale / 4)
+            assume(abs(coarse[0] - slope) <= first * scale / 4)
+            assume(abs(coarse[1] - curvature) <= second * scale / 4)
         for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
             gradients = way(pt.grad(function), arrays)
             products = way(functools.partial(pt.hvp, function), arrays, [target.array(x) for x in v])
@@ -358,11 +357,14 @@ def machinery(spec: Spec, target: Target, effort: Effort) -> None:
         arrays = [given[place] if place in given else target.array(x) for place, x in enumerate(originals)]
         return (results(*arrays)[last] * target.array(weights)).sum()
 
-    with trying(call, way="under the backend's own autograd"):
-        with forced():
-            gradients = target.gradients(loss, [target.array(originals[place]) for place in places])
-        for place, gradient in zip(places, gradients or [], strict=gradients is not None):
-            direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
-            slope = np.sum(directional_difference(spec, call, place, direction, last) * weights)
-            actual = np.sum(target.numpy(gradient) * direction)
-            _assert_close(actual, slope, 1e-4, 1e-4, "a derivative differs from finite differences")
+    # Fused, the backend's autograd calls our derivative. As written, it follows each primitive.
+    contexts = {"as written": pt.plain, "fused": forced} if target.fuses else {"as written": forced}
+    for name, context in contexts.items():
+        with trying(call, way=f"{name}, under the backend's own autograd"):
+            with context():
+                gradients = target.gradients(loss, [target.array(originals[place]) for place in places])
+            for place, gradient in zip(places, gradients or [], strict=gradients is not None):
+                direction = np.random.default_rng(effort.seed).standard_normal(originals[place].shape)
+                slope = np.sum(directional_difference(spec, call, place, direction, last) * weights)
+                actual = np.sum(target.numpy(gradient) * direction)
+                _assert_close(actual, slope, 1e-4, 1e-4, "a derivative differs from finite differences")

@@ -26,7 +26,7 @@ def nearby(rng: np.random.Generator, x: Any) -> Any:
     if x.dtype.kind not in "fc":
         return x
     step = rng.uniform(0.01, 0.05, x.shape)
-    return np.asarray(np.where(x == 0, step, x * (1 - step)), x.dtype)
+    return np.asarray(np.where((x == 0) | ~np.isfinite(x), step, x * (1 - step)), x.dtype)
 
 
 class Loss:
@@ -74,7 +74,8 @@ class Loss:
             total: Any = 0
             for y, w in zip(results if isinstance(results, tuple) else (results,), self.weights, strict=True):
                 if w is not None:
-                    weights = target.array(np.asarray(w, np.result_type(*self.inputs)))
+                    least = np.complex64 if np.iscomplexobj(w) else np.float16
+                    weights = target.array(np.asarray(w, np.result_type(least, *self.inputs)))
                     total = total + xp.real(xp.sum(xp.where(weights != 0, y, 0) * weights))
             return total
 

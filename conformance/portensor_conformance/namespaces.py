@@ -20,6 +20,7 @@ _ALIASES = {
     "array_api_strict": "strict",
     "dask.array": "dask",
     "jax.numpy": "jax",
+    "mlx": "mlx.core",
     "array_api_compat.numpy": "numpy",
     "array_api_compat.torch": "torch",
     "array_api_compat.cupy": "cupy",
@@ -43,10 +44,11 @@ class Imported(Target):
             )
         self.kind, self.device = type(probe), getattr(probe, "device", None)
         info = xp.__array_namespace_info__()
-        self.dtypes = tuple(name for name in STANDARD if name in info.dtypes(kind=None))
+        self.named = info.dtypes(kind=None)
+        self.dtypes = tuple(name for name in STANDARD if name in self.named)
         defaults = info.default_dtypes()
         self.default_float, self.default_integer = (
-            next(name for name in self.dtypes if getattr(xp, name) == defaults[kind])
+            next(name for name in self.dtypes if self.named[name] == defaults[kind])
             for kind in ("real floating", "integral")
         )
         self.writable = array_api_compat.is_writeable_array(probe) and hasattr(probe, "__setitem__")
@@ -61,13 +63,14 @@ class Imported(Target):
 
     def array(self, x: Any) -> Any:
         name = self._stored_as(x)
-        return self.xp.asarray(x.astype(name, order="C"), dtype=getattr(self.xp, name))
+        return self.xp.asarray(x.astype(name, order="C"), dtype=self.named[name])
 
     def awkward(self, x: Any, choose: random.Random, first: bool) -> Any:
         return self.permuted(x, choose)
 
     def numpy(self, x: Any) -> Any:
-        return np.array(pt.to_numpy(x))
+        # ndonnx, as the standard allows, exports nothing through DLPack.
+        return np.array(x.unwrap_numpy() if hasattr(x, "unwrap_numpy") else pt.to_numpy(x))
 
     def is_native(self, x: Any) -> bool:
         return isinstance(x, self.kind) and bool(getattr(x, "device", None) == self.device)

@@ -22,7 +22,8 @@ def result_dtype(spec: Spec, target: Target, call: Call) -> Any:
     integers = [getattr(strict, dtype.name) for dtype in dtypes if dtype.kind in "iu"]
     if inexact:
         dtype = np.result_type(*inexact)
-        return None if dtype.kind == "c" and spec.domain in ("ordered", "real") else dtype
+        lacking = dtype.name not in target.dtypes and dtype not in inexact
+        return None if lacking or (dtype.kind == "c" and spec.domain in ("ordered", "real")) else dtype
     if spec.domain in ("floating", "real") or any(isinstance(weight, float) for weight in _scalars(call)):
         return np.dtype(target.default_float)
     if not integers:
