@@ -245,3 +245,32 @@ def test_a_plan_keeps_its_code_when_a_cache_drops_it():
         np.testing.assert_array_equal(pt.multiply_broadcast(x.T, 2, c=x.reshape(600, 500)), expected)
         compile_copy.cache_clear()  # as when two threads compile the same copy at once
         gc.collect()
+
+
+@linux_only
+@pytest.mark.parametrize("parent", ["pt.nn.softmax(x)", "x.softmax(-1)"])
+def test_tensors_after_fork_whoever_started_torchs_threads(parent):
+    child = "pt.nn.softmax(x)" + ("; x.softmax(-1)" if parent.startswith("pt") else "")
+    script = f"""
+        import os, signal, warnings, torch
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = torch.from_numpy(np.zeros((2048, 1024), np.float32))
+        {parent}
+        if not os.fork():
+            signal.alarm(60)
+            {child}
+            os._exit(int(pt.nn.softmax(x).numpy().max() != 1 / 1024))
+        print(os.wait()[1], pt.nn.softmax(x).numpy().min() == 1 / 1024)
+    """
+    assert run(script) == "0 True"
+
+
+def test_tensors_run_on_torchs_threads_within_its_limit():
+    script = """
+        import threading, torch
+        x = torch.rand(2048, 1024)
+        together = pt.nn.softmax(x)
+        torch.set_num_threads(1)
+        print(torch.equal(together, pt.nn.softmax(x)), threading.active_count())
+    """
+    assert run(script) == "True 1"

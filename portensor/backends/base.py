@@ -12,6 +12,7 @@ import numpy as np
 from . import contraction, gathering, lu, ordering, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
+from .openmp import OpenMp
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
 from .threefry import threefry
@@ -63,6 +64,9 @@ class Backend:
     gpu: Gpu | None = None
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
+
+    #: The library's own threads, if the CPU's kernels should run on those.
+    openmp: OpenMp | None = None
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name

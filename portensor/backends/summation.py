@@ -27,7 +27,9 @@ def blocked_sum(xp: Any, add_up: Callable[..., Any], x: Any, axes: tuple[int, ..
 
 def piles_up(indices: Any, size: int) -> bool:
     """Whether one slice may get so many values that adding them one by one in 32 bits would be inaccurate."""
-    if len(indices) <= BLOCK or size <= len(indices):
+    if not BLOCK < len(indices) <= BLOCK * size:
         return len(indices) > BLOCK
+    if size <= len(indices):
+        return bool(np.bincount(indices.clip(0, size)).max() > BLOCK)
     ordered = np.sort(indices)  # Counting would take memory for each of the slices, which may be far more.
     return bool((ordered[BLOCK:] == ordered[:-BLOCK]).any())

@@ -77,7 +77,10 @@ def _selected(x: Any, axis: int) -> Any:
             functools.partial(_counts, axis=axis, done=done, bits=bits, dtype=dtype),
             ("source", *state),
             *(chunks, (*lines[:axis], "source", *lines[axis:]), known, state),
-            adjust_chunks={"source": 1, "field": 1 << bits},  # With no axis dropped, Dask joins it to the read.
+            adjust_chunks={
+                "source": 1,
+                "field": 1 << bits,
+            },  # With no axis dropped, Dask joins it to the read.
             meta=meta(x, x.ndim + 2, dtype),
             token="count",
         )

@@ -14,6 +14,7 @@ from .. import gathering, ordering
 from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
 from ..gpu import KERNELS, Gpu
+from ..openmp import OpenMp
 from ..spelling import torch_call
 from ..summation import BLOCK, piles_up
 from ..types import Shape
@@ -303,4 +304,5 @@ class TorchGpu(Gpu):
 
 
 BACKEND = Torch("torch", compat)
+BACKEND.openmp = OpenMp(torch._C.__file__, torch.get_num_threads)
 BACKEND.gpu = TorchGpu() if KERNELS else None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...backends import Shape
 from ...backends.contraction import Labels, groups_of, sizes_of
 from ...backends.dtypes import BITS
+from ...backends.openmp import OpenMp
 from ...tracing.graph import Graph, Node
 from ..cache import BoundedCache
 from ..programs.machine import Machine
@@ -91,7 +92,7 @@ class _Orientation:
             + 2 * rows * terms * bool(self.order)
         )
 
-    def plan(self, swapped: bool) -> _Plan:
+    def plan(self, swapped: bool, openmp: OpenMp | None) -> _Plan:
         (rows, columns, terms), shaping = self.counts, self.shaping
         height, width = shaping.rows, shaping.vectors * self.lanes
         row_block = even_block(-(-rows // height), BLOCK // height) * height
@@ -110,7 +111,7 @@ class _Orientation:
                 walks += _walk(letters, self.sizes, self.strides[array])
         work = row_block * column_block * share // 2
         routine = contracting(shaping)
-        tiles = parts_of(routine.addresses["part"], parts * shares, work, SCRATCH)
+        tiles = parts_of(routine.addresses["part"], parts * shares, work, openmp, SCRATCH)
         return _Plan(
             swapped,
             self.order,
@@ -137,7 +138,7 @@ class ContractStep(HostStep):
         straight = _Orientation((first, second, result), [*key, strides], sizes, dtype)
         swapped = _Orientation((second, first, result), [*key[::-1], strides], sizes, dtype)
         best = min(straight, swapped, key=_Orientation.cost)
-        return self.plans.keep(key, best.plan(best is swapped))
+        return self.plans.keep(key, best.plan(best is swapped, self.backend.openmp))
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         backend, (a, b) = self.backend, [values[node] for node in self.reads]

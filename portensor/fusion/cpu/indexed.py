@@ -62,7 +62,7 @@ class NativeStep(HostStep):
         if settings.log is not None:
             settings.note(f"kernel: {self.node.primitive} -> {self.node.dtype}{list(self.shape)}")
             settings.note(f"  pass in {parts} part(s)")
-        parts_of(routine.addresses["part"], parts, work // parts).run(
+        parts_of(routine.addresses["part"], parts, work // parts, self.backend.openmp).run(
             struct.pack(f"{len(words)}q", *words), settings.threaded
         )
 
@@ -137,7 +137,7 @@ class ScatterStep(NativeStep):
         )
         total = self._start(values, total_dtype := "float64" if wide else dtype, scalars, settings)
         inner = _inner(width, updates.itemsize, steps, index_steps)
-        threads = thread_count() if settings.threaded else 1
+        threads = thread_count(self.backend.openmp) if settings.threaded else 1
         owners = min(threads, size) if inner == "row" and outer < threads else 1
         run = max(1, _PART_BYTES // (shape[axis] * width * updates.itemsize))
         words = [*map(self.machine.address, (total, updates, indices)), outer, shape[axis], width, size]

@@ -4,6 +4,7 @@ import array
 import math
 import struct
 
+from ...backends.openmp import OpenMp
 from ..codegen.costs import cost_of
 from ..programs.nest import Access, Nest
 from .jit import Compiled
@@ -30,12 +31,12 @@ def _padded(size: int) -> int:
 class Tiles:
     """Numbered pieces of work, described for the runtime by a table."""
 
-    def __init__(self, table: "array.array[int]", tiles: int, work: int) -> None:
-        self.table, self.tiles = table, tiles
+    def __init__(self, table: "array.array[int]", tiles: int, work: int, openmp: OpenMp | None) -> None:
+        self.table, self.tiles, self.openmp = table, tiles, openmp
         self.useful_threads = max(1, min(tiles, tiles * work // _WORK_PER_THREAD))
         self.batch = max(1, _WORK_PER_CALL // work)
         self.address = table.buffer_info()[0]
-        self.alone = _pack_call(self.address, 0, 0, tiles, 1)
+        self.alone = _pack_call(self.address, 0, 0, 0, tiles, 1)
         self.native = runtime().launch
 
     def run(self, arguments: bytes, threaded: bool) -> None:
@@ -44,15 +45,16 @@ class Tiles:
             if not self.native(self.alone + arguments):
                 raise MemoryError
             return
-        threads = min(self.useful_threads, thread_count()) if threaded else 1
+        threads = min(self.useful_threads, thread_count(self.openmp)) if threaded else 1
+        team = self.openmp.entry() if self.openmp and threads > 1 else 0
         for first in range(0, self.tiles, self.batch * threads):
-            pool = wake(threads - 1) if threads > 1 else 0
+            pool = wake(threads - 1) if threads > 1 and not team else 0
             stop = min(self.tiles, first + self.batch * threads)
-            if not self.native(_pack_call(self.address, pool, first, stop, threads) + arguments):
+            if not self.native(_pack_call(self.address, pool, team, first, stop, threads) + arguments):
                 raise MemoryError
 
 
-def parts_of(routine: int, parts: int, work: int, scratch: int = 0) -> Tiles:
+def parts_of(routine: int, parts: int, work: int, openmp: OpenMp | None, scratch: int = 0) -> Tiles:
     """Return calls of the routine at an address, one for each number in ``range(parts)``.
 
     It gets two pointers, as a tile does: one to the call's words, and that plus the number. The thread
@@ -65,14 +67,17 @@ def parts_of(routine: int, parts: int, work: int, scratch: int = 0) -> Tiles:
     record = {Operand.ARRAY: -1, Operand.OFFSET: 8 * Call.ARRAYS}
     operands = [record.get(column, 0) for column in Operand] * 2
     return Tiles(
-        array.array("q", [*(head.get(column, 0) for column in Head), *loop, *operands]), parts, max(1, work)
+        array.array("q", [*(head.get(column, 0) for column in Head), *loop, *operands]),
+        parts,
+        max(1, work),
+        openmp,
     )
 
 
 class Launch(Tiles):
     """A nest, ready to run on any arrays with its strides."""
 
-    def __init__(self, nest: Nest, tiling: Tiling) -> None:
+    def __init__(self, nest: Nest, tiling: Tiling, openmp: OpenMp | None) -> None:
         self.nest, self.tiling = nest, tiling
         extents = {tiling.lanes: tiling.lane_block, tiling.rows: tiling.row_block}
         self.blocks = [extents.get(dim, 1) for dim in range(len(nest.sizes))]
@@ -101,7 +106,7 @@ class Launch(Tiles):
         cost = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) + _COST_OF_PACKING * self.packed
         widest = max(x.item for x in (*nest.loads, *nest.stores) if x.array >= 0)
         work = max(1, math.prod(nest.sizes) * (cost + len(nest.stores)) * widest // 4 // self.tiles)
-        super().__init__(self._table(grain=max(1, _WORK_PER_CLAIM // work)), self.tiles, work)
+        super().__init__(self._table(grain=max(1, _WORK_PER_CLAIM // work)), self.tiles, work, openmp)
 
     def _is_packed(self, access: Access) -> bool:
         return is_packed(self.nest, access, self.tiling.lanes, self.tiling.rows, self.tiling.flat)

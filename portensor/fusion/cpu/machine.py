@@ -45,7 +45,7 @@ class Cpu(Machine):
         return tiling._replace(partial=True) if partial else tiling
 
     def prepared(self, nest: Nest, layout: Tiling) -> Launch:
-        return Launch(nest, layout)
+        return Launch(nest, layout, self.backend.openmp)
 
     @property
     def for_tiles(self) -> Machine:
@@ -59,7 +59,7 @@ class Cpu(Machine):
 
     def share_out(self, run: Callable[[int, bool], None], count: int, settings: Settings) -> None:
         """Run tiles side by side on the kernels' threads, each with its kernels and BLAS on one."""
-        threads = thread_count() if settings.threaded else 1
+        threads = thread_count(self.backend.openmp) if settings.threaded else 1
         # With too few tiles to share out evenly, the threads work inside each one instead.
         if threads == 1 or 4 * count <= 3 * threads * -(-count // threads):
             super().share_out(run, count, settings)
@@ -81,7 +81,9 @@ class Cpu(Machine):
 
         part = _Part(work)
         with one_blas_thread(True):
-            parts_of(ctypes.cast(part, ctypes.c_void_p).value or 0, threads, 1 << 24).run(b"", True)
+            parts_of(
+                ctypes.cast(part, ctypes.c_void_p).value or 0, threads, 1 << 24, self.backend.openmp
+            ).run(b"", True)
             work()  # in case Ctrl-C kept the caller's part from starting
         if errors:
             raise errors[0]

@@ -5,6 +5,7 @@ import os
 import threading
 from queue import SimpleQueue
 
+from ...backends.openmp import OpenMp
 from .runtime import MAX_THREADS, Pool, runtime
 
 # Read once, as OpenMP reads it. It may be a list, whose first entry is for the outermost level.
@@ -12,11 +13,10 @@ _ASKED = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
 _LIMIT = min(MAX_THREADS, (int(_ASKED) if _ASKED.isdecimal() else 0) or MAX_THREADS)
 
 
-def thread_count() -> int:
-    """Return how many threads to use: the processors this thread may run on, within ``OMP_NUM_THREADS``."""
-    return min(
-        _LIMIT, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+def thread_count(openmp: OpenMp | None = None) -> int:
+    """Return how many threads to use: the processors this thread may run on, within OpenMP's limit."""
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(_LIMIT, processors, openmp.threads() if openmp else processors)
 
 
 class _Workers:

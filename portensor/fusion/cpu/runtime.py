@@ -18,9 +18,12 @@ _PATIENCE = 600
 
 
 class Call(IntEnum):
-    """One call: the launch, the pool, the range of tiles and the threads. The arrays' addresses follow."""
+    """One call: the launch, our pool or OpenMP's entry, the range of tiles and the threads.
 
-    LAUNCH, POOL, FIRST, STOP, THREADS, ARRAYS = range(6)
+    The arrays' addresses follow.
+    """
+
+    LAUNCH, POOL, OPENMP, FIRST, STOP, THREADS, ARRAYS = range(7)
 
 
 class Head(IntEnum):
@@ -172,6 +175,15 @@ def _work() -> tuple[Function, Value]:
     return code, address
 
 
+def _member() -> Function:
+    """``member(job)`` is one thread of an OpenMP team. The job's next two words note success and arrivals."""
+    code = Function("member", ["ptr"])
+    (job,) = code.args
+    thread = _atomic("add", job + 16, 1)
+    _atomic("or", job + 8, code.call("work", [job, thread], "int64"))
+    return code
+
+
 def _launch() -> tuple[Function, Value]:
     """``launch(call)`` offers a job to the pool, works on it, and waits until no helper is inside it.
 
@@ -184,13 +196,22 @@ def _launch() -> tuple[Function, Value]:
     job.store(call)
     with code.loop(0, threads) as share:
         (job + (share + 1) * 64).store(_share_start(call, share))
-    offered = Variable(code.constant(False, "bool"))
+    team, offered = _field(call, Call.OPENMP), Variable(code.constant(False, "bool"))
+    (job + 8).store(code.constant(0))
+    with code.when(team.differs(0)):
+        (job + 16).store(code.constant(0))
+        entry, count = team.convert("inttoptr", "ptr"), threads.convert("trunc", "int32")
+        code.emit(f"call i64 {entry.ref}(ptr @member, {job}, {count}, i32 0)", "int64")
     # A caller that finds the pool taken works alone.
-    with code.when(threads > 1), code.when(_atomic("xchg", pool + 8 * Pool.TAKEN, 1).equals(0)):
+    with (
+        code.when(_field(call, Call.POOL).differs(0)),
+        code.when(_atomic("xchg", pool + 8 * Pool.TAKEN, 1).equals(0)),
+    ):
         offered.set(True)
         _atomic("xchg", pool + 8 * Pool.JOB, job.convert("ptrtoint", "int64"))
         _atomic("add", pool + 8 * Pool.GENERATION, 1)
-    succeeded = code.call("work", [job, code.constant(0)], "int64")
+    with code.when(team.equals(0)):
+        (job + 8).store(code.call("work", [job, code.constant(0)], "int64"))
     with code.when(offered.get()):
         _atomic("xchg", pool + 8 * Pool.JOB, 0)
         waiting = Variable(_observe(pool + 8 * Pool.HELPERS) > 0)
@@ -198,7 +219,7 @@ def _launch() -> tuple[Function, Value]:
             code.call("sched_yield", [], "int32")
             waiting.set(_observe(pool + 8 * Pool.HELPERS) > 0)
         _atomic("xchg", pool + 8 * Pool.TAKEN, 0)
-    return code, succeeded
+    return code, (job + 8).load()
 
 
 def _serve() -> Function:
@@ -236,7 +257,7 @@ class Runtime(NamedTuple):
 @cache
 def runtime() -> Runtime:
     """Compile the runtime."""
-    code = Compiled([(_run_tile(), None), _work(), _launch(), (_serve(), None)])
+    code = Compiled([(_run_tile(), None), _work(), (_member(), None), _launch(), (_serve(), None)])
     # Never freed: workers may be inside it while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
     launch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.addresses["launch"])
