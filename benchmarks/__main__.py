@@ -8,7 +8,18 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, core, gradients, nn_elementwise, nn_products, out_of_core, startup
+from . import (
+    against_numpy,
+    against_peers,
+    core,
+    gradients,
+    models,
+    nn_elementwise,
+    nn_products,
+    out_of_core,
+    startup,
+)
+from .breadth import report, run
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -39,6 +50,8 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "models": models.whole,
+    "optimizers": models.optimizers,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,
@@ -47,19 +60,24 @@ SECTIONS = {
     "startup": startup.report,
 }
 #: These take long, so they run only when they are named.
-LONG = {"zarr-20": partial(out_of_core.peaks, 20, False), "zarr-40": partial(out_of_core.peaks, 40, False)}
+LONG = {
+    "breadth": report.everything,
+    "zarr-20": partial(out_of_core.peaks, 20, False),
+    "zarr-40": partial(out_of_core.peaks, 40, False),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {', '.join(SECTIONS | LONG)}; by default, all but the last two"
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS | LONG)}; by default, all but the last three"
     )
     parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
     arguments = parser.parse_args()
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
-    ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys()
+    ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys() | models.MODELS.keys()
+    ops |= run.FAMILIES.keys() | {op for jobs in run.FAMILIES.values() for op, _ in jobs(run.INPUTS["small"])}
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))

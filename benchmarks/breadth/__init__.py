@@ -1,0 +1,1 @@
+"""Every op beside its formula by hand, on each backend, forwards and backwards."""
