@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench docs check-install check-models
+.PHONY: test lint demo bench docs check-install check-models gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,10 @@ demo: .venv/dask.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This uses the Python that has your GPU libraries, not .venv.
+gpu:
+	$(PYTHON) tools/check_gpu.py
 
 docs: .venv/dev.installed
 	$(BIN)/python tools/write_reference.py > docs/reference.md

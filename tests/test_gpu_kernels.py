@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import runpy
 import shutil
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from random_graphs import Program
 
 import portensor as pt
+from benchmarks import gpu as benchmark
 from portensor.backends.numpy import BACKEND as NUMPY
 from portensor.backends.torch import BACKEND as TORCH
 from portensor.fusion import forced, regions
@@ -346,3 +348,23 @@ def test_the_drivers_functions_are_as_its_header_has_them():
         "BUFFER_SIZE": driver._BUFFER_SIZE,
     }.items():
         assert int(re.search(rf"#define CU_LAUNCH_PARAM_{name}_AS_INT\s+(\w+)", text)[1], 16) == value
+
+
+def test_the_benchmark_runs_on_the_emulated_gpu(gpu):
+    def seconds(run):
+        run()
+        return 1.0
+
+    device = benchmark.Device(torch.from_numpy, np.asarray, seconds, lambda function: function)
+    figures = benchmark.measure(device, (8, 64), rounds=1)
+    assert figures["softmax"]["% of a copy's bandwidth"] == 100
+    assert figures["outer"]["% of a copy's bandwidth"] == pytest.approx(100 * (512 + 72) / 1024)
+    assert figures["geometric mean"]["x CuPy by hand"] == 1
+
+
+def test_a_stage_of_the_gpu_command_passes_only_if_it_ends_well():
+    stage = runpy.run_path(str(Path(__file__).parent.parent / "tools/check_gpu.py"))["stage"]
+    forced_on = "from portensor.backends.gpu import KERNELS; assert KERNELS"
+    assert stage(["-c", forced_on], 120)["outcome"] == "passed"
+    assert stage(["-c", "raise SystemExit(1)"], 120)["outcome"] == "failed"
+    assert stage(["-c", "import time; time.sleep(600)"], 0.1)["outcome"] == "out of time"

@@ -26,7 +26,11 @@ def _markdown(docstring: str) -> str:
 
 def _entries(module: ModuleType, prefix: str) -> Iterator[str]:
     values = {name: getattr(module, name) for name in module.__all__}
+    alike: dict[str | None, list[str]] = {}  # The 1d, 2d and 3d forms of an op have one docstring.
     for name, value in sorted(values.items(), key=lambda item: inspect.ismodule(item[1])):
+        alike.setdefault(inspect.getdoc(value), []).append(name)
+    for names in alike.values():
+        name, value = names[0], values[names[0]]
         if inspect.ismodule(value):
             yield from _entries(value, f"{prefix}.{name}")
             continue
@@ -35,7 +39,8 @@ def _entries(module: ModuleType, prefix: str) -> Iterator[str]:
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         heading = f"{name}({value.__base__.__name__})" if error else f"{name}{signature}"
         text = _markdown(inspect.getdoc(value) or "")
-        yield f"## {prefix}.{name}\n\n`{heading}`\n\n{text}"
+        title = ", ".join(f"{prefix}.{each}" for each in names)
+        yield f"## {title}\n\n`{heading}`\n\n{text}"
 
 
 if __name__ == "__main__":
