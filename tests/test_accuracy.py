@@ -1,5 +1,7 @@
 """The vector functions' error in ulp, and the accuracy of long sums."""
 
+import operator
+
 import mpmath
 import numpy as np
 import pytest
@@ -101,3 +103,26 @@ def test_long_sums_are_accurate_along_any_axis(shape, context):
 def test_long_sums_are_accurate_on_every_backend(target):
     x = target.array(np.full((300_000, 2), 0.1, np.float32))
     np.testing.assert_allclose(target.numpy(pt.array_namespace(x).sum(x, axis=0)), 30_000, rtol=4e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@np.errstate(all="ignore")
+def test_remainder_is_exact(dtype):
+    rng, edges = np.random.default_rng(0), limits(np.dtype(dtype).type)
+    any_bits = np.frombuffer(rng.bytes(1 << 20), dtype).reshape(2, -1)
+    subnormal = (
+        any_bits * [[1], [0]] + rng.integers(-999, 999, any_bits.shape) * np.finfo(dtype).smallest_subnormal
+    )
+    pairs = [
+        any_bits,
+        subnormal,
+        rng.integers(-50, 50, (2, 9999)) / 10,
+        np.reshape(np.meshgrid(edges, edges), (2, -1)),
+    ]
+    a, b = np.concatenate(pairs, axis=1).astype(dtype)
+    with forced():
+        assert pt.explain(operator.mod, a, b).startswith("1 kernel")
+        actual = pt.fuse(operator.mod)(a, b)
+    exact = a % b
+    np.testing.assert_array_equal(actual, exact)
+    np.testing.assert_array_equal(*[np.signbit(x[~np.isnan(exact)]) for x in (actual, exact)])

@@ -1,13 +1,14 @@
 """Vector ``exp``, ``log`` and their relatives, within 4 ulp over the whole range of float32 and float64.
 
-They are branch-free, and need no maths library. ``tools/fit_polynomials.py`` fits the coefficients.
+They need no maths library, and only ``remainder`` has a branch.
+``tools/fit_polynomials.py`` fits the coefficients.
 """
 
 import math
 
 from ...backends.dtypes import BITS
 from ...backends.special import polynomial
-from .builder import Value
+from .builder import Value, Variable
 
 # fmt: off
 # (exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2.
@@ -151,3 +152,32 @@ def log1p(x: Value) -> Value:
     scale = (in_place.like((_BIAS[bits] + 2) << _MANTISSA[bits]) - in_place).view(x.dtype) * 0.25
     rest = _log_near_one(code.where(tiny, 0, x) * scale + (scale - 1))
     return code.where(tiny, x, _with_special_logarithms(rounded, _joined_logarithm(k, rest)))
+
+
+def _any(condition: Value) -> Value:
+    if not condition.lanes:
+        return condition
+    return condition.code.call(f"llvm.vector.reduce.or.v{condition.lanes}i1", [condition], "bool")
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """Return ``a % b`` as Python does, by long division. Each step is exact, and one is mostly enough."""
+    code, digits, integer = a.code, _MANTISSA[BITS[a.dtype]], f"int{BITS[a.dtype]}"
+    a, b = code.align(a, b)
+    size, divisor = code.intrinsic("fabs", a), code.intrinsic("fabs", b)
+    defined = (size < math.inf) & (divisor > 0)
+    rest = Variable(code.where(defined, size, math.nan))
+    normal = code.where(divisor.view(integer) < 1 << digits, divisor * 2.0**digits, divisor)
+    fraction = normal.view(integer) & (1 << digits) - 1
+    going = Variable(_any(rest.get() >= divisor))
+    with code.repeat(going):
+        # The divisor times a power of two, such that the quotient is a whole number that a float holds.
+        left = rest.get()
+        scaled = (left.view(integer) & -(1 << digits)) - ((digits - 2) << digits) + fraction
+        step = code.where(left >= normal, code.at_least(scaled, normal.view(integer)).view(a.dtype), divisor)
+        less = code.intrinsic("fma", -code.intrinsic("floor", left / step), step, left)
+        rest.set(code.where(left >= divisor, code.where(less < 0, less + step, less), left))
+        going.set(_any(rest.get() >= divisor))
+    signed = code.intrinsic("copysign", rest.get(), a)
+    opposed = ((a < 0) ^ (b < 0)) & signed.differs(0)
+    return code.where(opposed, signed + b, code.intrinsic("copysign", signed, b))

@@ -194,6 +194,7 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
     },
     "f": {
         "divide": operator.truediv,
+        "remainder": elementary.remainder,
         "reciprocal": lambda x: x.like(1) / x,
         "sqrt": partial(_intrinsic, "sqrt"),
         "copysign": _XP.copysign,

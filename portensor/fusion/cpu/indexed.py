@@ -79,6 +79,8 @@ class GatherStep(NativeStep):
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         (x, indices), (axis,), shape = [values[node] for node in self.reads], self.node.params, self.shape
+        if self.steps(x, shape, axis) is None and 4 * math.prod(shape) >= math.prod(x.shape):
+            x = dense_copy(self.machine, x, scalars, settings)
         steps, index_steps = self.steps(x, shape, axis), self.steps(indices, shape, axis)
         if steps is None or index_steps is None or indices.itemsize != 8:
             return super().compute(values, scalars, settings)

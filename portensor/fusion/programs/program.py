@@ -57,6 +57,11 @@ class Program:
             if node not in positions.values():
                 self.finished[step].append(node)
         self._reuse_memory()
+        # A copy that is then reshaped would otherwise be made twice.
+        reshaped = {step.reads[0] for step in self.steps if isinstance(step, ReshapeStep)}
+        for step in self.steps:
+            if isinstance(step, KernelStep) and len(step.results) == 1 and step.results[0] in reshaped:
+                step.row_major = all(expr.op in ("load", "astype") for expr in step.kernel.exprs)
 
     def _reuse_memory(self) -> None:
         """Let a kernel write over a temporary array that nothing else can see."""

@@ -64,6 +64,8 @@ class KernelStep(Step):
         self.types = [(shapes[node], graph.nodes[node].dtype) for node in self.results]
         #: A value that is not needed afterwards, whose memory can take the result.
         self.spare: int | None = None
+        #: Whether the result must be in row-major order, whatever the layout of the operands.
+        self.row_major = False
         self.schedules: BoundedCache[Any, Schedule] = BoundedCache(8)
         self.pack = struct.Struct(f"{1 + len(self.reads) + len(self.results)}Q").pack
 
@@ -73,7 +75,9 @@ class KernelStep(Step):
         return not others and all(dims == written for source, dims in self.kernel.loads if source == node)
 
     def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
-        if into is None and self.spare is not None:
+        if into is None and self.row_major:
+            into = new_array(self.machine, *self.types[0])
+        elif into is None and self.spare is not None:
             into = values[self.spare]
         results = self.call(
             [values[node] for node in self.reads], scalars, settings, () if into is None else [into]
