@@ -17,6 +17,7 @@ from .spatial import BATCHES, PACES, RANKS, by_parts, each, in_torch, last, line
 
 _SIZES = st.sampled_from([5, 2, 1, 3, 4, 6, 8])
 _FACTORS = st.sampled_from([2, 0.5, 1.5, 1, 0.7, 1.1, 2.3, 1 / 3, 3, math.sqrt(2)])
+_MODES = ("linear", "cubic", "lanczos", "nearest", "nearest-exact", "area", "linear", "cubic")
 _NAMES = {("linear", 2): "bilinear", ("linear", 3): "trilinear", ("cubic", 2): "bicubic"}
 
 
@@ -30,7 +31,7 @@ def _extents(draw: st.DrawFn, rank: int) -> list[int]:
 @st.composite
 def _interpolations(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     rank = draw(st.sampled_from([2, 1, 2, 3]))
-    mode = draw(st.sampled_from(["linear", "cubic", "nearest", "nearest-exact", "area", "linear", "cubic"]))
+    mode = draw(st.sampled_from(_MODES))
     sizes = draw(_extents(rank))
     options: dict[str, Any] = {"mode": draw(st.sampled_from([_NAMES.get((mode, rank), mode), mode]))}
     if draw(st.booleans()):
@@ -39,15 +40,29 @@ def _interpolations(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
         factors = [factor if size * (factor := draw(_FACTORS)) >= 1 else 2 for size in sizes]
         options["scale_factor"] = draw(spelled(factors))
         options["recompute_scale_factor"] = draw(st.sampled_from([None, True, False]))
-    if mode in ("linear", "cubic"):
-        options |= {
-            "align_corners": draw(st.sampled_from([None, True, False])),
-            "antialias": draw(st.booleans()),
-        }
+    if mode in ("linear", "cubic", "lanczos"):
+        corners, smooth = draw(st.sampled_from([None, True, False])), draw(st.booleans())
+        options |= {"align_corners": corners, "antialias": smooth and not (corners and mode == "lanczos")}
     x = draw(some.arrays(dtypes, (draw(st.sampled_from([2, 1, 1, 0])), draw(st.integers(1, 3)), *sizes)))
     if mode == "cubic" and x.dtype.kind == "f":  # An end that is repeated has weights of both signs.
         x = np.where(np.isinf(x), NAN, x).astype(x.dtype)
     return Call(x, **options)
+
+
+def _lanczos_weights(
+    old: int,
+    size: Any,
+    factor: Any,
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Any:
+    """Return the weights of the filter that is not widened, which torch lacks."""
+    new = size or math.floor(old * factor)
+    spacing = old / new if size or recompute_scale_factor else 1 / factor
+    centres = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * spacing - 0.5
+    gaps = np.arange(old)[:, None] - centres
+    weights = np.where(abs(gaps) < 3, np.sinc(gaps) * np.sinc(gaps / 3), 0)
+    return weights / weights.sum(axis=0)
 
 
 def _weights(old: int, size: Any, factor: Any, mode: str, **options: Any) -> Any:
@@ -55,13 +70,16 @@ def _weights(old: int, size: Any, factor: Any, mode: str, **options: Any) -> Any
 
     Its kernels for several axes do not all agree with this, or with each other, and lack some modes.
     """
+    if mode == "lanczos" and not options.get("antialias"):
+        options.pop("antialias", None)
+        return _lanczos_weights(old, size, factor, **options)
     units = np.eye(old)[None]
     if not mode.endswith("cubic") and not options.get("antialias"):
         return in_torch(
             "interpolate", units, size, factor, "linear" if "linear" in mode else mode, **options
         )[0]
     amounts = [size and (1, size), factor and (1, factor)]
-    mode = "bicubic" if "cubic" in mode else "bilinear"
+    mode = "bicubic" if "cubic" in mode else "bilinear" if "linear" in mode else mode
     return in_torch("interpolate", units[:, :, None], *amounts, mode, **options)[0, :, 0]
 
 
@@ -159,6 +177,11 @@ SPECS = [
                 Call(line(1, [1, 3, INF]), 5, mode="linear", align_corners=True), line(1, [1, 2, 3, INF, INF])
             ),
             Edge(Call(line(1, [1, NAN, 3]), 2, mode="cubic", align_corners=True), line(1, [1, 3])),
+            Edge(
+                Call(line(1, [1, NAN, 3, INF, 5]), 3, mode="lanczos", align_corners=True), line(1, [1, 3, 5])
+            ),
+            # Halfway between elements, the weights are as 225, -50 and 9.
+            Edge(Call(line(1, [368, 0, 0, 0, 0, 0]), 1, mode="lanczos"), line(1, [9])),
             Edge(Call(line(1, [7, 0, 0, NAN]), 2, mode="linear", antialias=True), line(1, [3, NAN])),
             Edge(
                 Call(i32([[np.arange(_LONG)]]), _LONGER, mode="nearest-exact"),
@@ -180,7 +203,8 @@ SPECS = [
             Refusal(Call(_IMAGE, scale_factor=0.4), ValueError, "leave an element"),
             Refusal(Call(_IMAGE, scale_factor=NAN), ValueError, "scale_factor must be finite"),
             Refusal(Call(_IMAGE, scale_factor="2"), TypeError, "scale_factor must be a real number"),
-            Refusal(Call(_IMAGE, 3, mode="lanczos"), ValueError, "mode must be one of .*'lanczos'"),
+            Refusal(Call(_IMAGE, 3, mode="sinc"), ValueError, "mode must be one of .*'sinc'"),
+            Refusal(Call(_IMAGE, 3, None, "lanczos", True, antialias=True), ValueError, "not both"),
             Refusal(Call(_IMAGE, 3, mode="trilinear"), ValueError, "for 3 spatial axes, but x has 2"),
             Refusal(Call(_IMAGE, 3, align_corners=False), ValueError, "align_corners is for the linear"),
             Refusal(Call(_IMAGE, 3, mode="area", antialias=True), ValueError, "antialias is for the linear"),

@@ -16,7 +16,7 @@ from .taps import cheapest_first, picked, places, tapped
 
 _NEAREST = ("nearest", "nearest-exact")
 #: How many elements each filter reaches to either side.
-_REACH = {"linear": 1, "bilinear": 1, "trilinear": 1, "cubic": 2, "bicubic": 2}
+_REACH = {"linear": 1, "bilinear": 1, "trilinear": 1, "cubic": 2, "bicubic": 2, "lanczos": 3}
 _MODES = (*_NEAREST, *_REACH, "area")
 _RANKS = {"bilinear": 2, "bicubic": 2, "trilinear": 3}
 # A scale factor is read as a ratio of integers up to this, so that coordinates are exact in 32 bits.
@@ -65,6 +65,20 @@ def _filter(gaps: Any, width: int, reach: int, sharpness: float, dtype: Any) -> 
     return xp.where(gaps < 2 * width, beyond(1) * curve, 0)
 
 
+def _lanczos(gaps: Any, width: int, dtype: Any) -> Any:
+    """Return ``sinc(t) * sinc(t / 3)`` at ``t = gaps / width``, or 0 from 3 on."""
+    xp = array_namespace(gaps)
+
+    def sinc(period: int) -> Any:
+        # The angle is reduced in integers, which keeps the zeros exact.
+        turns = (gaps + period // 2) // period
+        rest = (gaps - turns * period) * (1 - turns % 2 * 2)
+        angle, reduced = (xp.astype(each, dtype) * (math.pi / period) for each in (gaps, rest))
+        return xp.where(gaps == 0, 1, xp.sin(reduced) / xp.where(gaps == 0, 1, angle))
+
+    return xp.where(gaps < 3 * width, sinc(width) * sinc(3 * width), 0)
+
+
 def _filtered(
     x: Any, axis: int, count: int, spacing: Fraction, reach: int, corners: bool, smooth: bool
 ) -> Any:
@@ -79,8 +93,12 @@ def _filtered(
     before, rest = places(x, count, step, start - reach * width, unit)
     offsets = xp.positions(x, taps) + 1
     gaps = xp.abs(offsets * unit - (rest[:, None] + reach * width))
-    weights = _filter(gaps, width, reach, -0.5 if smooth else -0.75, x.dtype)
-    if smooth:  # What lies beyond the ends is left out, where otherwise the ends are repeated.
+    lanczos = reach == _REACH["lanczos"]
+    if lanczos:
+        weights = _lanczos(gaps, width, x.dtype)
+    else:
+        weights = _filter(gaps, width, reach, -0.5 if smooth else -0.75, x.dtype)
+    if smooth or lanczos:  # What lies beyond the ends is left out, where otherwise the ends are repeated.
         indices = before[:, None] + offsets
         weights = xp.where((indices >= 0) & (indices < size), weights, 0)
         weights = weights / xp.sum(weights, axis=1, keepdims=True)
@@ -94,7 +112,9 @@ def _check_mode(mode: str, rank: int, align_corners: bool | None, antialias: boo
         raise ValueError(f"mode {mode!r} is for {_RANKS[mode]} spatial axes, but x has {rank}")
     for name, given in (("align_corners", align_corners is not None), ("antialias", antialias)):
         if given and mode not in _REACH:
-            raise ValueError(f"{name} is for the linear and cubic modes, not for {mode!r}")
+            raise ValueError(f"{name} is for the linear, cubic and Lanczos modes, not for {mode!r}")
+    if mode == "lanczos" and align_corners and antialias:
+        raise ValueError("mode 'lanczos' takes align_corners or antialias, not both")
 
 
 def _interpolate(
@@ -139,7 +159,7 @@ def interpolate(
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: Literal[
-        "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic", "area"
+        "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic", "lanczos", "area"
     ] = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
@@ -159,14 +179,16 @@ def interpolate(
         In place of ``size``, which is then ``floor(old size * scale_factor)``.
     mode : str
         ``"nearest"`` takes the element under each new one's start, and ``"nearest-exact"`` that under its
-        centre. ``"linear"`` and ``"cubic"`` serve any number of axes; ``"bilinear"``, ``"trilinear"`` and
-        ``"bicubic"`` also check that number. ``"area"`` is adaptive average pooling.
+        centre. ``"linear"``, ``"cubic"`` and ``"lanczos"`` (three lobes) serve any number of axes;
+        ``"bilinear"``, ``"trilinear"`` and ``"bicubic"`` also check that number. ``"area"`` is adaptive
+        average pooling.
     align_corners : bool, optional
-        For the linear and cubic modes: match the centres of the end elements, not their outer edges.
+        For the linear, cubic and Lanczos modes: match the centres of the end elements, not their outer edges.
     recompute_scale_factor : bool, optional
         Space the new elements by the ratio of the sizes, not by ``scale_factor`` itself.
     antialias : bool
-        For the linear and cubic modes: widen the filter when shrinking, so that every element counts.
+        For the same modes: widen the filter when shrinking, so that every element counts. ``"lanczos"``
+        does not take it together with ``align_corners``.
 
     Examples
     --------
