@@ -99,10 +99,7 @@ FRAMED = {"n": 4, "hop": 2, "window": f(1, 1, 1, 1)}
 #: For each row that writes calls out, by the start of its first cell: the variables, and each call's result.
 #: ``x`` is ``X`` and ``d`` is 1 unless they are given. A tuple is several arrays, and a function is a test.
 CASES = {
-    "Sum, Sub": (
-        {"a": f(6, 8), "b": f(2, 4), "beta": 2},
-        *([10, 16], [2, 0], [12, 32], [3, 2]),
-    ),
+    "Sum, Sub": ({"a": f(6, 8), "b": f(2, 4), "beta": 2}, [10, 16], [2, 0], [12, 32], [3, 2]),
     "MatrixMulBatched": ({"a": SQUARE.T[None], "b": SQUARE[None], "alpha": 2}, [[[20, 28], [28, 40]]]),
     "ScaleAndShift": ({"x": f(1, 2), "scale": 3, "shift": 1}, [4, 7]),
     "Descale": ({"x": i(-7, 7), "n": 2}, [-3, 3], [-1, 1]),
@@ -180,7 +177,7 @@ CASES = {
     "var,": ({}, [[4], [13]], ([[4], [13]], [[3], [5]])),
     "cov": ({"x": X.T, "correction": 1}, [[4, -2], [-2, 13]]),
     "median": ({"x": f([9, 1, 4, 2])}, [[2]]),
-    "dot": ({"a": SQUARE, "v": f(1, 10)}, [101], [5], [21, 43]),
+    "dot": ({"a": SQUARE, "u": f(2, 3), "v": f(1, 10)}, [32], [5], [21, 43]),
     "vector_norm,": ({"x": f([3, -4]), "p": -INF}, [[3]]),
     "vector_normalize": (
         {"x": f([3, 4], [0, 0]), "y": f([1, 0]), "p": 1},
@@ -254,6 +251,8 @@ def like(request):
 
 @pytest.mark.parametrize("start", CASES)
 def test_calls_give_the_results_of_the_originals(start, like):
+    if start == "nonzero" and hasattr(like, "dask"):
+        pytest.skip("as the page says, Dask needs the sizes before it can stack")
     given, *results = CASES[start]
     for call, expected in zip(CALLS[row_of(start)], results, strict=True):
         names = pt.convert({"x": X, "d": 1} | given, like=like)
