@@ -32,6 +32,7 @@ gpu:
 
 docs: .venv/dev.installed
 	$(BIN)/python tools/write_reference.py > docs/reference.md
+	$(BIN)/mkdocs build
 
 check-install: .venv/dev.installed
 	$(BIN)/python tools/check_install.py

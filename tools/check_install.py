@@ -1,4 +1,4 @@
-"""Install portensor with no extras, from a wheel and from a git URL, and run the README's first example."""
+"""Install portensor with no extras, from a wheel and from a git URL, and follow the README."""
 
 import re
 import subprocess
@@ -8,6 +8,12 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+#: What to run to meet the lack of each extra.
+NEEDING = {
+    "safetensors": ["-c", "import portensor as pt; pt.io.save('file', {})"],
+    "scipy": ["-c", "import numpy as np, portensor as pt; pt.optim.minimize(np.sum, np.ones(1))"],
+    "conformance": ["-m", "portensor_conformance"],
+}
 
 
 def main() -> None:
@@ -25,6 +31,10 @@ def main() -> None:
             subprocess.run([python, "-m", "pip", "install", "--quiet", source], check=True)
             subprocess.run([python, "-I", "-m", "doctest", "example.txt"], cwd=folder, check=True)
             print(f"installed from {kind}: the README's first example runs")
+        for extra, arguments in NEEDING.items():
+            done = subprocess.run([python, "-I", *arguments], cwd=folder, capture_output=True, text=True)
+            if not done.returncode or f"[{extra}]" not in done.stderr.splitlines()[-1]:
+                sys.exit(f"the error does not name the missing {extra} extra:\n{done.stderr}")
 
 
 if __name__ == "__main__":

@@ -7,19 +7,17 @@ to the next.
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
 from dask.base import clone_key, tokenize
 from dask.blockwise import Blockwise, blockwise
-from dask.core import flatten, istask
+from dask.core import istask
 from dask.delayed import Delayed, delayed
 from dask.graph_manipulation import bind
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from dask.utils import key_split
 
 from .memory import held_bytes
 
@@ -47,7 +45,7 @@ def is_large(x: Any) -> bool:
     return isinstance(x, da.Array) and x.npartitions > 1 and not x.nbytes <= held_bytes()
 
 
-def _is_data(graph: Any, name: str) -> bool:
+def is_data(graph: Any, name: str) -> bool:
     """Whether a layer is values, or a handle on them, rather than work."""
     layer = graph.layers.get(name)
     plain = not graph.dependencies.get(name) and isinstance(layer, MaterializedLayer)
@@ -56,7 +54,7 @@ def _is_data(graph: Any, name: str) -> bool:
 
 def in_memory(x: Any) -> Any:
     """Return the array that a Dask array of one chunk only wraps, or None."""
-    if x.npartitions == 1 and x.name in x.dask.layers and _is_data(x.dask, x.name):
+    if x.npartitions == 1 and x.name in x.dask.layers and is_data(x.dask, x.name):
         (value,) = x.dask.layers[x.name].values()
         return value if hasattr(value, "shape") else None
     return None
@@ -98,7 +96,7 @@ def _without_copies(x: Any) -> tuple[Any, list[str]]:
         name = waiting.pop()
         layers[name], dependencies[name] = graph.layers[name], graph.dependencies[name]
         layer = layers[name]
-        if name.startswith(_SHARED) or _is_data(graph, name):
+        if name.startswith(_SHARED) or is_data(graph, name):
             shared.add(name)
             layers[name], dependencies[name] = MaterializedLayer({}), set()  # Copying need not look further.
             continue
@@ -153,7 +151,7 @@ def in_one_pass(operands: Sequence[Any]) -> list[Any]:
     large = {name: x for name, x in arrays.items() if is_large(x)}
     if not large or len(arrays) == 1:
         return list(operands)
-    small = {name: x for name, x in arrays.items() if name not in large and not _is_data(x.dask, name)}
+    small = {name: x for name, x in arrays.items() if name not in large and not is_data(x.dask, name)}
     pairs = itertools.product(small.values(), large.values())
     if not _ends(list(arrays.values())) and not any(itertools.starmap(_waits_for, pairs)):
         return list(operands)
@@ -169,7 +167,7 @@ def _waits_for(small: Any, x: Any) -> bool:
     graph, waiting, seen = small.dask, [(small.name, False)], set()
     while waiting:
         name, narrow = state = waiting.pop()
-        if state in seen or name not in graph.layers or _is_data(graph, name):
+        if state in seen or name not in graph.layers or is_data(graph, name):
             continue
         seen.add(state)
         tasks = len(graph.layers[name])
@@ -179,36 +177,3 @@ def _waits_for(small: Any, x: Any) -> bool:
         narrow |= tasks < inputs and not x.nbytes <= tasks * held_bytes()
         waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
-
-
-def _size(layer: Any) -> float:
-    notes = layer.collection_annotations or {}
-    size: float = math.prod(notes["shape"]) * notes["dtype"].itemsize if "shape" in notes else 0
-    return size if size > 0 else 0  # It may be unknown.
-
-
-def count(arrays: Sequence[Any]) -> int:
-    """Return how many times computing some arrays reads their largest source. A few chunks do not count."""
-    graph = HighLevelGraph.merge(*[x.dask for x in arrays])
-    needed = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())})
-    data = {name for name in graph.layers if _is_data(graph, name)}
-    sources = {
-        name: (key_split(name), before & data)
-        for name, before in graph.dependencies.items()
-        if name not in data and all(each.startswith("checkpoint-") for each in before - data)
-    }
-    largest = max(sources, key=lambda name: (bool(sources[name][1]), _size(graph.layers[name])), default="")
-    used = {
-        name: sum(len(layer) for culled, layer in needed.layers.items() if culled.startswith(name))
-        for name, kind in sources.items()
-        if kind == sources[largest]
-    }
-    return max(1, sum(2 * tasks > len(graph.layers[name]) for name, tasks in used.items()))
-
-
-def shuffled_bytes(arrays: Sequence[Any]) -> int:
-    """Return about how much the sorts behind some arrays hold: their data, before and after."""
-    layers = {
-        name: layer for x in arrays for name, layer in x.dask.layers.items() if name.startswith("shuffled-")
-    }
-    return int(2 * sum(map(_size, layers.values())))

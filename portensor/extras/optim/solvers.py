@@ -62,7 +62,12 @@ def minimize(
     >>> print(f"{found['slope']:.3f} {found['shift']:.3f}")
     2.000 1.000
     """
-    import scipy.optimize
+    try:
+        import scipy.optimize
+    except ImportError as error:
+        raise ImportError(
+            f"minimize needs the scipy extra: pip install 'portensor[scipy]' ({error})"
+        ) from error
 
     leaves, structure = floating_leaves("minimize: params", params)
     arrays, args = list(leaves.values()), args if isinstance(args, tuple) else (args,)

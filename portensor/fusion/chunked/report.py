@@ -12,7 +12,7 @@ from dask.task_spec import Alias
 from dask.utils import format_bytes
 
 from ...backends import Shape
-from ...backends.dask import passes
+from ...backends.dask import census, passes
 from ...backends.dask.chunks import known
 from ...backends.dask.memory import cluster
 from ...backends.dtypes import BITS
@@ -69,14 +69,14 @@ def count_tasks(arrays: Sequence[Any]) -> int:
 
 def summary(log: Log, results: Sequence[Any]) -> str:
     """Return the first line of an explanation, given the Dask arrays that the function returned."""
-    reads = passes.count(results)
+    reads = census.reads(results)
     count = count_tasks(results)
     client = cluster()
     threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
     # A finished chunk may wait for the next task while its thread starts on another.
     working = max(log.working, *[3 * _chunk_bytes(x) for x in results])
     peak = (
-        (threads + 1) * working + sum(log.held.values()) + (0 if client else passes.shuffled_bytes(results))
+        (threads + 1) * working + sum(log.held.values()) + (0 if client else census.shuffled_bytes(results))
     )
     return (
         f"{reads} pass(es) over the data, {count} task(s), and a projected peak of {format_bytes(int(peak))} "

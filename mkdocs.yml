@@ -1,0 +1,28 @@
+site_name: portensor
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - guide.md
+  - gradients.md
+  - fusion.md
+  - dask.md
+  - gpu.md
+  - nn.md
+  - training.md
+  - signal.md
+  - compressed.md
+  - random.md
+  - namespace.md
+  - coming-from.md
+  - conformance.md
+  - performance.md
+  - architecture.md
+  - reference.md
