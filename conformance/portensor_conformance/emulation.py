@@ -184,6 +184,8 @@ _ACCESS = re.compile(
 
 
 def _with_check(access: re.Match[str]) -> str:
+    if f"\n{access['pointer']} = alloca " in access.string:  # a variable, which becomes a register
+        return access[0]
     size, name = (
         f"ptrtoint (ptr getelementptr ({access['type']}, ptr null, i32 1) to i64)",
         f"%checked{access.start()}",

@@ -16,6 +16,8 @@ from ..programs.nest import Access, Nest
 WARP, THREADS, _LARGEST_TEAM = 32, 256, 512
 #: The widest access to memory.
 VECTOR_BYTES = 16
+# About how many words one thread of an elementwise kernel moves at most.
+_LOADS = 32
 
 
 class Mapping(NamedTuple):
@@ -81,7 +83,12 @@ def choose_mapping(nest: Nest, partial: bool = False) -> Mapping:
     width = math.gcd(width, sizes[lanes])
     if not nest.reduced:
         light = sum(cost_of(expr.op, expr.dtype) for expr in nest.exprs) <= 64
-        return Mapping(tuple(order), (), lanes, width, 1, 1, max(1, (8 if light else 4) // width), False)
+        # Each load of each element takes registers, and a stencil has dozens.
+        elements = min(
+            8 if light else 4, _power_above(-(-_LOADS // sum(max(x.item, 4) // 4 for x in arrays)))
+        )
+        width = min(width, elements)
+        return Mapping(tuple(order), (), lanes, width, 1, 1, elements // width, False)
 
     elements = _elements(nest)
     width = min(width, elements)
