@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench docs check-install check-models
+.PHONY: test lint demo bench docs check-install check-models gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -26,8 +26,13 @@ demo: .venv/dask.installed
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# This uses the Python that has your GPU libraries, not .venv.
+gpu:
+	$(PYTHON) tools/check_gpu.py
+
 docs: .venv/dev.installed
 	$(BIN)/python tools/write_reference.py > docs/reference.md
+	$(BIN)/mkdocs build
 
 check-install: .venv/dev.installed
 	$(BIN)/python tools/check_install.py
