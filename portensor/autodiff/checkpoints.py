@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from ..tracing.arguments import Copies, arrays_in, flattened
+from ..backends.trees import flattened
+from ..tracing.arguments import Copies, arrays_in
 from ..tracing.trace import ACTIVE, WholeOp, dispatch, innermost
 from . import writes
 from .tape import Node

@@ -7,7 +7,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from ..backends import Backend, array_namespace, backend_of, common_backend
 from ..backends.registry import is_array_or_tracer
-from ..tracing.arguments import flattened, mapped
+from ..backends.trees import flattened
+from ..tracing.arguments import mapped
 from ..tracing.trace import Traced, innermost
 from .errors import GradientError
 from .trace import GradTrace

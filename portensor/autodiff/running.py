@@ -8,7 +8,8 @@ import numpy as np
 from ..backends import Backend, Proxy, array_namespace, backend_of, common_backend
 from ..backends.dtypes import KIND
 from ..backends.registry import is_array_or_tracer
-from ..tracing.arguments import Copies, arrays_in, flattened, mapped
+from ..backends.trees import VARYING, flattened
+from ..tracing.arguments import Copies, arrays_in, mapped
 from .errors import GradientError
 from .tape import Layout, Node, backward, conform
 from .trace import GradTrace
@@ -53,7 +54,7 @@ class Run:
         arrays = [x for each in found for x in each]
         self.structures, self.inputs = [], []
         for place in argnums:
-            leaves, structure = flattened(args[place])
+            leaves, structure = flattened(args[place], namespace=VARYING)
             self.structures.append(structure)
             self.inputs += [self._input(place, x, arrays) for x in leaves]
         values = [frozen(x) if outlives_call else x for x in map(adopted, self.inputs)]
@@ -70,6 +71,8 @@ class Run:
         remaining = iter(tracers)
         for place, structure in zip(argnums, self.structures, strict=True):
             given[place] = structure.unflatten([next(remaining) for _ in range(structure.num_leaves)])
+            if len(found[place]) > structure.num_leaves:  # the integer parts of containers
+                given[place] = mapped(lambda x: x if trace.owns(x) else constant(x), given[place])
         for place, x in enumerate(given):
             if place not in argnums and found[place]:
                 given[place] = copies.with_tracers(x, constant)

@@ -12,7 +12,8 @@ from ..backends import Proxy, array_namespace, backend_of
 from ..backends.registry import is_array
 from ..backends.shapes import integer
 from ..fusion.deferred import fuse, unfused
-from ..tracing.arguments import arrays_in, flattened
+from ..backends.trees import flattened
+from ..tracing.arguments import arrays_in
 from ..tracing.trace import ACTIVE
 from .errors import GradientError
 from .running import Run, adopted, beside, describe, dtype_kind

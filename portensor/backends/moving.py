@@ -7,18 +7,18 @@ import numpy as np
 
 from .base import Backend
 from .registry import Proxy, backend_of, is_array
+from .trees import flattened
 
 Tree = TypeVar("Tree")
 
 
 def _each(name: str, tree: Any, stays: Callable[[Any], bool], move: Callable[[Any], Any], lazy: bool) -> Any:
     """Move a tree's arrays, but not the tracers that stay. Unless ``lazy``, first compute all in one pass."""
-    import optree
 
     def untraced(x: Any) -> Any:
         return untraced(x.exported(lambda value: value)) if isinstance(x, Proxy) and not stays(x) else x
 
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = flattened(tree)
     try:
         leaves = list(map(untraced, leaves))
         places = [place for place, x in enumerate(leaves) if not lazy and is_array(x) and backend_of(x).lazy]

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ..backends import Proxy, backend_of
+from ..backends.containers import Container
 from ..backends.registry import is_array
 from ..backends.shapes import AxisError
 from ..fusion.cache import BoundedCache
 from ..fusion.settings import LARGE
-from .formula import Definition, Formula
+from .formula import Definition, Formula, RecomputedFormula
 from .operands import Domain, resolve, weight
 from .signature import Signature
 
@@ -24,7 +25,7 @@ NEVER = math.inf
 
 
 def op(
-    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None
+    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None, recomputes: bool = False
 ) -> Callable[[Body], Body]:
     """Make an op of a function over the array API namespace.
 
@@ -44,6 +45,8 @@ def op(
         Whether the result can be as large as the product of the first two operands' sizes.
     needs : str, optional
         A primitive beyond the standard. Where a library lacks it, kernels take over at any size.
+    recomputes : bool
+        Whether a backward pass runs the body again even without fusion, so that no temporary is kept for it.
     """
 
     def decorate(body: Body) -> Body:
@@ -56,6 +59,7 @@ def op(
             expands,
             needs,
             bool(signature.weights),
+            recomputes,
         )
         return cast(Body, signature.entry(_Op(definition, signature).call))
 
@@ -84,6 +88,10 @@ class _Op:
             cached = type(operands[0]) is np.ndarray or not _compiling(operands)
             formula = self.formulas.get(types) if cached else None
             if formula is None or (formula.by_default and not formula.still_holds(operands[0])):
+                # No formula is ever kept for a container, so ordinary calls do not look for one.
+                for x in operands:
+                    if isinstance(x, Container) and (hook := x.hooks.get(self.definition.name)):
+                        return hook(**self.signature.by_name(operands, weights, options, out))
                 formula, operands, weights = self._resolve(
                     types if cached else None, operands, weights, options
                 )
@@ -119,7 +127,8 @@ class _Op:
         scalars = tuple([weight(name, w) for name, w in zip(signature.weights, weights, strict=True)])
         typing, arrays = resolve(self.definition.domain, given, signature.apart, scalars)
         converted = [arrays.get(name) for name in names]
-        formula = Formula(self.definition, typing, converted, options, remember=types is not None)
+        kind = RecomputedFormula if self.definition.recomputes else Formula
+        formula = kind(self.definition, typing, converted, options, remember=types is not None)
         unchanged = all(a is b for a, b in zip([*operands, *weights], [*converted, *scalars], strict=True))
         # Integer weights promote booleans or not by their value. Lazy arrays are checked one by one.
         general = not typing.backend.lazy and not (weights and "bool" in formula.dtypes)

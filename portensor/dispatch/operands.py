@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..backends import LITERALS, Backend, Proxy, common_backend
+from ..backends.containers import Container
 from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 from ..backends.registry import is_array
 
@@ -75,6 +76,8 @@ def resolve(
             literals[name] = _literal(name, x)
         elif isinstance(x, Proxy) or is_array(x):
             arrays[name] = x
+        elif isinstance(x, Container):
+            x.refuse(name)
         else:
             raise TypeError(f"{name} must be an array, got {type(x).__name__}; convert it with asarray")
     if not arrays:

@@ -56,6 +56,12 @@ class Signature:
         function.__defaults__, function.__kwdefaults__ = self.body.__defaults__, self.body.__kwdefaults__
         return functools.wraps(self.body)(function)
 
+    def by_name(self, operands: Any, weights: Any, options: Any, out: Any) -> dict[str, Any]:
+        """Return sorted arguments as keywords."""
+        names = (*self.operands, *self.weights, *self.options)
+        given = (*([operands] if self.variadic else operands), *weights, *options)
+        return dict(zip(names, given, strict=True)) | ({"out": out} if self.has_out else {})
+
     def unsorted(self) -> Callable[..., Any]:
         """Return the body as a function of ``(operands, weights, options)``."""
         given = {name: p for name, p in self.parameters.items() if name != "out"}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from ..backends import LITERALS, Backend, Executor, Shape, backend_of
 from ..backends.dtypes import BITS
 from ..backends.registry import is_array
+from ..backends.trees import flattened, tree_map
 from ..tracing.indexed import CHECK, POSITIONS
 from ..tracing.primitives import ASTYPE, FULL_LIKE, INPUT, WHERE, Primitive
 from ..tracing.recording import GraphTrace, GraphTracer, Term, ancestors, to_graph, value_of
@@ -215,13 +215,13 @@ class PendingTrace(GraphTrace):
     def on_backend(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
     ) -> Any:
-        leaves, structure = optree.tree_flatten((tuple(args), kwargs), _is_numbers)  # type: ignore[arg-type]
+        leaves, structure = flattened((tuple(args), kwargs), _is_numbers)
         tracers = [x for x in leaves if isinstance(x, GraphTracer)]
         for trace in {self, *(x.owner for x in tracers)}:
             if isinstance(trace, PendingTrace):
                 trace.evaluate([x.term for x in tracers if x.owner is trace]) if pure else trace.flush()
         values = list(map(value_of, leaves))
-        args, kwargs = structure.unflatten(self.backend.in_one_pass(values) if pure else values)  # type: ignore[assignment]
+        args, kwargs = structure.unflatten(self.backend.in_one_pass(values) if pure else values)
         if tracers and self.open and SETTINGS.get().log is not None:
             name = getattr(function, "__name__", "an attribute")
             reason = "on its values" if self.records(tracers) else "as it is small"
@@ -236,7 +236,7 @@ class PendingTrace(GraphTrace):
         self.nothing_to_fuse &= not _sized_by_values(function, tracers)
         # The result may be a view of anything that went in.
         outside = any(x.term.borrowed if isinstance(x, GraphTracer) else _has_memory(x) for x in leaves)
-        return optree.tree_map(lambda x: self._result(x, tracers, outside, pure), result, is_leaf=_is_numbers)
+        return tree_map(lambda x: self._result(x, tracers, outside, pure), result, is_leaf=_is_numbers)
 
     def _result(self, x: Any, operands: Sequence[GraphTracer], borrowed: bool, pure: bool) -> Any:
         for operand in operands:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends import Proxy
 from ..backends.registry import is_array
+from ..backends.trees import flattened, tree_map
 
 SIMPLE = (str, int, float, type(None))
 
@@ -17,9 +18,7 @@ def arrays_in(value: Any) -> list[Any]:
         return [] if isinstance(value, np.generic) else [value]
     if isinstance(value, SIMPLE):
         return []
-    import optree
-
-    leaves = optree.tree_leaves(value)
+    leaves, _ = flattened(value)
     return [] if len(leaves) == 1 and leaves[0] is value else [x for leaf in leaves for x in arrays_in(leaf)]
 
 
@@ -27,16 +26,7 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to each leaf of nested lists, tuples and dicts."""
     if isinstance(tree, Proxy) or is_array(tree):
         return function(tree)
-    import optree
-
-    return optree.tree_map(function, tree)
-
-
-def flattened(tree: Any) -> tuple[list[Any], Any]:
-    """Return the leaves of nested lists, tuples and dicts, and a structure with an ``unflatten`` method."""
-    import optree
-
-    return optree.tree_flatten(tree)
+    return tree_map(function, tree)
 
 
 class Copies:

@@ -1,0 +1,78 @@
+"""The quantized container."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from ...backends import Index, Operand, Shape, array_namespace, backend_of
+from ...backends.containers import Container
+from ...backends.registry import is_array_or_tracer
+from ...backends.shapes import sizes_of
+from ...dispatch import beside, named
+from .layout import Blocks, bits_of, packed_shape
+
+
+class QuantizedArray(Container):
+    """Integer codes, and a limit for each block of them. `quantize` makes one.
+
+    An element is ``code / (2**(bits - 1) - 1) * limit``. It is a nested structure to `convert`, `fuse`,
+    `grad` (the limits have gradients) and `io`, and `nn.linear` takes it as a weight.
+
+    Parameters
+    ----------
+    limits : real array
+        The magnitude that the greatest code stands for, with one for each block along each axis.
+    codes : integer array
+        int8 for 8 bits. Otherwise uint8, packed along the last axis, the first code in the lowest bits.
+    shape : tuple of int
+    bits : {8, 4, 2}
+    block : int or tuple of int, optional
+        As in `calibrate`.
+
+    Examples
+    --------
+    >>> q = pt.quantize.QuantizedArray(np.asarray([14.0]), [0xF7, 0x02], (3,), bits=4)
+    >>> pt.quantize.dequantize(q)
+    array([14., -2.,  4.])
+    """
+
+    kind, expander = "quantized", "pt.quantize.dequantize"
+    varying, fixed, settings = ("limits",), ("codes",), ("shape", "bits", "block")
+    hooks: ClassVar[dict[str, Callable[..., Any]]] = {}
+
+    limits: Any
+    codes: Any
+    bits: int
+    block: Shape
+
+    @named
+    def __init__(
+        self,
+        limits: Operand,
+        codes: Index,
+        shape: Sequence[int],
+        bits: int = 8,
+        block: int | Sequence[int] | None = None,
+    ) -> None:
+        shape, bits = sizes_of(shape), bits_of(bits)
+        blocks, stored = Blocks.of(shape, None, block), "int8" if bits == 8 else "uint8"
+        given = is_array_or_tracer(codes)
+        limits, codes = beside("real", {"limits": limits}, {"codes": codes})
+        backend = backend_of(codes)
+        if given and backend.dtype_name(codes.dtype) != stored:
+            raise TypeError(f"codes must be {stored} for {bits} bits, got {backend.dtype_name(codes.dtype)}")
+        for name, x, wanted in ("limits", limits, blocks.counts), ("codes", codes, packed_shape(blocks.shape, bits)):
+            if tuple(x.shape) != wanted:
+                raise ValueError(
+                    f"{name} is {tuple(x.shape)}, but shape {shape} in {bits} bits and blocks of "
+                    f"{blocks.block} needs {wanted}"
+                )
+        codes = codes if given else array_namespace(codes).astype(codes, backend.dtypes[stored])
+        vars(self).update(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block)
+
+
+def check_quantized(name: str, x: Any) -> None:
+    """Raise unless an argument is quantized."""
+    if not isinstance(x, QuantizedArray):
+        raise TypeError(f"{name} must be a QuantizedArray, got {type(x).__name__}; see pt.quantize.quantize")

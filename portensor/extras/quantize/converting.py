@@ -1,0 +1,137 @@
+"""From floats to codes, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...backends import Array, Index, Operand, Shape, array_namespace
+from ...backends.shapes import check_expands
+from ...dispatch import beside, named, op
+from .array import QuantizedArray, check_quantized
+from .layout import Blocks, bits_of, greatest_code, packed, unpacked
+
+
+@op("real")
+def _calibrate(x: Array, block: Shape) -> Array:
+    xp, blocks = array_namespace(x), Blocks.of(x.shape, None, block)
+    sizes = xp.abs(blocks.split(x))
+    return xp.reshape(xp.max(sizes, axis=blocks.within) if blocks.within else sizes, blocks.counts)
+
+
+def _limits_of(x: Any, block: Shape) -> Any:
+    limits = _calibrate(x, block)
+    xp = array_namespace(limits)
+    return xp.checked(limits, xp.isfinite(limits), "x holds NaN or infinity, which no code stands for")
+
+
+@named
+def calibrate(x: Array, *, axis: int | None = None, block: int | Sequence[int] | None = None) -> Array:
+    """Find the limits that `quantize` would use: the greatest magnitude in each block.
+
+    The result has the rank of ``x``, or at least 1, and counts the blocks along each axis. By default the
+    whole of ``x`` is one block. NaN or infinity is a ``ValueError`` wherever values can be read; on Dask, at
+    compute time.
+
+    Parameters
+    ----------
+    x : real array
+    axis : int, optional
+        Give each index along this axis a limit of its own.
+    block : int or tuple of int, optional
+        Or give one to each run of this length along the last axis, or to each tile of this shape along the
+        last axes. Blocks at the end may be short.
+
+    Examples
+    --------
+    >>> pt.quantize.calibrate(np.asarray([[1.0, -4.0, 2.0], [0.0, 0.0, -3.0]]), block=2)
+    array([[4., 2.],
+           [0., 3.]])
+    """
+    (x,) = beside("real", {"x": x})
+    result: Array = _limits_of(x, Blocks.of(x.shape, axis, block).block)
+    return result
+
+
+# "ordered", since the result is not of the operands' dtype.
+@op("ordered")
+def _quantize(x: Array, limits: Operand, bits: int, block: Shape) -> Array:
+    xp, blocks = array_namespace(x, limits), Blocks.of(x.shape, None, block)
+    if xp.finfo(x.dtype).bits < 32:
+        x, limits = xp.astype(x, xp.float32), xp.astype(limits, xp.float32)
+    # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
+    fractions = xp.clip(blocks.split(x) / blocks.spread(xp.where(limits > 0, limits, 1.0)), -1.0, 1.0)
+    codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
+    result: Array = packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
+    return result
+
+
+@named
+def quantize(
+    x: Operand,
+    bits: int = 8,
+    *,
+    axis: int | None = None,
+    block: int | Sequence[int] | None = None,
+    limits: Operand | None = None,
+) -> QuantizedArray:
+    """Round values to signed codes of a few bits, with a limit for each block.
+
+    A code is ``round(x / limit * n)``, where ``n`` is 127, 7 or 1, and ties go to even. `dequantize` then
+    gives each value back within ``limit * (0.5 / n + 2 * eps)``, plus the dtype's smallest subnormal number
+    (its smallest normal one, on a backend that flushes those). Zeros and limits come back exactly. NaN or
+    infinity is a ``ValueError``, as in `calibrate`.
+
+    Parameters
+    ----------
+    x : real array
+    bits : {8, 4, 2}
+        Codes of 4 and 2 bits are packed, two and four to a byte.
+    axis, block : optional
+        As in `calibrate`.
+    limits : array, optional
+        Finite and not negative, in place of those of `calibrate`, to whose shape they broadcast. Values
+        beyond them are clipped.
+
+    Examples
+    --------
+    >>> q = pt.quantize.quantize(np.asarray([0.7, -0.1, 0.22]), bits=4)
+    >>> q.codes, pt.quantize.dequantize(q)
+    (array([247,   2], dtype=uint8), array([ 0.7, -0.1,  0.2]))
+    """
+    x, *given = beside("real", {"x": x} | ({} if limits is None else {"limits": limits}))
+    xp, bits, blocks = array_namespace(x, *given), bits_of(bits), Blocks.of(x.shape, axis, block)
+    limits = _limits_of(x, blocks.block)
+    for chosen in given:
+        check_expands("limits", tuple(chosen.shape), blocks.counts, "the number of blocks")
+        chosen = xp.checked(chosen, xp.isfinite(chosen) & (chosen >= 0), "limits must be finite and not negative")
+        limits = xp.stop_gradient(limits) * 0 + chosen  # so that a lazy check of x still runs
+    codes = _quantize(xp.stop_gradient(x), xp.stop_gradient(limits), bits, blocks.block)
+    return QuantizedArray.unchecked(
+        limits=limits, codes=codes, shape=tuple(x.shape), bits=bits, block=blocks.block
+    )
+
+
+def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int) -> Any:
+    """Return the values that codes stand for. None is greater than its limit, so none overflows."""
+    xp, signed = array_namespace(limits, codes), unpacked(codes, bits, blocks.shape[-1])
+    fractions = xp.astype(blocks.split(signed), limits.dtype) / greatest_code(bits)
+    return xp.chunk_like(blocks.joined(fractions * blocks.spread(limits)), signed)
+
+
+@op("real")
+def _dequantize(limits: Array, codes: Index, shape: Shape, bits: int, block: Shape) -> Array:
+    return array_namespace(limits).reshape(expanded(limits, codes, Blocks.of(shape, None, block), bits), shape)
+
+
+@named
+def dequantize(q: QuantizedArray) -> Any:
+    """Return the array that a quantized one stands for, in the dtype of its limits.
+
+    Examples
+    --------
+    >>> pt.quantize.dequantize(pt.quantize.quantize(np.asarray([3.0, -2.0, 1.0]), bits=2))
+    array([ 3., -3.,  0.])
+    """
+    check_quantized("q", q)
+    return _dequantize(q.limits, q.codes, q.shape, q.bits, q.block)

@@ -1,0 +1,117 @@
+"""Where blocks and packed codes lie. Files that users keep hold this layout, so it cannot change."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...backends import Shape, array_namespace
+from ...backends.ordering import span
+from ...backends.shapes import integer, one_axis
+
+
+def bits_of(bits: int) -> int:
+    """Check a width of code."""
+    if (count := integer(bits, "bits")) not in (8, 4, 2):
+        raise ValueError(f"bits must be 8, 4 or 2, got {count}")
+    return count
+
+
+def greatest_code(bits: int) -> int:
+    """Return the code of a block's limit."""
+    return (1 << bits - 1) - 1
+
+
+def _extended(x: Any, axis: int, multiple: int) -> Any:
+    """Add zeros at the end of an axis, up to a multiple."""
+    xp, missing = array_namespace(x), -x.shape[axis] % multiple
+    if not missing:
+        return x
+    zeros = xp.zeros_like(x[(*span(axis, 0, min(missing, x.shape[axis])), ...)])
+    return xp.concat([x, *[zeros] * -(-missing // zeros.shape[axis])], axis=axis)[
+        (*span(axis, 0, x.shape[axis] + missing), ...)
+    ]
+
+
+class Blocks(NamedTuple):
+    """A shape, of rank 1 or more, cut into blocks that each share a limit. The last ones may be short."""
+
+    shape: Shape
+    block: Shape
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axis: int | None, block: int | Sequence[int] | None) -> "Blocks":
+        """Read the options of `calibrate`."""
+        whole = tuple(shape) or (1,)
+        if block is not None and axis is not None:
+            raise ValueError(f"give axis or block, not both; got axis={axis} and block={block}")
+        if block is None:
+            kept = None if axis is None else one_axis(axis, tuple(shape))
+            sizes = [1 if each == kept else size for each, size in enumerate(whole)]
+        else:
+            sizes = [integer(each, "block") for each in (block if isinstance(block, Sequence) else [block])]
+            if len(sizes) > len(whole) or min(sizes, default=1) < 1:
+                raise ValueError(
+                    f"block must be at most {len(whole)} positive size(s), for shape {tuple(shape)}, got {block}"
+                )
+            sizes = [1] * (len(whole) - len(sizes)) + sizes
+        return cls(whole, tuple([max(1, min(pair)) for pair in zip(sizes, whole, strict=True)]))
+
+    @property
+    def counts(self) -> Shape:
+        """The number of blocks along each axis, which is the shape of the limits."""
+        return tuple([-(-size // step) for size, step in zip(self.shape, self.block, strict=True)])
+
+    def _axes(self) -> list[tuple[int, bool]]:
+        """Return the size of each axis of `split`, and whether it runs within a block."""
+        return [
+            axis
+            for count, step in zip(self.counts, self.block, strict=True)
+            for axis in [(count, False)] * (count != 1 or step == 1) + [(step, True)] * (step > 1)
+        ]
+
+    @property
+    def within(self) -> Shape:
+        """The axes of `split` that run within a block."""
+        return tuple([axis for axis, (_, inside) in enumerate(self._axes()) if inside])
+
+    def split(self, x: Any) -> Any:
+        """Fill the last blocks with zeros, and give blocks axes of their own."""
+        for axis, step in enumerate(self.block if x.ndim else ()):
+            x = _extended(x, axis, step)
+        return array_namespace(x).reshape(x, tuple([size for size, _ in self._axes()]))
+
+    def joined(self, x: Any) -> Any:
+        """Undo `split`."""
+        filled = tuple([count * step for count, step in zip(self.counts, self.block, strict=True)])
+        return array_namespace(x).reshape(x, filled)[tuple(map(slice, self.shape))]
+
+    def spread(self, limits: Any) -> Any:
+        """Reshape limits, so that they broadcast to `split`."""
+        shape = tuple([1 if inside else size for size, inside in self._axes()])
+        return array_namespace(limits).reshape(limits, shape)
+
+
+def packed_shape(shape: Shape, bits: int) -> Shape:
+    """Return the shape of the stored codes. Each row starts a new byte."""
+    return (*shape[:-1], -(-shape[-1] * bits // 8))
+
+
+def packed(codes: Any, bits: int) -> Any:
+    """Put neighbours along the last axis in one byte, as two's complements, the first in the lowest bits."""
+    if bits == 8:
+        return codes
+    xp, count = array_namespace(codes), 8 // bits
+    groups = xp.reshape(_extended(codes, codes.ndim - 1, count), (*packed_shape(codes.shape, bits), count))
+    first, *others = [xp.astype(groups[..., place] & (1 << bits) - 1, xp.uint8) for place in range(count)]
+    for place, field in enumerate(others, 1):
+        first = first | field << place * bits
+    return first
+
+
+def unpacked(stored: Any, bits: int, size: int) -> Any:
+    """Undo `packed`, for a last axis of ``size``."""
+    if bits == 8:
+        return stored
+    xp, sign = array_namespace(stored), 1 << bits - 1
+    fields = [xp.astype(stored >> shift & (1 << bits) - 1, xp.int8) for shift in range(0, 8, bits)]
+    groups = xp.stack([(field ^ sign) - sign for field in fields], axis=-1)
+    return xp.reshape(groups, (*stored.shape[:-1], stored.shape[-1] * len(fields)))[..., :size]
