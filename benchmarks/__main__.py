@@ -8,7 +8,17 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, core, gradients, nn_elementwise, nn_products, out_of_core, startup
+from . import (
+    against_numpy,
+    against_peers,
+    compressed,
+    core,
+    gradients,
+    nn_elementwise,
+    nn_products,
+    out_of_core,
+    startup,
+)
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -39,6 +49,8 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "sparse": compressed.sparse,
+    "quantize": compressed.quantizing,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,

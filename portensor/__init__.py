@@ -34,11 +34,16 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import io, nn, optim, random
+from .extras import io, nn, optim, quantize, random, sparse
 from .fusion import explain, fuse, plain
 
 sys.modules.update(
-    {f"{__name__}.nn": nn, f"{__name__}.random": random}
+    {
+        f"{__name__}.nn": nn,
+        f"{__name__}.random": random,
+        f"{__name__}.sparse": sparse,
+        f"{__name__}.quantize": quantize,
+    }
 )  # for ``from portensor.nn import ...``
 
 __all__ = [
@@ -86,6 +91,7 @@ __all__ = [
     "outer_dim",
     "pad",
     "plain",
+    "quantize",
     "random",
     "scatter",
     "scatter_along_axis",
@@ -95,6 +101,7 @@ __all__ = [
     "segment_min",
     "segment_sum",
     "sliding_window",
+    "sparse",
     "split",
     "standardize",
     "stop_gradient",

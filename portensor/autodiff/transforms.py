@@ -11,8 +11,8 @@ import numpy as np
 from ..backends import Proxy, array_namespace, backend_of
 from ..backends.registry import is_array
 from ..backends.shapes import integer
-from ..fusion.deferred import fuse, unfused
 from ..backends.trees import flattened
+from ..fusion.deferred import fuse, unfused
 from ..tracing.arguments import arrays_in
 from ..tracing.trace import ACTIVE
 from .errors import GradientError

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import contraction, gathering, lu, ordering, special, windowing
+from . import contraction, gathering, lu, ordering, sparsity, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
 from .shapes import some_axes
@@ -104,6 +104,8 @@ class Backend:
             "middles": lambda *args: ordering.middles(self.xp, *args),
             "running": lambda *args: ordering.running(self.xp, *args),
             "distances": _distances,
+            "sparse_product": lambda *args: sparsity.sparse_product(self.xp, self.lazy, *args),
+            "sampled_product": lambda *args: sparsity.sampled_product(self.xp, self.lazy, *args),
             "lu": lambda x: lu.lu(self.xp, x),
             "threefry": threefry,
         }

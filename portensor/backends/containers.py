@@ -18,7 +18,8 @@ class Container:
     varying: ClassVar[tuple[str, ...]]
     fixed: ClassVar[tuple[str, ...]]
     settings: ClassVar[tuple[str, ...]]
-    #: By an op's name, a function that takes all its arguments by keyword and runs in its place.
+    #: By an op's name, a function that takes all its arguments by keyword and runs in its place. The one
+    #: under ``"@"`` takes the operator's two sides.
     hooks: ClassVar[dict[str, Callable[..., Any]]]
     #: The function that gives the array that it stands for.
     expander: ClassVar[str]
@@ -53,6 +54,12 @@ class Container:
             f"expand it with {self.expander}({name})"
         )
 
+    def __matmul__(self, other: Any) -> Any:
+        return self.hooks["@"](self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self.hooks["@"](other, self)
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.refuse("x")
 
@@ -60,8 +67,11 @@ class Container:
         raise AttributeError(f"a {type(self).__name__} cannot be changed; make a new one")
 
     def __repr__(self) -> str:
-        names = (*self.varying, *self.fixed, *self.settings)
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in self.fields().items())})"
+
+    def fields(self) -> dict[str, Any]:
+        """Return the arguments that would make it again."""
+        return {name: getattr(self, name) for name in (*self.varying, *self.fixed, *self.settings)}
 
     def taken_apart(self) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the arrays and the settings."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import gathering
 from .base import Backend, Backward, Call
+from .containers import KINDS
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
 from .summation import BLOCK
@@ -114,5 +115,8 @@ class Jax(Backend):
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         return numpy_call(name, args, kwargs)
 
+
+for _kind in KINDS.values():  # so that jax.jit takes containers as arguments, and returns them
+    jax.tree_util.register_pytree_node(_kind, _kind.taken_apart, _kind.put_together)
 
 BACKEND = Jax("jax", jnp)

@@ -17,6 +17,16 @@ def integer(value: Any, name: str) -> int:
     return operator.index(value)
 
 
+def sizes_of(shape: Any) -> Shape:
+    """Read a shape that a user gave."""
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"shape must be a tuple of integers, got {shape!r}")
+    sizes = tuple([integer(size, "each size in shape") for size in shape])
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"shape must not hold a negative size, got {sizes}")
+    return sizes
+
+
 def one_axis(axis: Any, shape: Shape, name: str = "axis") -> int:
     """Return ``axis`` counted from the front."""
     index: int = axis if type(axis) is int else integer(axis, name)

@@ -32,6 +32,11 @@ def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = N
     array([[0., 1., 1.],
            [0., 1., 1.]])
     """
+    return array_namespace(*arrays).concat(arrays, axis=joining_axis(arrays, axis))
+
+
+def joining_axis(arrays: Sequence[Array], axis: int) -> int:
+    """Return ``axis`` counted from the front, or raise if the arrays differ along another."""
     first = arrays[0].shape
     axis = one_axis(axis, first)
     for place, x in enumerate(arrays):
@@ -43,7 +48,7 @@ def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = N
                 f"arrays[{place}] is {tuple(shape)} and arrays[0] is {tuple(first)}, "
                 f"but they may differ along axis {axis} only"
             )
-    return array_namespace(*arrays).concat(arrays, axis=axis)
+    return axis
 
 
 @op("any", fuse_from=_COPY_SIZE)

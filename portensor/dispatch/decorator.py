@@ -9,10 +9,10 @@ import numpy as np
 from ..backends import Proxy, backend_of
 from ..backends.containers import Container
 from ..backends.registry import is_array
-from ..backends.shapes import AxisError
 from ..fusion.cache import BoundedCache
 from ..fusion.settings import LARGE
-from .formula import Definition, Formula, RecomputedFormula
+from .composites import put_name
+from .formula import Definition, Formula
 from .operands import Domain, resolve, weight
 from .signature import Signature
 
@@ -25,7 +25,7 @@ NEVER = math.inf
 
 
 def op(
-    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None, recomputes: bool = False
+    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None
 ) -> Callable[[Body], Body]:
     """Make an op of a function over the array API namespace.
 
@@ -45,8 +45,6 @@ def op(
         Whether the result can be as large as the product of the first two operands' sizes.
     needs : str, optional
         A primitive beyond the standard. Where a library lacks it, kernels take over at any size.
-    recomputes : bool
-        Whether a backward pass runs the body again even without fusion, so that no temporary is kept for it.
     """
 
     def decorate(body: Body) -> Body:
@@ -59,7 +57,6 @@ def op(
             expands,
             needs,
             bool(signature.weights),
-            recomputes,
         )
         return cast(Body, signature.entry(_Op(definition, signature).call))
 
@@ -97,9 +94,7 @@ class _Op:
                 )
             return formula.run(operands, weights, options, out)
         except (TypeError, ValueError, IndexError) as error:
-            if type(error) in (TypeError, ValueError, IndexError, AxisError) and len(error.args) == 1:
-                prefix = f"{self.definition.name}: "
-                error.args = (prefix + str(error).removeprefix(prefix),)
+            put_name(self.definition.name, error)
             raise
 
     def _types_of_sequence(self, types: Any, arrays: Any) -> Any:
@@ -127,8 +122,7 @@ class _Op:
         scalars = tuple([weight(name, w) for name, w in zip(signature.weights, weights, strict=True)])
         typing, arrays = resolve(self.definition.domain, given, signature.apart, scalars)
         converted = [arrays.get(name) for name in names]
-        kind = RecomputedFormula if self.definition.recomputes else Formula
-        formula = kind(self.definition, typing, converted, options, remember=types is not None)
+        formula = Formula(self.definition, typing, converted, options, remember=types is not None)
         unchanged = all(a is b for a, b in zip([*operands, *weights], [*converted, *scalars], strict=True))
         # Integer weights promote booleans or not by their value. Lazy arrays are checked one by one.
         general = not typing.backend.lazy and not (weights and "bool" in formula.dtypes)

@@ -36,7 +36,6 @@ class Definition(NamedTuple):
     expands: bool
     needs: str | None
     weighted: bool
-    recomputes: bool
 
 
 class Formula:
@@ -184,7 +183,7 @@ class Formula:
         large = SETTINGS.get().wants(math.prod(sizes[:2]) if self.op.expands else sum(sizes), self.fuse_from)
         trace = innermost([*arrays, out])
         assert trace is not None
-        return trace.call_op(self._whole(weights, options, large or self.op.recomputes), arrays, out)
+        return trace.call_op(self._whole(weights, options, large), arrays, out)
 
     def _check_out(self, out: Any, like: Any) -> None:
         backend = self.backend
@@ -206,16 +205,6 @@ def _hashable(key: Any) -> Any:
         return (key,) if isinstance(key, Hashable) else None
     items = list(map(_hashable, key))
     return None if None in items else (type(key), *items)
-
-
-class RecomputedFormula(Formula):
-    """A formula that is one node in the host's autograd, at any size."""
-
-    def run(self, operands: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
-        arrays = [x for x in operands if x is not None]
-        if self.traced or self.compiling or out is not None or not self.backend.fuses_under_autograd(arrays):
-            return super().run(operands, weights, options, out)
-        return in_host_autograd(self.backend, self._whole(weights, options, True), arrays)
 
 
 def _check_out_shape(out: Any, shape: Sequence[int]) -> None:

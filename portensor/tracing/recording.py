@@ -6,7 +6,7 @@ from typing import Any
 
 from ..backends import Backend, Shape
 from ..backends.spelling import LAID_OUT
-from . import indexed, windowed  # noqa: F401  They add their rules.
+from . import indexed, sparse, windowed  # noqa: F401  They add their rules.
 from .graph import Graph, Node
 from .primitives import INPUT, SCALAR, Primitive
 from .rules import RULES

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.containers import Container
 from ..backends.spelling import numpy_call
 from .namespace import namespace_for
 from .trace import Traced, dispatch, innermost
@@ -168,6 +169,8 @@ def _add_operator(dunder: str, name: str) -> None:
     host = getattr(operator, f"__{dunder}__")
 
     def forward(self: Tracer, *other: Any) -> Any:
+        if name == "matmul" and isinstance(other[0], Container):
+            return NotImplemented
         args = (self, *other)
         return (innermost(args) or self.owner).call(name, host, args, {})
 

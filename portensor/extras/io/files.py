@@ -7,7 +7,7 @@ from typing import Any
 
 from ...backends.moving import compute
 from ...backends.registry import plain_like
-from ..random.generator import named
+from ...dispatch import named
 from .nesting import Description, built
 
 #: The newest version of the format. Every earlier one must go on loading.
@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     path : str or path
         A symbolic link is followed. An existing file keeps its permissions.
     tree : arrays nested in dicts, lists and tuples
-        Of any backends. It may also hold None, strings and Python numbers.
+        Of any backends. It may also hold sparse matrices, quantized arrays, None, strings and Python numbers.
 
     Examples
     --------
@@ -72,7 +72,7 @@ def _checked_description(path: str, text: str, stored: list[str]) -> Any:
     names: dict[str, str] = {}
     try:
         root = json.loads(text)
-        built(root, lambda name, first, pairs: names.setdefault(name, first))
+        built(root, lambda name, first, pairs: names.setdefault(name, first), checked=False)
         if strays := sorted({*names, *names.values()} ^ set(stored)):
             raise ValueError(f"it and the arrays disagree about {strays[0]!r}")
     except (TypeError, ValueError, RecursionError) as error:

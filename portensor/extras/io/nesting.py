@@ -5,9 +5,11 @@ Files that users keep hold this description. docs/training.md specifies it, and 
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ...backends import backend_of
+from ...backends.containers import KINDS, Container
 from ...backends.registry import is_array
 from ..paths import Place, spelled
 
@@ -25,6 +27,9 @@ class Description:
     def _node(self, x: Any, place: Place) -> Any:
         if is_array(x):
             return self._array(x, place)
+        if isinstance(x, Container):
+            fields = {name: self._node(field, (*place, name)) for name, field in x.fields().items()}
+            return {"container": x.kind, "fields": fields}
         if isinstance(x, Mapping):
             return {"dict": [[_scalar(key, place), self._node(x[key], (*place, key))] for key in x]}
         if isinstance(x, (list, tuple)):
@@ -64,19 +69,27 @@ def _scalar(x: Any, place: Place, role: str = "a key of ") -> Any:
     )
 
 
-def built(node: Any, array: Callable[[str, str, bool], Any]) -> Any:
-    """Return the tree for a description. ``array`` gets a name, its first name, and whether it is pairs."""
+def built(node: Any, array: Callable[[str, str, bool], Any], checked: bool = True) -> Any:
+    """Return the tree for a description.
+
+    ``array`` gets a name, its first name, and whether it is pairs. Unless it gives arrays, containers cannot
+    be ``checked``.
+    """
+    inner = partial(built, array=array, checked=checked)
     match node:
         case None | int() | float() | str():
             return node
         case {"array": str(name)}:
             return array(name, node.get("same", name), node.get("pairs", False))
+        case {"container": str(kind), "fields": dict(fields)} if kind in KINDS:
+            make = KINDS[kind] if checked else KINDS[kind].unchecked
+            return make(**{name: inner(field) for name, field in fields.items()})
         case {"dict": list(items)}:
-            return {built(key, array): built(value, array) for key, value in items}
+            return {inner(key): inner(value) for key, value in items}
         case {"list": list(items)}:
-            return [built(item, array) for item in items]
+            return list(map(inner, items))
         case {"tuple": list(items)}:
-            return tuple([built(item, array) for item in items])
+            return tuple(map(inner, items))
         case {"float": str(text)}:
             return float(text)
         case {"complex": str(text)}:

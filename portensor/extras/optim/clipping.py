@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from ...backends import Array, Operand, array_namespace, backend_of
 from ...backends.dtypes import HALVES
 from ...backends.scaling import SCALE_LIMIT, rescaled
-from ...dispatch import ALWAYS, op
-from ..random.generator import named
+from ...dispatch import ALWAYS, named, op
 from .leaves import dtype_of, floating_leaves
 from .settings import in_range
 

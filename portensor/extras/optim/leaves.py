@@ -5,6 +5,7 @@ from typing import Any
 from ...backends import backend_of
 from ...backends.dtypes import KIND
 from ...backends.registry import is_array_or_tracer, plain_like
+from ...backends.trees import VARYING, library
 from ..paths import Place, spelled
 
 Leaves = dict[Place, Any]
@@ -12,9 +13,7 @@ Leaves = dict[Place, Any]
 
 def leaves_of(tree: Any) -> tuple[Leaves, Any]:
     """Return the leaves by their places, and a structure with an ``unflatten`` method."""
-    import optree
-
-    places, leaves, structure = optree.tree_flatten_with_path(tree)
+    places, leaves, structure = library().tree_flatten_with_path(tree, namespace=VARYING)
     return dict(zip(places, leaves, strict=True)), structure
 
 

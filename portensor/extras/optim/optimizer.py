@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 from ...backends import array_namespace, backend_of
 from ...backends.dtypes import HALVES
 from ...backends.registry import is_array_or_tracer
+from ...dispatch import named
 from ..paths import spelled
-from ..random.generator import named
 from .leaves import Leaves, check_places, dtype_of, floating_leaves, leaves_of, matching
 from .settings import in_range
 

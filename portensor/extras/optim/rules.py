@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...backends import Array, Operand, array_namespace, backend_of
-from ...dispatch import ALWAYS, op
-from ..random.generator import named
+from ...dispatch import ALWAYS, named, op
 from .optimizer import Optimizer, Rate
 from .settings import in_range
 

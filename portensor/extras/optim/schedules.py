@@ -8,7 +8,7 @@ from typing import Any
 
 from ...backends import array_namespace
 from ...backends.shapes import integer
-from ..random.generator import named
+from ...dispatch import named
 from .settings import in_range
 
 _ON_NUMBERS = SimpleNamespace(minimum=min, maximum=max, cos=math.cos)

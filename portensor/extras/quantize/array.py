@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
-from ...backends import Index, Operand, Shape, array_namespace, backend_of
+from ...backends import Index, Operand, Shape, backend_of
 from ...backends.containers import Container
-from ...backends.registry import is_array_or_tracer
 from ...backends.shapes import sizes_of
-from ...dispatch import beside, named
+from ...dispatch import named, promoted
 from .layout import Blocks, bits_of, packed_shape
 
 
+@final
 class QuantizedArray(Container):
     """Integer codes, and a limit for each block of them. `quantize` makes one.
 
@@ -24,7 +24,8 @@ class QuantizedArray(Container):
     limits : real array
         The magnitude that the greatest code stands for, with one for each block along each axis.
     codes : integer array
-        int8 for 8 bits. Otherwise uint8, packed along the last axis, the first code in the lowest bits.
+        int8 for 8 bits. Otherwise uint8, packed along the last axis as two's complements, the first code in
+        the lowest bits. Each row starts a new byte.
     shape : tuple of int
     bits : {8, 4, 2}
     block : int or tuple of int, optional
@@ -32,7 +33,7 @@ class QuantizedArray(Container):
 
     Examples
     --------
-    >>> q = pt.quantize.QuantizedArray(np.asarray([14.0]), [0xF7, 0x02], (3,), bits=4)
+    >>> q = pt.quantize.QuantizedArray([14.0], np.asarray([0xF7, 0x02], "uint8"), (3,), bits=4)
     >>> pt.quantize.dequantize(q)
     array([14., -2.,  4.])
     """
@@ -57,18 +58,19 @@ class QuantizedArray(Container):
     ) -> None:
         shape, bits = sizes_of(shape), bits_of(bits)
         blocks, stored = Blocks.of(shape, None, block), "int8" if bits == 8 else "uint8"
-        given = is_array_or_tracer(codes)
-        limits, codes = beside("real", {"limits": limits}, {"codes": codes})
+        limits, codes = promoted("real", {"limits": limits}, codes=codes)
         backend = backend_of(codes)
-        if given and backend.dtype_name(codes.dtype) != stored:
+        if backend.dtype_name(codes.dtype) != stored:
             raise TypeError(f"codes must be {stored} for {bits} bits, got {backend.dtype_name(codes.dtype)}")
-        for name, x, wanted in ("limits", limits, blocks.counts), ("codes", codes, packed_shape(blocks.shape, bits)):
+        for name, x, wanted in (
+            ("limits", limits, blocks.counts),
+            ("codes", codes, packed_shape(blocks.shape, bits)),
+        ):
             if tuple(x.shape) != wanted:
                 raise ValueError(
                     f"{name} is {tuple(x.shape)}, but shape {shape} in {bits} bits and blocks of "
                     f"{blocks.block} needs {wanted}"
                 )
-        codes = codes if given else array_namespace(codes).astype(codes, backend.dtypes[stored])
         vars(self).update(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block)
 
 

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace
 from ...backends.shapes import check_expands
-from ...dispatch import beside, named, op
+from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized
 from .layout import Blocks, bits_of, greatest_code, packed, unpacked
 
+_NOT_FINITE = "x holds NaN or infinity, which no code stands for"
+
 
 @op("real")
-def _calibrate(x: Array, block: Shape) -> Array:
-    xp, blocks = array_namespace(x), Blocks.of(x.shape, None, block)
+def _calibrate(x: Array, blocks: Blocks) -> Array:
+    xp = array_namespace(x)
     sizes = xp.abs(blocks.split(x))
     return xp.reshape(xp.max(sizes, axis=blocks.within) if blocks.within else sizes, blocks.counts)
 
 
-def _limits_of(x: Any, block: Shape) -> Any:
-    limits = _calibrate(x, block)
-    xp = array_namespace(limits)
-    return xp.checked(limits, xp.isfinite(limits), "x holds NaN or infinity, which no code stands for")
+def _limits_of(x: Any, blocks: Blocks, chosen: Any = None) -> Any:
+    """Return the limits that were ``chosen``, or else found. On Dask, all that uses them checks ``x`` too."""
+    found = limits = _calibrate(x, blocks)
+    if chosen is not None:
+        xp = array_namespace(found, chosen)
+        check_expands("limits", tuple(chosen.shape), blocks.counts, "the number of blocks")
+        limits = xp.chunk_like(xp.astype(xp.broadcast_to(chosen, blocks.counts), chosen.dtype), found)
+        valid = xp.isfinite(limits) & (limits >= 0)
+        limits = xp.checked(limits, valid, "limits must be finite and not negative")
+    xp = array_namespace(found, limits)
+    return xp.checked(limits, xp.isfinite(found), _NOT_FINITE)
 
 
 @named
@@ -48,19 +58,19 @@ def calibrate(x: Array, *, axis: int | None = None, block: int | Sequence[int] |
     array([[4., 2.],
            [0., 3.]])
     """
-    (x,) = beside("real", {"x": x})
-    result: Array = _limits_of(x, Blocks.of(x.shape, axis, block).block)
+    (x,) = promoted("real", {"x": x})
+    result: Array = _limits_of(x, Blocks.of(x.shape, axis, block))
     return result
 
 
 # "ordered", since the result is not of the operands' dtype.
 @op("ordered")
-def _quantize(x: Array, limits: Operand, bits: int, block: Shape) -> Array:
-    xp, blocks = array_namespace(x, limits), Blocks.of(x.shape, None, block)
+def _quantize(x: Array, limits: Operand, blocks: Blocks, bits: int) -> Array:
+    xp = array_namespace(x, limits)
     if xp.finfo(x.dtype).bits < 32:
         x, limits = xp.astype(x, xp.float32), xp.astype(limits, xp.float32)
     # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
-    fractions = xp.clip(blocks.split(x) / blocks.spread(xp.where(limits > 0, limits, 1.0)), -1.0, 1.0)
+    fractions = xp.clip(blocks.split(x) / blocks.spread(xp.where(limits > 0, limits, math.inf)), -1.0, 1.0)
     codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
     result: Array = packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
     return result
@@ -99,29 +109,27 @@ def quantize(
     >>> q.codes, pt.quantize.dequantize(q)
     (array([247,   2], dtype=uint8), array([ 0.7, -0.1,  0.2]))
     """
-    x, *given = beside("real", {"x": x} | ({} if limits is None else {"limits": limits}))
-    xp, bits, blocks = array_namespace(x, *given), bits_of(bits), Blocks.of(x.shape, axis, block)
-    limits = _limits_of(x, blocks.block)
-    for chosen in given:
-        check_expands("limits", tuple(chosen.shape), blocks.counts, "the number of blocks")
-        chosen = xp.checked(chosen, xp.isfinite(chosen) & (chosen >= 0), "limits must be finite and not negative")
-        limits = xp.stop_gradient(limits) * 0 + chosen  # so that a lazy check of x still runs
-    codes = _quantize(xp.stop_gradient(x), xp.stop_gradient(limits), bits, blocks.block)
+    x, *given = promoted("real", {"x": x} | ({} if limits is None else {"limits": limits}))
+    bits, blocks = bits_of(bits), Blocks.of(x.shape, axis, block)
+    limits = _limits_of(x, blocks, *given)
+    constants = [array_namespace(each).stop_gradient(each) for each in (x, limits)]
+    codes = _quantize(constants[0], constants[1], blocks, bits)
     return QuantizedArray.unchecked(
         limits=limits, codes=codes, shape=tuple(x.shape), bits=bits, block=blocks.block
     )
 
 
-def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int) -> Any:
+def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, skip: int = 0) -> Any:
     """Return the values that codes stand for. None is greater than its limit, so none overflows."""
-    xp, signed = array_namespace(limits, codes), unpacked(codes, bits, blocks.shape[-1])
+    xp, signed = array_namespace(limits, codes), unpacked(codes, bits, skip, blocks.shape[-1])
     fractions = xp.astype(blocks.split(signed), limits.dtype) / greatest_code(bits)
     return xp.chunk_like(blocks.joined(fractions * blocks.spread(limits)), signed)
 
 
 @op("real")
-def _dequantize(limits: Array, codes: Index, shape: Shape, bits: int, block: Shape) -> Array:
-    return array_namespace(limits).reshape(expanded(limits, codes, Blocks.of(shape, None, block), bits), shape)
+def _dequantize(limits: Array, codes: Index, shape: Shape, blocks: Blocks, bits: int) -> Array:
+    values: Array = expanded(limits, codes, blocks, bits)
+    return values if shape else array_namespace(values).reshape(values, ())
 
 
 @named
@@ -134,4 +142,4 @@ def dequantize(q: QuantizedArray) -> Any:
     array([ 3., -3.,  0.])
     """
     check_quantized("q", q)
-    return _dequantize(q.limits, q.codes, q.shape, q.bits, q.block)
+    return _dequantize(q.limits, q.codes, q.shape, Blocks.of(q.shape, None, q.block), q.bits)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...backends import Shape, array_namespace
-from ...backends.ordering import span
 from ...backends.shapes import integer, one_axis
 
 
@@ -20,15 +19,12 @@ def greatest_code(bits: int) -> int:
     return (1 << bits - 1) - 1
 
 
-def _extended(x: Any, axis: int, multiple: int) -> Any:
-    """Add zeros at the end of an axis, up to a multiple."""
-    xp, missing = array_namespace(x), -x.shape[axis] % multiple
-    if not missing:
+def _extended(x: Any, shape: Shape) -> Any:
+    """Add zeros at the ends of the axes, up to a shape."""
+    if tuple(x.shape) == shape or not x.ndim:
         return x
-    zeros = xp.zeros_like(x[(*span(axis, 0, min(missing, x.shape[axis])), ...)])
-    return xp.concat([x, *[zeros] * -(-missing // zeros.shape[axis])], axis=axis)[
-        (*span(axis, 0, x.shape[axis] + missing), ...)
-    ]
+    margins = tuple([(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)])
+    return array_namespace(x).padded(x, margins, 0)
 
 
 class Blocks(NamedTuple):
@@ -73,16 +69,20 @@ class Blocks(NamedTuple):
         """The axes of `split` that run within a block."""
         return tuple([axis for axis, (_, inside) in enumerate(self._axes()) if inside])
 
+    @property
+    def _filled(self) -> Shape:
+        return tuple([count * step for count, step in zip(self.counts, self.block, strict=True)])
+
     def split(self, x: Any) -> Any:
         """Fill the last blocks with zeros, and give blocks axes of their own."""
-        for axis, step in enumerate(self.block if x.ndim else ()):
-            x = _extended(x, axis, step)
-        return array_namespace(x).reshape(x, tuple([size for size, _ in self._axes()]))
+        return array_namespace(x).reshape(
+            _extended(x, self._filled), tuple([size for size, _ in self._axes()])
+        )
 
     def joined(self, x: Any) -> Any:
         """Undo `split`."""
-        filled = tuple([count * step for count, step in zip(self.counts, self.block, strict=True)])
-        return array_namespace(x).reshape(x, filled)[tuple(map(slice, self.shape))]
+        x = array_namespace(x).reshape(x, self._filled)
+        return x if self._filled == self.shape else x[tuple(map(slice, self.shape))]
 
     def spread(self, limits: Any) -> Any:
         """Reshape limits, so that they broadcast to `split`."""
@@ -100,18 +100,20 @@ def packed(codes: Any, bits: int) -> Any:
     if bits == 8:
         return codes
     xp, count = array_namespace(codes), 8 // bits
-    groups = xp.reshape(_extended(codes, codes.ndim - 1, count), (*packed_shape(codes.shape, bits), count))
+    *leading, size = packed_shape(codes.shape, bits)
+    groups = xp.reshape(_extended(codes, (*leading, size * count)), (*leading, size, count))
     first, *others = [xp.astype(groups[..., place] & (1 << bits) - 1, xp.uint8) for place in range(count)]
     for place, field in enumerate(others, 1):
         first = first | field << place * bits
     return first
 
 
-def unpacked(stored: Any, bits: int, size: int) -> Any:
-    """Undo `packed`, for a last axis of ``size``."""
+def unpacked(stored: Any, bits: int, skip: int, size: int) -> Any:
+    """Undo `packed`, for ``size`` codes along the last axis that follow the first ``skip``."""
     if bits == 8:
         return stored
     xp, sign = array_namespace(stored), 1 << bits - 1
     fields = [xp.astype(stored >> shift & (1 << bits) - 1, xp.int8) for shift in range(0, 8, bits)]
     groups = xp.stack([(field ^ sign) - sign for field in fields], axis=-1)
-    return xp.reshape(groups, (*stored.shape[:-1], stored.shape[-1] * len(fields)))[..., :size]
+    codes = xp.reshape(groups, (*stored.shape[:-1], stored.shape[-1] * len(fields)))
+    return codes if codes.shape[-1] == size else codes[..., skip : skip + size]

@@ -1,54 +1,94 @@
-"""Products with quantized weights, which are expanded one slab at a time."""
+"""Products with quantized weights, which are expanded one tile at a time."""
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-from ...backends import Array, Index, Operand, Shape, array_namespace
-from ...backends.gathering import resized
-from ...backends.ordering import span
+from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
 from ...backends.shapes import check_expands
 from ...core.shape import concatenate
-from ...dispatch import beside, named, op
+from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized
 from .converting import expanded
 from .layout import Blocks
 
-#: About how many weights are expanded at once.
-_SLAB = 1 << 20
+#: The most weights that are expanded at once, and the fewest outputs that they serve if there are as many.
+_TILE, _OUTPUTS = 1 << 20, 16
 
 
-@op("real", recomputes=True)
+@op("real")
 def _matmul(
-    x: Array, limits: Operand, codes: Index, shape: Shape, bits: int, block: Shape, transpose: bool
+    x: Array, limits: Operand, codes: Index, blocks: Blocks, bits: int, skip: int, transpose: bool
 ) -> Array:
-    xp, w = array_namespace(x, limits, codes), expanded(limits, codes, Blocks.of(shape, None, block), bits)
+    xp, w = array_namespace(x, limits, codes), expanded(limits, codes, blocks, bits, skip)
     return xp.matmul(x, xp.matrix_transpose(w) if transpose else w)
 
 
-def _slabs(w: QuantizedArray, axis: int) -> Iterator[tuple[Any, Any, Shape]]:
-    """Yield the limits, codes and shape of slabs along an axis. Each has whole bytes, and whole blocks or part of one."""
-    size, block, per_byte = w.shape[axis], w.block[axis], 8 // w.bits if axis else 1
-    step = max(1, _SLAB // max(1, w.shape[1 - axis]))
-    unit = math.lcm(block, per_byte) if block < size else per_byte
-    step = max(unit, step - step % unit)
-    for start in range(0, max(size, 1), step):
-        stop = min(start + step, size)
-        limits, codes = (
-            x[(*span(axis, start // each, -(-stop // each)), ...)]
-            for x, each in ((w.limits, block), (w.codes, per_byte))
+def _spans(size: int, block: int, most: int) -> Iterator[slice]:
+    """Cut an axis into spans, each of which holds whole blocks or lies within one."""
+    whole = max(block, most - most % block)
+    for first in range(0, max(size, 1), whole):
+        last = min(first + whole, size)
+        for start in range(first, max(last, 1), most):
+            yield slice(start, min(start + most, last))
+
+
+def _coarser(span: slice, unit: int) -> slice:
+    return slice(span.start // unit, -(-span.stop // unit))
+
+
+def _product(x: Any, w: QuantizedArray, bias: Any, transpose: bool) -> Any:
+    given = {"x": x, "w": w.limits} | ({} if bias is None else {"bias": bias})
+    x, limits, *biases, codes = promoted("real", given, codes=w.codes)
+    if w.ndim != 2 or not x.ndim or x.shape[-1] != w.shape[transpose]:
+        raise ValueError(
+            f"x is {tuple(x.shape)} and the weights are {w.shape}, but they must be (..., k) and "
+            + ("(n, k)" if transpose else "(k, n)")
         )
-        yield limits, codes, resized(w.shape, axis, stop - start)
+    order, per_byte = slice(None, None, -1 if transpose else 1), 8 // w.bits
+    (k, n), (k_block, n_block) = w.shape[order], w.block[order]
+    for each in biases:
+        check_expands("bias", tuple(each.shape), (*x.shape[:-1], n))
+    backend, dtype = backend_of(x), x.dtype
+    working = backend.dtypes[backend.arithmetic_dtype(backend.dtype_name(dtype))]
+    x = _cast(x, working)  # so that halves are rounded once
+
+    def tile(inner: slice, outer: slice) -> Any:
+        rows, columns = (inner, outer)[order]
+        shape: Shape = (rows.stop - rows.start, columns.stop - columns.start)
+        return _matmul(
+            x if inner == slice(0, k) else x[..., inner],
+            limits[_coarser(rows, w.block[0]), _coarser(columns, w.block[1])],
+            codes[rows, _coarser(columns, per_byte)],
+            Blocks.of(shape, None, w.block),
+            w.bits,
+            columns.start % per_byte,
+            transpose,
+        )
+
+    depth = max(1, min(k, _TILE // max(1, min(n, _OUTPUTS))))
+    parts = [
+        functools.reduce(operator.add, (tile(inner, outer) for inner in _spans(k, k_block, depth)))
+        for outer in _spans(n, n_block, _TILE // depth)
+    ]
+    product = concatenate(parts, -1) if len(parts) > 1 else parts[0]
+    return backend.finish(_cast(sum(biases, product), dtype))
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else array_namespace(x).astype(x, dtype)
 
 
 @named
 def matmul(x: Array, w: QuantizedArray, *, transpose_w: bool = False) -> Array:
-    """Multiply by a quantized matrix, without expanding the whole of it.
+    """Multiply by a quantized matrix, without expanding the whole of it. So does ``x @ w``.
 
-    Computes ``x @ dequantize(w)``, about a million weights at a time. A backward pass expands them again, so
-    it keeps none either. ``x`` and the limits of ``w`` have gradients.
+    Computes ``x @ dequantize(w)``, with at most ``2**20`` weights expanded at a time. ``x`` and the limits of
+    ``w`` have gradients. Where ops are fused, a backward pass expands the weights again instead of keeping
+    them.
 
     Parameters
     ----------
@@ -65,27 +105,17 @@ def matmul(x: Array, w: QuantizedArray, *, transpose_w: bool = False) -> Array:
     >>> pt.quantize.matmul(np.asarray([1.0, 10.0]), w)
     array([ 17., -20.])
     """
+    if isinstance(x, QuantizedArray):
+        x.refuse("x")
     check_quantized("w", w)
-    x, _ = beside("real", {"x": x, "w": w.limits})
-    if w.ndim != 2 or not x.ndim or x.shape[-1] != w.shape[bool(transpose_w)]:
-        raise ValueError(
-            f"x is {tuple(x.shape)} and the weights are {w.shape}, but they must be (..., k) and "
-            + ("(n, k)" if transpose_w else "(k, n)")
-        )
-    parts = [_matmul(x, *slab, w.bits, w.block, bool(transpose_w)) for slab in _slabs(w, int(not transpose_w))]
-    return concatenate(parts, -1) if len(parts) > 1 else parts[0]
+    result: Array = _product(x, w, None, bool(transpose_w))
+    return result
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    for name, each in (("x", x), ("bias", bias)):
-        if isinstance(each, QuantizedArray):
-            each.refuse(name)
-    if bias is None:
-        return matmul(x, weight, transpose_w=True)
-    x, _, bias = beside("real", {"x": x, "weight": weight.limits, "bias": bias})
-    product = matmul(x, weight, transpose_w=True)
-    check_expands("bias", tuple(bias.shape), tuple(product.shape))
-    return product + bias
+    if not isinstance(weight, QuantizedArray):
+        promoted("real", {"x": x, "weight": weight, "bias": bias})  # which refuses the quantized one
+    return _product(x, weight, bias, True)
 
 
-QuantizedArray.hooks["linear"] = _linear
+QuantizedArray.hooks.update({"@": matmul, "linear": _linear})

@@ -8,9 +8,9 @@ import math
 import operator
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from ...backends import Shape, array_namespace, backend_of
 from ...backends.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
@@ -19,31 +19,15 @@ from ...backends.shapes import broadcast, check_expands, integer, one_axis
 from ...backends.threefry import threefry
 from ...core.along_axis import multiply_broadcast
 from ...core.gather import take
+from ...dispatch import named
 from .choosing import by_logits, in_order_of
 from .samplers import sample
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Size: TypeAlias = int | Sequence[int] | None
 
 # An array in memory is made in rows of this length, so that no array of positions is as large as it.
 _ROW = 1 << 12
 _counting = threading.Lock()
-
-
-def named(method: Callable[P, R]) -> Callable[P, R]:
-    """Put a function's name in front of its errors, as ops do."""
-
-    @functools.wraps(method)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return method(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            if len(error.args) == 1:
-                error.args = (f"{method.__name__}: {error}",)
-            raise
-
-    return call
 
 
 def shape_of(size: Size) -> Shape:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
-from .generator import Generator, Size, named, shape_of
+from ...dispatch import named
+from .generator import Generator, Size, shape_of
 
 Mode = Literal["fan_in", "fan_out"]
 

@@ -10,7 +10,7 @@ from ...backends.moving import convert, to_numpy
 from ...backends.shapes import integer
 from ...core.gather import checked, take
 from ...core.scatter import segment_sum
-from ...dispatch import beside, named, op
+from ...dispatch import named, op, promoted
 from .matrix import SparseMatrix, check_sparse, entries, narrowed
 
 
@@ -19,7 +19,9 @@ def _first_marked(marks: Any, count: int) -> Index:
     xp = array_namespace(marks)
     places = xp.chunk_like(xp.positions(marks, marks.shape[0]), marks)
     ranks = xp.cumulative_sum(xp.astype(marks, places.dtype))
-    ranks = xp.checked(ranks, xp.all(ranks[-1:] <= count), f"x has more non-zeros than count, which is {count}")
+    ranks = xp.checked(
+        ranks, xp.all(ranks[-1:] <= count), f"x has more non-zeros than count, which is {count}"
+    )
     slots = xp.where(marks & (ranks <= count), ranks - 1, count)
     return xp.scatter_reduce(places + 1, slots, count + 1, 0, "add")[:count] - 1
 
@@ -42,12 +44,12 @@ def from_dense(x: Operand, *, count: int | None = None) -> SparseMatrix:
     >>> a.values, a.rows, a.columns
     (array([5, 7]), array([0, 1], dtype=int32), array([1, 0], dtype=int32))
     """
-    (x,) = beside("any", {"x": x})
+    (x,) = promoted("any", {"x": x})
     if x.ndim != 2:
         raise ValueError(f"x must be a matrix, but is {tuple(x.shape)}")
     xp, shape = array_namespace(x), tuple(x.shape)
     flat = xp.reshape(x, (math.prod(shape),))
-    marks = xp.not_equal(flat, xp.zeros_like(flat[:1])) if 0 not in shape else xp.zeros_like(flat, dtype=xp.bool)
+    marks = xp.not_equal(flat, xp.zeros_like(flat))
     if count is not None and (count := integer(count, "count")) < 0:
         raise ValueError(f"count must not be negative, got {count}")
     if 0 in shape:
@@ -64,6 +66,36 @@ def from_dense(x: Operand, *, count: int | None = None) -> SparseMatrix:
         values = take(flat, places)
     width = max(shape[1], 1)
     return entries(values, narrowed(places // width, shape[0]), narrowed(places % width, shape[1]), shape)
+
+
+@named
+def sum_duplicates(a: SparseMatrix) -> SparseMatrix:
+    """Return the same matrix with one entry for each pair of coordinates, sorted by row and then by column.
+
+    No function needs that, but products are then quickest. The number of entries depends on the coordinates,
+    so they cannot be lazy.
+
+    Examples
+    --------
+    >>> a = pt.sparse.sum_duplicates(pt.sparse.SparseMatrix(np.asarray([1, 2, 4]), [1, 0, 1], [0, 1, 0], (2, 2)))
+    >>> a.values, a.rows
+    (array([2, 5]), array([0, 1], dtype=int32))
+    """
+    check_sparse("a", a)
+    if backend_of(a.rows).lazy:
+        raise ValueError("the number of distinct coordinates of a lazy a is not known; pass pt.compute(a)")
+    if not a.values.shape[0]:
+        return a
+    xp = array_namespace(a.rows, a.columns)
+    # One key for both coordinates could overflow.
+    order = xp.argsort(a.columns, stable=True)
+    order = take(order, xp.argsort(take(a.rows, order), stable=True))
+    rows, columns = take(a.rows, order), take(a.columns, order)
+    changes = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
+    (firsts,) = xp.nonzero(xp.concat([xp.ones_like(rows[:1], dtype=xp.bool), changes]))
+    ids = xp.cumulative_sum(xp.astype(changes, order.dtype), include_initial=True)
+    values = segment_sum(take(a.values, order), ids, firsts.shape[0])
+    return entries(values, take(rows, firsts), take(columns, firsts), a.shape)
 
 
 @op("any")

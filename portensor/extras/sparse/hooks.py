@@ -7,32 +7,49 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, Weight, array_namespace
+from ...backends.containers import Container
 from ...backends.gathering import resized
 from ...backends.shapes import check_expands, one_axis
 from ...core.accumulate import accumulate, weighted
 from ...core.gather import checked
-from ...core.shape import check_joinable, concatenate
+from ...core.shape import concatenate, joining_axis
 from ...dispatch import op
 from .matrix import SparseMatrix, check_sparse, entries, narrowed
-from .products import factors, product
+from .products import factors, matmul, product
 
 
 def _factors(a: Any, b: Any, transposes: tuple[bool, bool], names: tuple[str, str]) -> tuple[Any, ...]:
     """Return `factors` with the sparse one transposed, and whether the dense one is still to be."""
-    a, b = (x.T if turn and isinstance(x, SparseMatrix) else x for x, turn in zip((a, b), transposes, strict=True))
+    a, b = (
+        x.T if turn and isinstance(x, SparseMatrix) else x for x, turn in zip((a, b), transposes, strict=True)
+    )
     return *factors(a, b, names), bool(transposes[isinstance(a, SparseMatrix)])
 
 
-def _product(values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left: bool, transpose: bool) -> Any:
+def _product(
+    values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left: bool, transpose: bool
+) -> Any:
     if x.ndim < 2:
         raise ValueError(f"the dense factor needs a rank of 2 or more, but is {tuple(x.shape)}")
-    return product(values, array_namespace(x).matrix_transpose(x) if transpose else x, rows, columns, shape, left)
+    return product(
+        values, array_namespace(x).matrix_transpose(x) if transpose else x, rows, columns, shape, left
+    )
 
 
-@op("arithmetic", expands=True)
+@op("arithmetic")
 def _matrix_mul(
-    values: Array, dense: Operand, rows: Index, columns: Index, shape: Shape, left: bool, transpose: bool,
-    alpha: Weight, beta: Weight, c: Operand | None = None, *, out: Array | None = None,
+    values: Array,
+    dense: Operand,
+    rows: Index,
+    columns: Index,
+    shape: Shape,
+    left: bool,
+    transpose: bool,
+    alpha: Weight,
+    beta: Weight,
+    c: Operand | None = None,
+    *,
+    out: Array | None = None,
 ) -> Array:
     result: Array = _product(values, dense, rows, columns, shape, left, transpose)
     return accumulate(weighted(result, alpha), c, beta, "beta")
@@ -42,15 +59,24 @@ def matrix_mul(
     a: Any, b: Any, alpha: Weight, c: Any, beta: Weight, transpose_a: bool, transpose_b: bool, out: Any
 ) -> Any:
     """One factor is sparse, and the result is dense."""
-    if isinstance(c, SparseMatrix):
+    if isinstance(c, Container):
         c.refuse("c")
     return _matrix_mul(*_factors(a, b, (transpose_a, transpose_b), ("a", "b")), alpha, beta, c, out=out)
 
 
-@op("arithmetic", expands=True)
+@op("arithmetic")
 def _mul_and_shift(
-    values: Array, dense: Operand, rows: Index, columns: Index, shape: Shape, left: bool, transpose: bool,
-    alpha: Weight, b: Operand, *, out: Array | None = None,
+    values: Array,
+    dense: Operand,
+    rows: Index,
+    columns: Index,
+    shape: Shape,
+    left: bool,
+    transpose: bool,
+    alpha: Weight,
+    b: Operand,
+    *,
+    out: Array | None = None,
 ) -> Array:
     result: Array = _product(values, dense, rows, columns, shape, left, transpose)
     check_expands("b", b.shape, result.shape)
@@ -58,9 +84,11 @@ def _mul_and_shift(
     return result
 
 
-def mul_and_shift(x: Any, w: Any, b: Any, alpha: Weight, transpose_x: bool, transpose_w: bool, out: Any) -> Any:
+def mul_and_shift(
+    x: Any, w: Any, b: Any, alpha: Weight, transpose_x: bool, transpose_w: bool, out: Any
+) -> Any:
     """One factor is sparse, and the result is dense."""
-    if isinstance(b, SparseMatrix):
+    if isinstance(b, Container):
         b.refuse("b")
     return _mul_and_shift(*_factors(x, w, (transpose_x, transpose_w), ("x", "w")), alpha, b, out=out)
 
@@ -105,7 +133,7 @@ def _concatenate(arrays: Sequence[Any], axis: int, out: Any) -> SparseMatrix:
     for place, x in enumerate(arrays):
         check_sparse(f"beside a sparse matrix, arrays[{place}]", x)
     _refuse_out(out)
-    axis = check_joinable(arrays, axis)
+    axis = joining_axis(arrays, axis)
     values, size = concatenate([x.values for x in arrays]), sum(x.shape[axis] for x in arrays)
     coordinates, start = [], 0
     for x in arrays:
@@ -118,5 +146,9 @@ def _concatenate(arrays: Sequence[Any], axis: int, out: Any) -> SparseMatrix:
 
 
 SparseMatrix.hooks.update(
-    concatenate=_concatenate, matrix_mul=matrix_mul, mul_and_shift=mul_and_shift, multiply_dim=multiply_dim
+    {"@": matmul},
+    concatenate=_concatenate,
+    matrix_mul=matrix_mul,
+    mul_and_shift=mul_and_shift,
+    multiply_dim=multiply_dim,
 )

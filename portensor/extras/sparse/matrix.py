@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 from ...backends import Index, Operand, Shape, array_namespace, backend_of
 from ...backends.containers import Container
 from ...backends.dtypes import integer_range
 from ...backends.shapes import sizes_of
 from ...core.gather import checked
-from ...dispatch import beside, named
+from ...dispatch import named, promoted
 
 
 def narrowed(coordinates: Index, size: int) -> Index:
@@ -22,11 +22,12 @@ def narrowed(coordinates: Index, size: int) -> Index:
     return array_namespace(coordinates).astype(coordinates, backend.dtypes[dtype], copy=False)
 
 
+@final
 class SparseMatrix(Container):
     """A matrix that is zero but for some entries: ``values[i]`` at ``(rows[i], columns[i])``.
 
     Entries may come in any order, and those with the same coordinates add up. Products are quickest if they
-    are sorted by row. ``.T`` is the transpose, which shares the arrays, and ``a @ x`` is `matmul`.
+    are sorted by row. ``.T`` is the transpose, which shares the arrays, and ``@`` is `matmul`.
     `matrix_mul`, `mul_and_shift`, `multiply_dim` and `concatenate` take it as it is. It is a nested
     structure to `convert`, `fuse`, `grad` (the values have gradients) and `io`.
 
@@ -60,11 +61,13 @@ class SparseMatrix(Container):
     def __init__(self, values: Operand, rows: Index, columns: Index, shape: Sequence[int]) -> None:
         if len(shape := sizes_of(shape)) != 2:
             raise ValueError(f"shape must have two sizes, got {shape}")
-        values, *coordinates = beside("any", {"values": values}, {"rows": rows, "columns": columns})
+        values, *coordinates = promoted("any", {"values": values}, rows=rows, columns=columns)
         shapes = [tuple(x.shape) for x in (values, *coordinates)]
         if values.ndim != 1 or len(set(shapes)) != 1:
             raise ValueError(
-                "values, rows and columns must be vectors of one length, but are {}, {} and {}".format(*shapes)
+                "values, rows and columns must be vectors of one length, but are {}, {} and {}".format(
+                    *shapes
+                )
             )
         rows, columns = (narrowed(checked(x, n, False), n) for x, n in zip(coordinates, shape, strict=True))
         vars(self).update(values=values, rows=rows, columns=columns, shape=shape)
@@ -73,11 +76,6 @@ class SparseMatrix(Container):
     def T(self) -> SparseMatrix:
         """The transpose."""
         return entries(self.values, self.columns, self.rows, self.shape[::-1])
-
-    def __matmul__(self, other: Any) -> Any:
-        from .products import matmul
-
-        return matmul(self, other)
 
 
 def entries(values: Any, rows: Index, columns: Index, shape: Shape) -> SparseMatrix:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace
-from ...backends.gathering import laid_along
-from ...core.gather import checked
+from ...backends.containers import Container
 from ...dispatch import named, op
 from .matrix import SparseMatrix, check_sparse
 
@@ -18,10 +17,10 @@ def product(values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left
         first, second = (shape, tuple(x.shape))[:: 1 if left else -1]
         raise ValueError(f"after any transposes the factors are {first} and {second}, which do not match")
     xp, (sources, targets) = array_namespace(values, x, rows), (columns, rows) if left else (rows, columns)
-    size = shape[not left]
-    picked = xp.gather(xp.moveaxis(x, axis, 0), checked(sources, shape[left], False), 0)
-    terms = picked * laid_along(xp, values, 0, x.ndim)
-    return xp.moveaxis(xp.scatter_reduce(terms, checked(targets, size, False), size, 0, "add"), 0, axis)
+    if not axis:
+        return xp.sparse_product(values, x, sources, targets, shape[not left])
+    moved = array_namespace(x).moveaxis(x, axis, 0)
+    return xp.moveaxis(xp.sparse_product(values, moved, sources, targets, shape[not left]), 0, axis)
 
 
 def factors(a: Any, b: Any, names: tuple[str, str]) -> tuple[Any, ...]:
@@ -29,12 +28,12 @@ def factors(a: Any, b: Any, names: tuple[str, str]) -> tuple[Any, ...]:
     left = isinstance(a, SparseMatrix)
     matrix, x = (a, b) if left else (b, a)
     check_sparse(" or ".join(names), matrix)
-    if isinstance(x, SparseMatrix):
-        x.refuse(names[1])
+    if isinstance(x, Container):
+        x.refuse(names[left])
     return matrix.values, x, matrix.rows, matrix.columns, matrix.shape, left
 
 
-@op("arithmetic", expands=True)
+@op("arithmetic")
 def _matmul(values: Array, dense: Operand, rows: Index, columns: Index, shape: Shape, left: bool) -> Array:
     result: Array = product(values, dense, rows, columns, shape, left)
     return result
