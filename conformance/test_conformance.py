@@ -18,6 +18,9 @@ NOT_OPS = {
     "dropout",
     "optim",
     "io",
+    # These take containers. Their products have specs, and the rest are tested apart.
+    "sparse",
+    "quantize",
     *pt.autodiff.__all__,
 }
 
@@ -29,7 +32,7 @@ def public_ops(module):
 
 
 def test_every_public_op_has_a_spec():
-    assert set(public_ops(pt)) == {spec.op for spec in SPECS.values()}
+    assert set(public_ops(pt)) <= {spec.op for spec in SPECS.values()}
 
 
 # An op meets all its targets in a row, while the kernels that they share are still cached.

@@ -5,6 +5,7 @@ from . import (
     activations,
     along_axis,
     attention,
+    compressed,
     convolution,
     elementwise,
     gather,
@@ -45,6 +46,7 @@ SPECS: dict[str, Spec] = {
         pooling,
         resampling,
         attention,
+        compressed,
     )
     for spec in module.SPECS
 }

@@ -6,20 +6,27 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...backends import Array, Index, Operand, Shape, array_namespace
+from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
 from ...backends.shapes import check_expands
 from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized
 from .layout import Blocks, bits_of, greatest_code, packed, unpacked
 
-_NOT_FINITE = "x holds NaN or infinity, which no code stands for"
+
+def _greatest(x: Any, blocks: Blocks) -> Any:
+    """Return the greatest magnitude in each block, in the shape that `Blocks.spread` gives."""
+    xp = array_namespace(x)
+    return xp.max(xp.abs(x), axis=blocks.within, keepdims=True) if blocks.within else xp.abs(x)
 
 
 @op("real")
 def _calibrate(x: Array, blocks: Blocks) -> Array:
-    xp = array_namespace(x)
-    sizes = xp.abs(blocks.split(x))
-    return xp.reshape(xp.max(sizes, axis=blocks.within) if blocks.within else sizes, blocks.counts)
+    return array_namespace(x).reshape(_greatest(blocks.split(x), blocks), blocks.counts)
+
+
+def _finite(limits: Any, found: Any) -> Any:
+    xp = array_namespace(limits, found)
+    return xp.checked(limits, xp.isfinite(found), "x holds NaN or infinity, which no code stands for")
 
 
 def _limits_of(x: Any, blocks: Blocks, chosen: Any = None) -> Any:
@@ -31,8 +38,7 @@ def _limits_of(x: Any, blocks: Blocks, chosen: Any = None) -> Any:
         limits = xp.chunk_like(xp.astype(xp.broadcast_to(chosen, blocks.counts), chosen.dtype), found)
         valid = xp.isfinite(limits) & (limits >= 0)
         limits = xp.checked(limits, valid, "limits must be finite and not negative")
-    xp = array_namespace(found, limits)
-    return xp.checked(limits, xp.isfinite(found), _NOT_FINITE)
+    return _finite(limits, found)
 
 
 @named
@@ -63,17 +69,34 @@ def calibrate(x: Array, *, axis: int | None = None, block: int | Sequence[int] |
     return result
 
 
-# "ordered", since the result is not of the operands' dtype.
+def _at_least_float32(x: Any) -> Any:
+    xp = array_namespace(x)
+    return xp.astype(x, xp.float32) if xp.finfo(x.dtype).bits < 32 else x
+
+
+def _codes(x: Any, split: Any, limits: Any, blocks: Blocks, bits: int, clips: bool) -> Any:
+    xp = array_namespace(x, limits)
+    # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
+    fractions = split / xp.where(limits > 0, limits, math.inf)
+    fractions = xp.clip(fractions, -1.0, 1.0) if clips else fractions
+    codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
+    return packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
+
+
+# These two are "ordered" so that the decorator leaves their results' dtypes alone.
 @op("ordered")
 def _quantize(x: Array, limits: Operand, blocks: Blocks, bits: int) -> Array:
-    xp = array_namespace(x, limits)
-    if xp.finfo(x.dtype).bits < 32:
-        x, limits = xp.astype(x, xp.float32), xp.astype(limits, xp.float32)
-    # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
-    fractions = xp.clip(blocks.split(x) / blocks.spread(xp.where(limits > 0, limits, math.inf)), -1.0, 1.0)
-    codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
-    result: Array = packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
+    split, spread = _at_least_float32(blocks.split(x)), _at_least_float32(blocks.spread(limits))
+    result: Array = _codes(x, split, spread, blocks, bits, True)
     return result
+
+
+@op("ordered")
+def _in_one_pass(x: Array, blocks: Blocks, bits: int) -> tuple[Array, Array]:
+    xp, split = array_namespace(x), _at_least_float32(blocks.split(x))
+    limits = _greatest(split, blocks)
+    codes = _codes(x, split, limits, blocks, bits, False)
+    return xp.reshape(xp.astype(limits, x.dtype, copy=False), blocks.counts), codes
 
 
 @named
@@ -111,9 +134,12 @@ def quantize(
     """
     x, *given = promoted("real", {"x": x} | ({} if limits is None else {"limits": limits}))
     bits, blocks = bits_of(bits), Blocks.of(x.shape, axis, block)
-    limits = _limits_of(x, blocks, *given)
-    constants = [array_namespace(each).stop_gradient(each) for each in (x, limits)]
-    codes = _quantize(constants[0], constants[1], blocks, bits)
+    if given or backend_of(x).lazy:  # Lazy codes must follow from checked limits, or nothing would raise.
+        limits = _limits_of(x, blocks, *given)
+        codes = _quantize(x, limits, blocks, bits)
+    else:
+        limits, codes = _in_one_pass(x, blocks, bits)
+        limits = _finite(limits, limits)
     return QuantizedArray.unchecked(
         limits=limits, codes=codes, shape=tuple(x.shape), bits=bits, block=blocks.block
     )

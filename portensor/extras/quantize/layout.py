@@ -46,7 +46,8 @@ class Blocks(NamedTuple):
             sizes = [integer(each, "block") for each in (block if isinstance(block, Sequence) else [block])]
             if len(sizes) > len(whole) or min(sizes, default=1) < 1:
                 raise ValueError(
-                    f"block must be at most {len(whole)} positive size(s), for shape {tuple(shape)}, got {block}"
+                    f"block must be at most {len(whole)} positive size(s), for shape {tuple(shape)}, "
+                    f"got {block}"
                 )
             sizes = [1] * (len(whole) - len(sizes)) + sizes
         return cls(whole, tuple([max(1, min(pair)) for pair in zip(sizes, whole, strict=True)]))

@@ -77,7 +77,8 @@ def sum_duplicates(a: SparseMatrix) -> SparseMatrix:
 
     Examples
     --------
-    >>> a = pt.sparse.sum_duplicates(pt.sparse.SparseMatrix(np.asarray([1, 2, 4]), [1, 0, 1], [0, 1, 0], (2, 2)))
+    >>> a = pt.sparse.SparseMatrix(np.asarray([1, 2, 4]), [1, 0, 1], [0, 1, 0], (2, 2))
+    >>> a = pt.sparse.sum_duplicates(a)
     >>> a.values, a.rows
     (array([2, 5]), array([0, 1], dtype=int32))
     """

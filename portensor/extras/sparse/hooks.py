@@ -80,8 +80,8 @@ def _mul_and_shift(
 ) -> Array:
     result: Array = _product(values, dense, rows, columns, shape, left, transpose)
     check_expands("b", b.shape, result.shape)
-    result = weighted(result, alpha) + b
-    return result
+    shifted: Array = weighted(result, alpha) + b
+    return shifted
 
 
 def mul_and_shift(

@@ -14,7 +14,7 @@ from ...dispatch import named, promoted
 
 
 def narrowed(coordinates: Index, size: int) -> Index:
-    """Return coordinates along an axis as int32 if that holds them all, since products read them each time."""
+    """Return coordinates as int32 if that holds the whole axis, since products read them each time."""
     backend = backend_of(coordinates)
     dtype = "int32" if size <= integer_range("int32")[1] else backend.default_dtype("i", coordinates)
     if size > integer_range(dtype)[1]:

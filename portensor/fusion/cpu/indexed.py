@@ -37,6 +37,15 @@ def _one_step(shape: Shape, strides: Shape) -> int | None:
     return axes[-1][1] if axes else 0
 
 
+def new_zeros(machine: Machine, shape: Shape, dtype: str) -> Any:
+    """Allocate zeros in row-major order."""
+    if machine.backend is NUMPY:
+        return np.zeros(shape, dtype)  # whose pages are cleared only when they are touched
+    zeros = new_array(machine, shape, dtype)
+    zeros[...] = 0
+    return zeros
+
+
 class NativeStep(HostStep):
     """A step whose work is mostly in a routine."""
 
@@ -116,8 +125,8 @@ class ScatterStep(NativeStep):
     def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
         if self.place and dtype == self.node.dtype:
             return dense_copy(self.machine, values[self.reads[0]], scalars, settings)
-        if not self.place and self.reduce == "add" and self.backend is NUMPY:
-            return np.zeros(self.shape, dtype)  # whose pages are cleared only when they are touched
+        if not self.place and self.reduce == "add":
+            return new_zeros(self.machine, self.shape, dtype)
         total = new_array(self.machine, self.shape, dtype)
         total[...] = (
             values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
