@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from ..backends import array_namespace
+from ..backends import Proxy, array_namespace
 from ..backends.shapes import AxisError
 from .operands import Domain, resolve
 
@@ -36,7 +36,8 @@ def named(function: Callable[P, R]) -> Callable[P, R]:
 def promoted(domain: Domain, operands: Mapping[str, Any], **indices: Any) -> list[Any]:
     """Return operands, in the dtype of an op's result, and then indices, all as arrays of one backend."""
     typing, arrays = resolve(domain, {**operands, **indices}, dict.fromkeys(indices, "Index"), ())
-    typing.backend.check(list(arrays.values()))
+    if plain := [x for x in arrays.values() if not isinstance(x, Proxy)]:
+        typing.backend.check(plain)
     dtype = typing.backend.dtypes[typing.result]
     for name in operands:
         if (x := arrays[name]).dtype != dtype:

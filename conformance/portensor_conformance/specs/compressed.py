@@ -1,4 +1,4 @@
-"""Sparse matrices and quantized arrays. A spec's op takes plain arrays, so these build the container first."""
+"""Sparse matrices and quantized arrays. A spec's op takes plain arrays, so these build the container."""
 
 import functools
 import math
@@ -80,7 +80,7 @@ def _duplicates_add_up(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
 @_standing_for("QuantizedArray", "matmul")
 def quantized_matmul(x: Any, codes: Any, limits: Any, *, transpose_w: bool = False, **layout: Any) -> Any:
     codes = _beside(x, codes, "int8" if layout["bits"] == 8 else "uint8")
-    w = pt.quantize.QuantizedArray(limits, codes, **layout)
+    w = pt.quantize.QuantizedArray(_beside(x, limits, "float32"), codes, **layout)
     return pt.quantize.matmul(x, w, transpose_w=transpose_w)
 
 

@@ -75,7 +75,7 @@ def _product(x: Any, w: QuantizedArray, bias: Any, transpose: bool) -> Any:
         for outer in _spans(n, n_block, _TILE // depth)
     ]
     product = concatenate(parts, -1) if len(parts) > 1 else parts[0]
-    return backend.finish(_cast(sum(biases, product), dtype))
+    return _cast(product + biases[0] if biases else product, dtype)
 
 
 def _cast(x: Any, dtype: Any) -> Any:
