@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import partial
 
 import dask.array as da
+import jax
 import numpy as np
 import pytest
 import torch
@@ -94,6 +95,18 @@ def test_a_large_array_meets_the_bound(dtype):
     limits = q.limits.double().repeat_interleave(32, 1)[:, :1001]
     assert ((dequantize(q).double() - x).abs() <= limits * (0.5 / 7 + 2 * torch.finfo(dtype).eps)).all()
     assert q.codes.nbytes == 300 * 501
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_bound_survives_a_compiler_that_rewrites_divisions(bits):
+    x = (np.asarray([[3.4028234e38], [1e38], [0.99452], [1e-37]]) * [1, -0.7, 0.3]).astype("float32")
+
+    def parts(x):
+        q = quantize(x, bits, axis=0)
+        return q.limits, q.codes, dequantize(q)
+
+    limits, codes, back = map(np.asarray, jax.jit(parts)(x))
+    verify(x, bits, (1, 3), limits, codes, back, flushes=True)
 
 
 def test_given_limits_clip_and_ties_go_to_even():

@@ -83,3 +83,10 @@ class Container:
         """Undo `taken_apart`."""
         names = (*cls.varying, *cls.fixed, *cls.settings)
         return cls.unchecked(**dict(zip(names, (*arrays, *settings), strict=True)))
+
+
+def refuse_containers(**arguments: Any) -> None:
+    """Raise if one of some arguments is a container."""
+    for name, x in arguments.items():
+        if isinstance(x, Container):
+            x.refuse(name)

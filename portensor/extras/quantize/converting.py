@@ -77,7 +77,9 @@ def _at_least_float32(x: Any) -> Any:
 def _codes(x: Any, split: Any, limits: Any, blocks: Blocks, bits: int, clips: bool) -> Any:
     xp = array_namespace(x, limits)
     # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
-    fractions = split / xp.where(limits > 0, limits, math.inf)
+    # A compiler may multiply by the reciprocal instead, which for the greatest limits would be subnormal.
+    shrink = xp.where(limits > 1, 0.25, xp.ones_like(limits))
+    fractions = split * shrink / xp.where(limits > 0, limits * shrink, math.inf)
     fractions = xp.clip(fractions, -1.0, 1.0) if clips else fractions
     codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
     return packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
@@ -146,9 +148,11 @@ def quantize(
 
 
 def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, skip: int = 0) -> Any:
-    """Return the values that codes stand for. None is greater than its limit, so none overflows."""
+    """Return the values that codes stand for, after the first ``skip`` of each row."""
     xp, signed = array_namespace(limits, codes), unpacked(codes, bits, skip, blocks.shape[-1])
     fractions = xp.astype(blocks.split(signed), limits.dtype) / greatest_code(bits)
+    # This changes no value. It keeps a compiler from dividing the limits instead, which could underflow.
+    fractions = xp.minimum(fractions, 1.0)
     return xp.chunk_like(blocks.joined(fractions * blocks.spread(limits)), signed)
 
 

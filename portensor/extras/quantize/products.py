@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
+from ...backends.containers import refuse_containers
 from ...backends.shapes import check_expands
 from ...core.shape import concatenate
 from ...dispatch import named, op, promoted
@@ -57,7 +58,7 @@ def _product(x: Any, w: QuantizedArray, bias: Any, transpose: bool) -> Any:
     x = _cast(x, working)  # so that halves are rounded once
 
     def tile(inner: slice, outer: slice) -> Any:
-        rows, columns = (inner, outer)[order]
+        rows, columns = (outer, inner) if transpose else (inner, outer)
         shape: Shape = (rows.stop - rows.start, columns.stop - columns.start)
         return _matmul(
             x if inner == slice(0, k) else x[..., inner],
@@ -105,16 +106,14 @@ def matmul(x: Array, w: QuantizedArray, *, transpose_w: bool = False) -> Array:
     >>> pt.quantize.matmul(np.asarray([1.0, 10.0]), w)
     array([ 17., -20.])
     """
-    if isinstance(x, QuantizedArray):
-        x.refuse("x")
+    refuse_containers(x=x)
     check_quantized("w", w)
     result: Array = _product(x, w, None, bool(transpose_w))
     return result
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    if not isinstance(weight, QuantizedArray):
-        promoted("real", {"x": x, "weight": weight, "bias": bias})  # which refuses the quantized one
+    refuse_containers(x=x, bias=bias)
     return _product(x, weight, bias, True)
 
 

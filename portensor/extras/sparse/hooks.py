@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, Weight, array_namespace
-from ...backends.containers import Container
+from ...backends.containers import refuse_containers
 from ...backends.gathering import resized
 from ...backends.shapes import check_expands, one_axis
 from ...core.accumulate import accumulate, weighted
@@ -18,22 +18,18 @@ from .matrix import SparseMatrix, check_sparse, entries, narrowed
 from .products import factors, matmul, product
 
 
-def _factors(a: Any, b: Any, transposes: tuple[bool, bool], names: tuple[str, str]) -> tuple[Any, ...]:
+def _factors(a: Any, b: Any, transposes: tuple[bool, bool], names: tuple[str, str]) -> dict[str, Any]:
     """Return `factors` with the sparse one transposed, and whether the dense one is still to be."""
     a, b = (
         x.T if turn and isinstance(x, SparseMatrix) else x for x, turn in zip((a, b), transposes, strict=True)
     )
-    return *factors(a, b, names), bool(transposes[isinstance(a, SparseMatrix)])
+    return factors(a, b, names) | {"transpose": bool(transposes[isinstance(a, SparseMatrix)])}
 
 
-def _product(
-    values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left: bool, transpose: bool
-) -> Any:
+def _matrices(x: Any, transpose: bool) -> Any:
     if x.ndim < 2:
         raise ValueError(f"the dense factor needs a rank of 2 or more, but is {tuple(x.shape)}")
-    return product(
-        values, array_namespace(x).matrix_transpose(x) if transpose else x, rows, columns, shape, left
-    )
+    return array_namespace(x).matrix_transpose(x) if transpose else x
 
 
 @op("arithmetic")
@@ -51,7 +47,7 @@ def _matrix_mul(
     *,
     out: Array | None = None,
 ) -> Array:
-    result: Array = _product(values, dense, rows, columns, shape, left, transpose)
+    result: Array = product(values, _matrices(dense, transpose), rows, columns, shape, left)
     return accumulate(weighted(result, alpha), c, beta, "beta")
 
 
@@ -59,9 +55,9 @@ def matrix_mul(
     a: Any, b: Any, alpha: Weight, c: Any, beta: Weight, transpose_a: bool, transpose_b: bool, out: Any
 ) -> Any:
     """One factor is sparse, and the result is dense."""
-    if isinstance(c, Container):
-        c.refuse("c")
-    return _matrix_mul(*_factors(a, b, (transpose_a, transpose_b), ("a", "b")), alpha, beta, c, out=out)
+    refuse_containers(c=c)
+    given = _factors(a, b, (transpose_a, transpose_b), ("a", "b"))
+    return _matrix_mul(**given, alpha=alpha, beta=beta, c=c, out=out)
 
 
 @op("arithmetic")
@@ -78,7 +74,7 @@ def _mul_and_shift(
     *,
     out: Array | None = None,
 ) -> Array:
-    result: Array = _product(values, dense, rows, columns, shape, left, transpose)
+    result: Array = product(values, _matrices(dense, transpose), rows, columns, shape, left)
     check_expands("b", b.shape, result.shape)
     shifted: Array = weighted(result, alpha) + b
     return shifted
@@ -88,9 +84,9 @@ def mul_and_shift(
     x: Any, w: Any, b: Any, alpha: Weight, transpose_x: bool, transpose_w: bool, out: Any
 ) -> Any:
     """One factor is sparse, and the result is dense."""
-    if isinstance(b, Container):
-        b.refuse("b")
-    return _mul_and_shift(*_factors(x, w, (transpose_x, transpose_w), ("x", "w")), alpha, b, out=out)
+    refuse_containers(b=b)
+    given = _factors(x, w, (transpose_x, transpose_w), ("x", "w"))
+    return _mul_and_shift(**given, alpha=alpha, b=b, out=out)
 
 
 def _refuse_out(out: Any) -> None:
@@ -113,9 +109,7 @@ def _multiply_dim(
 
 def multiply_dim(a: Any, b: Any, axis: int, c: Any, alpha: Weight, out: Any) -> SparseMatrix:
     """``a`` and the result are sparse. So is any ``c``, whose entries join the others."""
-    for name, x in {"b": b, "c": None if isinstance(a, SparseMatrix) else c}.items():
-        if isinstance(x, SparseMatrix):
-            x.refuse(name)
+    refuse_containers(b=b, c=None if isinstance(a, SparseMatrix) else c)
     _refuse_out(out)
     if c is not None:
         check_sparse("beside a sparse a, c", c)

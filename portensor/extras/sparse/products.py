@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace
-from ...backends.containers import Container
+from ...backends.containers import refuse_containers
 from ...dispatch import named, op
 from .matrix import SparseMatrix, check_sparse
 
@@ -23,14 +23,13 @@ def product(values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left
     return xp.moveaxis(xp.sparse_product(values, moved, sources, targets, shape[not left]), 0, axis)
 
 
-def factors(a: Any, b: Any, names: tuple[str, str]) -> tuple[Any, ...]:
-    """Return the arguments of `product` for two factors, of which one is sparse."""
+def factors(a: Any, b: Any, names: tuple[str, str]) -> dict[str, Any]:
+    """Return what `product` needs of two factors, of which one is sparse, as an op's keywords."""
     left = isinstance(a, SparseMatrix)
     matrix, x = (a, b) if left else (b, a)
     check_sparse(" or ".join(names), matrix)
-    if isinstance(x, Container):
-        x.refuse(names[left])
-    return matrix.values, x, matrix.rows, matrix.columns, matrix.shape, left
+    refuse_containers(**{names[left]: x})
+    return matrix.fields() | {"dense": x, "left": left}
 
 
 @op("arithmetic")
@@ -52,4 +51,4 @@ def matmul(a: Any, b: Any) -> Any:
     >>> pt.sparse.matmul(a, [10, 100]), pt.sparse.matmul([10, 100], a)
     (array([200,  10]), array([100,  20]))
     """
-    return _matmul(*factors(a, b, ("a", "b")))
+    return _matmul(**factors(a, b, ("a", "b")))
