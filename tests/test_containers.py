@@ -141,8 +141,8 @@ def test_an_optimizer_trains_the_floats():
 
 
 def test_as_arguments_of_the_hosts_compilers():
-    def by_name(tree, x):  # torch.compile cannot hand the operator to a container on the right
-        return pt.quantize.matmul((tree["a"].T @ x.T).T, tree["q"]).square().sum() / 2
+    def by_name(tree, x):  # torch.compile cannot hand an operator to a container
+        return pt.quantize.matmul(pt.matrix_mul(x, tree["a"]), tree["q"]).square().sum() / 2
 
     for compiled, x in (
         (jax.jit(loss), jax.numpy.asarray(X)),

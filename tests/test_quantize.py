@@ -166,7 +166,8 @@ def test_tiles_cut_blocks_and_bytes_anywhere(monkeypatch, seed):
     dense, expand = dequantize(w), products.expanded
 
     def watched(*args):
-        assert (part := expand(*args)).size <= tile
+        part = expand(*args)
+        assert part.size <= tile
         return part
 
     monkeypatch.setattr(products, "expanded", watched)

@@ -29,7 +29,7 @@ def factors(a: Any, b: Any, names: tuple[str, str]) -> dict[str, Any]:
     matrix, x = (a, b) if left else (b, a)
     check_sparse(" or ".join(names), matrix)
     refuse_containers(**{names[left]: x})
-    return matrix.fields() | {"dense": x, "left": left}
+    return {**matrix.fields(), "dense": x, "left": left}
 
 
 @op("arithmetic")
