@@ -13,6 +13,8 @@ def _inside(g: Any, shape: Shape, margins: Margins) -> Any:
 
 
 def _windows(xp: Any, g: Any, shape: Shape, axis: int, step: int, dilation: int = 1) -> Any:
+    if dilation == 1 and g.shape[-1] == step and g.shape[axis] * step == shape[axis]:  # They lie end to end.
+        return xp.reshape(xp.moveaxis(g, -1, axis + 1), shape)
     return spread_along(xp, g, shape[axis], axis, step, dilation)
 
 

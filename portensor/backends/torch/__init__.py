@@ -22,7 +22,7 @@ from ..windowing import reach
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
-_FRESH_BYTES = 16 << 20
+_FRESH_BYTES = 4 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 

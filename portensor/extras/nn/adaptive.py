@@ -21,15 +21,14 @@ def _uneven_means(x: Any, axis: int, count: int) -> Any:
 
 
 def _even_means(x: Any, shape: Shape) -> Any:
-    """Average blocks that fit the axes exactly, in one reduction."""
-    xp, blocks = array_namespace(x), x
-    changed = [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]]
-    lengths = {axis: x.shape[axis] // shape[axis] for axis in changed}
-    whole = [axis for axis in changed if shape[axis] == 1]
-    for axis in changed:
-        blocks = blocks if axis in whole else xp.windows(blocks, lengths[axis], axis, lengths[axis])
-    totals = xp.sum(blocks, axis=(*whole, *range(x.ndim, blocks.ndim)))
-    return xp.reshape(totals / math.prod([lengths[axis] for axis in changed]), shape)
+    """Average blocks that fit the axes exactly. The last axis goes last, when there is least to read."""
+    xp, count = array_namespace(x), math.prod(x.shape) // math.prod(shape)
+    whole = tuple([axis for axis in range(x.ndim) if shape[axis] == 1 < x.shape[axis]])
+    x = xp.sum(x, axis=whole, keepdims=True) if whole else x
+    for axis, size in enumerate(shape):
+        if (length := x.shape[axis] // size) > 1:
+            x = xp.sum(xp.windows(x, length, axis, length), axis=-1)
+    return x / count
 
 
 def area_means(x: Any, sizes: Shape) -> Any:
