@@ -11,6 +11,7 @@ from importlib.metadata import version
 from . import (
     against_numpy,
     against_peers,
+    compressed,
     core,
     gradients,
     models,
@@ -50,6 +51,8 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "sparse": compressed.sparse,
+    "quantize": compressed.quantizing,
     "models": models.whole,
     "optimizers": models.optimizers,
     "grad": gradients.large,
