@@ -1,6 +1,9 @@
 """The command: its arguments, exit status, known gaps, workers and reports."""
 
+import contextlib
 import html.parser
+import math
+import operator
 import os
 import subprocess
 import sys
@@ -82,8 +85,8 @@ def test_a_failure_shows_its_shrunk_input_and_both_results(conform):
     failure = result["failure"]
     x = eval(failure["input"], {"np": np, "erfc": lambda x: x})
     assert x.size == 1
-    assert float(failure["expected"].split()[0]) == pytest.approx(float(pt_erfc := SPECS["erfc"].op(x)))
-    assert float(failure["actual"].split()[0]) == pytest.approx(pt_erfc * 1.0001)
+    assert float(failure["expected"].split()[0]) == pytest.approx(math.erfc(x.item()))
+    assert float(failure["actual"].split()[0]) == pytest.approx(math.erfc(x.item()) * 1.0001)
     assert result["worst_error"] > done.report["ops"]["erfc"]["allowed_error"]
     for part in ("input", "expected", "actual", "snippet"):
         assert all(line in done.output for line in failure[part].splitlines())
@@ -216,14 +219,18 @@ def test_a_backend_that_crashes_fails_one_check():
 
 
 def test_a_worker_that_hangs_is_replaced():
-    pool = workers.Pool(1, timeout=0.1)
-    try:
+    with contextlib.closing(workers.Pool(1, timeout=0.1)) as pool:
         ((_, lost),) = pool.map(time.sleep, [[600]])
         pool.timeout = 600
         assert list(pool.map(abs, [[-1, -2], [-3]])) == [(-1, 1), (-2, 2), (-3, 3)]
-    finally:
-        pool.close()
     assert "no answer in 0.1 s" in lost.reason
+
+
+def test_a_worker_is_replaced_before_it_grows_large(monkeypatch):
+    monkeypatch.setattr(workers, "_BATCHES", 2)
+    with contextlib.closing(workers.Pool(1, timeout=600)) as pool:
+        first, second, third = [pid for _, pid in pool.map(operator.call, [[os.getpid]] * 3)]
+    assert first == second != third
 
 
 def test_checks_that_could_not_fail_are_refused():

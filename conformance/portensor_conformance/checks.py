@@ -17,7 +17,7 @@ from .cases import assume, dtypes_for, for_all, transforms, ways
 from .derivatives import Loss, apart, directional_difference, dot, nearby
 from .effort import Effort
 from .evidence import current, note, trying
-from .oracle import assert_matches, dtype_of, reference, result_dtype
+from .oracle import assert_matches, dtype_of, reference, result_dtype, rounded_to
 from .spec import Call, Expected, Result, Spec
 from .targets import TARGETS, Target
 
@@ -80,8 +80,8 @@ def _assert_native(spec: Spec, target: Target, what: str, x: Any) -> None:
 
 
 def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Result, ...], dtype: Any) -> None:
+    assert len(_several(result)) == len(expected), f"got {len(_several(result))} results, not {len(expected)}"
     for actual, each in zip(_several(result), expected, strict=True):
-        note(expected=each.value, actual=None)
         _assert_native(spec, target, "the result", actual)
         assert_matches(target.numpy(actual), each, dtype_of(each, target, dtype), spec.ulps)
 
@@ -89,8 +89,9 @@ def _verify(spec: Spec, target: Target, result: Any, expected: tuple[Result, ...
 def _assert_unchanged(target: Target, arrays: list[Any], originals: list[Any]) -> None:
     for x, original in zip(arrays, originals, strict=True):
         after = target.numpy(x)
-        note(expected=original, actual=after)
-        assert np.array_equal(after, original, equal_nan=True), "an input was changed"
+        if not np.array_equal(after, original, equal_nan=True):
+            note(expected=original, actual=after)
+            raise AssertionError("an input was changed")
 
 
 def _assert_close(actual: Any, expected: Any, rtol: float, atol: float, complaint: str) -> None:
@@ -115,8 +116,9 @@ def values(spec: Spec, target: Target, effort: Effort) -> None:
                 call.on(spec.op, arrays)
             return
         expected = reference(spec, call, dtype)
+        shown = rounded_to(dtype_of(expected[0], target, dtype), expected[0].value)
         for way in effort.some(ways(spec, target), spec, target, choose.getrandbits(8)):
-            note(expected=expected[0].value)
+            note(expected=shown)
             result = call.on(way, arrays)
             _assert_unchanged(target, arrays, originals)
             _verify(spec, target, result, expected, dtype)

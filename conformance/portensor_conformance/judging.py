@@ -42,6 +42,10 @@ def _message(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
 
 
+def _cut(text: str) -> str:
+    return text if len(text) <= 2000 else f"{text[:1500]} ... {text[-400:]}"
+
+
 def _shown(value: Any) -> str:
     if not isinstance(value, np.ndarray):
         return "" if value is None else str(value)
@@ -57,7 +61,7 @@ def _failure(
     raised = "" if isinstance(error, (AssertionError, pytest.fail.Exception)) else type(error).__name__
     return Failure(
         error=_message(error),
-        input=job.op + source(call).removeprefix("Call") if call else "",
+        input=_cut(job.op + source(call).removeprefix("Call")) if call else "",
         way=facts.get("way", ""),
         expected=_shown(facts.get("expected")),
         actual=_shown(facts.get("actual")) or (raised and f"raised {raised}"),
@@ -97,7 +101,7 @@ def _expecting(
         return outcome
     for gap in gaps:
         if re.search(gap.error, outcome.failure.error):
-            return dataclasses.replace(outcome, status=Status.GAP, reason=gap.reason, worst=None)
+            return dataclasses.replace(outcome, status=Status.GAP, reason=gap.reason)
     return _attempt(job, spec, target, origin, effort, shrinks=True)
 
 

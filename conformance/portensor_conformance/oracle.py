@@ -66,23 +66,30 @@ def reference(spec: Spec, call: Call, dtype: Any) -> tuple[Result, ...]:
     return (found,) if isinstance(found, (Expected, Typed)) else found
 
 
+def rounded_to(dtype: Any, value: Any) -> Any:
+    """Return a reference value as the nearest array of a dtype. Integers wrap."""
+    exact = np.asarray(value)
+    if dtype.kind not in "biu":
+        with np.errstate(all="ignore"):
+            return exact.astype(dtype)
+    # An infinity stands for that end of the dtype's range.
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    numbers = [{-np.inf: low, np.inf: high}.get(value, value) for value in exact.ravel().tolist()]
+    wrapped = [value != 0 if dtype.kind == "b" else int(value) % 2**64 for value in numbers]
+    return np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
+
+
 def assert_matches(actual: Any, expected: Result, dtype: Any, ulps: float) -> None:
     """Raise unless a NumPy array has the right dtype, shape and values."""
-    exact = np.asarray(expected.value)
-    note(expected=exact, actual=actual)
+    exact, rounded = np.asarray(expected.value), rounded_to(dtype, expected.value)
+    note(expected=rounded, actual=actual)
     assert actual.dtype == dtype, f"the dtype is {actual.dtype}, not {dtype}"
     assert actual.shape == exact.shape, f"the shape is {actual.shape}, not {exact.shape}"
     if dtype.kind in "biu":
-        # An infinity stands for that end of the dtype's range.
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        numbers = [{-np.inf: low, np.inf: high}.get(value, value) for value in exact.ravel().tolist()]
-        wrapped = [value != 0 if dtype.kind == "b" else int(value) % 2**64 for value in numbers]
-        rounded = np.asarray(wrapped, np.uint64).astype(dtype).reshape(exact.shape)
         wrong, allowed = np.asarray(actual != rounded), np.zeros(())
         exact, error = rounded, np.inf if wrong.any() else 0.0
     else:
         wrong, allowed, error = _compared(actual, exact, expected.magnitude, ulps)
-    note(expected=exact)
     note_error(error)
     assert not wrong.any(), (
         f"got {actual[wrong][:4]} where {exact[wrong][:4]} was expected, "

@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
+#: Libraries keep what they compile, about 30 MB an op, so a process is replaced after this many batches.
+_BATCHES = 25
+
 
 class Lost(NamedTuple):
     """Stands for the result of a task whose process did not survive it."""
@@ -84,7 +87,14 @@ class Pool:
             yield from ((task, function(task)) for batch in batches for task in batch)
             return
         waiting = iter(batches)
-        queues = [(task for batch in waiting for task in batch) for _ in range(self.size)]
+
+        def tasks_for(place: int) -> Iterator[Any]:
+            for count, batch in enumerate(waiting):
+                if count and count % _BATCHES == 0 and place in self._workers:
+                    self._workers.pop(place).stop()
+                yield from batch
+
+        queues = [tasks_for(place) for place in range(self.size)]
 
         def advance(place: int) -> None:
             if (task := next(queues[place], None)) is not None:

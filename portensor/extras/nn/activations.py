@@ -157,11 +157,11 @@ def gelu(x: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     if approximate == "none":
         return x * 0.5 * xp.erfc(x * -math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
-    slope = math.sqrt(8 / math.pi)
+    slope = math.sqrt(2 / math.pi)
     near = xp.minimum(40.0, x)  # An infinite cube would make the gradient NaN.
-    logit = near * (near * near * (0.044715 * slope) + slope)
-    small = _decay(logit)
-    return xp.where(logit < 0, x * small, x) / (small + 1)
+    u = near * (near * near * (0.044715 * slope) + slope)
+    root = _decay(u)  # Its square would be subnormal, and on some backends 0, before the product is.
+    return xp.where(u < 0, x * root * root, x) / (root * root + 1)
 
 
 @op("real", fuse_from=ALWAYS)
