@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import portensor as pt
-from portensor_conformance import SPECS, Call, check, find_target, replay
+from portensor_conformance import SPECS, check, find_target
 
 
 @pytest.fixture(params=["made_up.minimal", "mlx.core"])
@@ -18,11 +18,6 @@ def other(request):
 @pytest.mark.parametrize("op", ["cdist", "einsum", "lu", "take_along_axis"])
 def test_ops_do_without_the_optional_parts_of_the_standard(other, op):
     check(dataclasses.replace(SPECS[op], dtypes=["float32"]), backends=other, examples=8)
-
-
-def test_gelu_does_not_underflow_early(target):
-    x = np.asarray([-10.0725], np.float32)
-    replay("values", SPECS["gelu"], target.name, Call(x, approximate="tanh"))
 
 
 def test_the_portable_linalg():

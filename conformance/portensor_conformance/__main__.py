@@ -1,6 +1,8 @@
 """The entry point of ``portensor-conformance`` and ``python -m portensor_conformance``."""
 
+import os
 import sys
+import tempfile
 
 from .installation import require_extra
 
@@ -13,7 +15,9 @@ def main() -> int:
         return 2
     from .command import run
 
-    return run(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:  # or Hypothesis would leave a cache in the current one
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", folder)
+        return run(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .checks import CHECKS
 from .namespaces import canonical
-from .results import Job
+from .results import Failure, Job
 from .selection import matching
 from .targets import STANDARD
 
@@ -30,6 +30,9 @@ class Gap(NamedTuple):
 
     def covers(self, job: Job) -> bool:
         return job.backend == self.backend and job.op in self.ops and job.check in self.checks
+
+    def explains(self, failure: Failure) -> bool:
+        return bool(re.search(self.error, failure.error))
 
 
 def _gap(entry: Any, ops: list[str]) -> Gap:

@@ -1,7 +1,6 @@
 """Run one check, and turn whatever happens into an outcome."""
 
 import dataclasses
-import re
 import time
 import traceback
 import warnings
@@ -100,7 +99,7 @@ def _expecting(
     if outcome.failure is None:
         return outcome
     for gap in gaps:
-        if re.search(gap.error, outcome.failure.error):
+        if gap.explains(outcome.failure):
             return dataclasses.replace(outcome, status=Status.GAP, reason=gap.reason)
     return _attempt(job, spec, target, origin, effort, shrinks=True)
 

@@ -98,4 +98,8 @@ def execute(plan: Plan, pool: Pool, progress: Callable[[Outcome, int], None]) ->
 
 def _lost(job: Job, lost: Lost, plan: Plan) -> Outcome:
     again = snippet(job, Origin.loaded(job.op, plan.source), plan.effort, None)
-    return Outcome(job, Status.FAILED, failure=Failure(lost.reason, snippet=again))
+    failure = Failure(lost.reason, snippet=again)
+    for gap in plan.gaps:
+        if gap.covers(job) and not gap.dtypes and gap.explains(failure):
+            return Outcome(job, Status.GAP, gap.reason, failure)
+    return Outcome(job, Status.FAILED, failure=failure)

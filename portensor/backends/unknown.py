@@ -36,7 +36,7 @@ class Unknown(Backend):
     def __init__(self, name: str, source: Any) -> None:
         super().__init__(name, source)
         own = getattr(source, "linalg", None) or ModuleType("linalg")
-        portable = {"diagonal": _diagonal, "solve": _solve}
+        portable: dict[str, Any] = {"diagonal": _diagonal, "solve": _solve}
         if missing := {key: partial(f, self.xp) for key, f in portable.items() if not hasattr(own, key)}:
             vars(self.xp)["linalg"] = Namespace(own, missing)
 

@@ -152,6 +152,7 @@ SPECS = [
         edges=[
             *(Edge(Call(LIMITS, form), f32([0, 0, 0, 3e38, INF, NAN])) for form in ("none", "tanh")),
             Edge(Call(f32(-8)), f32(-4.976768459417456e-15)),
+            Edge(Call(f32(-10.072524), "tanh"), f32(-2.26151903e-38)),  # whose gate is subnormal
         ],
         refusals=[
             COMPLEX,
