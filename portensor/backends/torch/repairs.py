@@ -297,7 +297,7 @@ REPAIRS: dict[str, Any] = {
     "result_type": _result_type,
     "stack": lambda arrays, /, **options: compat.stack(_alike(arrays), **options),
     "std": _std,
-    "stop_gradient": torch.Tensor.detach,
+    "stop_gradient": lambda x: x.detach(),  # torch 2.11 cannot compile a call of the bare method
     "take": _take,
     "take_along_axis": _take_along_axis,
     "unique_all": _unique_all,
