@@ -159,7 +159,7 @@ def run_pytest(folder, source, *options):
     (folder / "test_user.py").write_text(source)
     here = Path(__file__).parent
     return subprocess.run(
-        [sys.executable, "-m", "pytest", "-v", "-p", "portensor_conformance.plugin", *options],
+        [sys.executable, "-m", "pytest", "-v", *options, "-p", "portensor_conformance.plugin"],
         cwd=folder,
         env=os.environ
         | {"PYTHONPATH": f"{here}{os.pathsep}{here.parent}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
@@ -170,7 +170,7 @@ def run_pytest(folder, source, *options):
 
 def test_the_plugin_loads_nothing_and_leaves_another_xp_alone(tmp_path):
     source = """
-import sys, pytest
+import importlib.util, sys, pytest
 
 @pytest.fixture
 def xp():
@@ -179,8 +179,11 @@ def xp():
 def test_mine(xp):
     assert xp == "mine"
     assert not {"numpy", "hypothesis", "portensor", "rich"} & set(sys.modules)
+    assert "Rewriting" not in type(importlib.util.find_spec("portensor").loader).__name__
 """
-    assert "= 1 passed in" in run_pytest(tmp_path, source)
+    # Any plugin of an installed distribution has its packages marked like this.
+    (tmp_path / "marking.py").write_text("import pytest; pytest.register_assert_rewrite('portensor')")
+    assert "= 1 passed in" in run_pytest(tmp_path, source, "-p", "marking")
 
 
 def test_the_plugin_gives_each_backend_and_fails_for_a_missing_one(tmp_path):

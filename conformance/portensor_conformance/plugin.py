@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     from .targets import Target
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest rewrites the assertions of every package in a plugin's distribution, which would double the time
+    # to import portensor. There is no public way to opt out.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("portensor")
     text = "a backend for the xp fixture, by name or import path (default: every one that is installed)"
     parser.getgroup("portensor").addoption(
         "--conformance-backend", action="append", metavar="NAME", help=f"{text}; repeatable"
