@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 import array_api_compat
 import numpy as np
 
+from portensor.backends.gpu import KERNELS
+
 from .installation import needs_extra
 
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -207,7 +209,7 @@ class Torch(Target):
 
 
 class TorchCuda(Torch):
-    name, device, fuses = "torch-cuda", "cuda", False
+    name, device, fuses = "torch-cuda", "cuda", KERNELS
 
     def __init__(self) -> None:
         super().__init__()
@@ -223,7 +225,7 @@ class TorchCuda(Torch):
 
 
 class CuPy(Target):
-    name, fuses = "cupy", False
+    name, fuses = "cupy", KERNELS
 
     def __init__(self) -> None:
         import cupy

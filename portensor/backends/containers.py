@@ -34,8 +34,12 @@ class Container:
     def unchecked(cls, **fields: Any) -> Self:
         """Make one from fields that are known to fit, or that only stand in for arrays."""
         made = object.__new__(cls)
-        vars(made).update(fields)
+        made._fill(**fields)
         return made
+
+    def _fill(self, **fields: Any) -> None:
+        for name, value in fields.items():  # torch 2.11 cannot compile an update of vars()
+            object.__setattr__(self, name, value)
 
     @property
     def ndim(self) -> int:

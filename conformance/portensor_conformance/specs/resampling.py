@@ -55,12 +55,13 @@ def _lanczos_weights(
     factor: Any,
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Any:
-    """Return the weights of the filter that is not widened, which torch lacks."""
+    """Return the weights of the filter. Only recent versions of torch have it, and only widened."""
     new = size or math.floor(old * factor)
     spacing = old / new if size or recompute_scale_factor else 1 / factor
     centres = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * spacing - 0.5
-    gaps = np.arange(old)[:, None] - centres
+    gaps = (np.arange(old)[:, None] - centres) / (max(spacing, 1) if antialias else 1)
     weights = np.where(abs(gaps) < 3, np.sinc(gaps) * np.sinc(gaps / 3), 0)
     return weights / weights.sum(axis=0)
 
@@ -70,8 +71,7 @@ def _weights(old: int, size: Any, factor: Any, mode: str, **options: Any) -> Any
 
     Its kernels for several axes do not all agree with this, or with each other, and lack some modes.
     """
-    if mode == "lanczos" and not options.get("antialias"):
-        options.pop("antialias", None)
+    if mode == "lanczos":
         return _lanczos_weights(old, size, factor, **options)
     units = np.eye(old)[None]
     if not mode.endswith("cubic") and not options.get("antialias"):

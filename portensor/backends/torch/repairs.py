@@ -193,6 +193,16 @@ def signed_view(x: Any) -> Any:
     return x.view(getattr(torch, _NAMES[x.dtype][1:])) if x.dtype in WIDE_UNSIGNED else x
 
 
+def _where(condition: Any, a: Any, b: Any, /) -> Any:
+    pair = (a, b)
+    if (alike := _alike(pair)) is pair or not any(getattr(x, "dtype", None) in WIDE_UNSIGNED for x in alike):
+        return compat.where(condition, *alike)
+    # torch 2.11 selects no wide unsigned integers.
+    dtype = _result_type(*alike)
+    a, b = (signed_view(torch.as_tensor(x, dtype=dtype, device=condition.device)) for x in alike)
+    return torch.where(condition, a, b).view(dtype)
+
+
 def gather(x: Any, indices: Any, axis: int, /) -> Any:
     """Take slices or elements at indices that have been checked."""
     if x.dtype in WIDE_UNSIGNED:
@@ -301,6 +311,6 @@ REPAIRS: dict[str, Any] = {
     "take": _take,
     "take_along_axis": _take_along_axis,
     "unique_all": _unique_all,
-    "where": lambda condition, a, b, /: compat.where(condition, *_alike((a, b))),
+    "where": _where,
     "with_item": _with_item,
 }

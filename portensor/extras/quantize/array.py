@@ -71,7 +71,7 @@ class QuantizedArray(Container):
                     f"{name} is {tuple(x.shape)}, but shape {shape} in {bits} bits and blocks of "
                     f"{blocks.block} needs {wanted}"
                 )
-        vars(self).update(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block)
+        self._fill(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block)
 
 
 def check_quantized(name: str, x: Any) -> None:

@@ -44,7 +44,7 @@ def _coarser(span: slice, unit: int) -> slice:
 def _product(x: Any, w: QuantizedArray, bias: Any, transpose: bool) -> Any:
     given = {"x": x, "w": w.limits} | ({} if bias is None else {"bias": bias})
     x, limits, *biases, codes = promoted("real", given, codes=w.codes)
-    if w.ndim != 2 or not x.ndim or x.shape[-1] != w.shape[transpose]:
+    if w.ndim != 2 or not x.ndim or x.shape[-1] != w.shape[int(transpose)]:
         raise ValueError(
             f"x is {tuple(x.shape)} and the weights are {w.shape}, but they must be (..., k) and "
             + ("(n, k)" if transpose else "(k, n)")

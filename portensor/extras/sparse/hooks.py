@@ -23,7 +23,7 @@ def _factors(a: Any, b: Any, transposes: tuple[bool, bool], names: tuple[str, st
     a, b = (
         x.T if turn and isinstance(x, SparseMatrix) else x for x, turn in zip((a, b), transposes, strict=True)
     )
-    return factors(a, b, names) | {"transpose": bool(transposes[isinstance(a, SparseMatrix)])}
+    return factors(a, b, names) | {"transpose": bool(transposes[int(isinstance(a, SparseMatrix))])}
 
 
 def _matrices(x: Any, transpose: bool) -> Any:

@@ -70,7 +70,7 @@ class SparseMatrix(Container):
                 )
             )
         rows, columns = (narrowed(checked(x, n, False), n) for x, n in zip(coordinates, shape, strict=True))
-        vars(self).update(values=values, rows=rows, columns=columns, shape=shape)
+        self._fill(values=values, rows=rows, columns=columns, shape=shape)
 
     @property
     def T(self) -> SparseMatrix:

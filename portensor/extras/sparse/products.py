@@ -13,14 +13,14 @@ from .matrix import SparseMatrix, check_sparse
 def product(values: Any, x: Any, rows: Index, columns: Index, shape: Shape, left: bool) -> Any:
     """Return ``a @ x`` if the matrix ``a`` with these entries is on the ``left``, and otherwise ``x @ a``."""
     axis = max(0, x.ndim - 1 - left)
-    if not x.ndim or x.shape[axis] != shape[left]:
+    if not x.ndim or x.shape[axis] != shape[int(left)]:
         first, second = (shape, tuple(x.shape))[:: 1 if left else -1]
         raise ValueError(f"after any transposes the factors are {first} and {second}, which do not match")
     xp, (sources, targets) = array_namespace(values, x, rows), (columns, rows) if left else (rows, columns)
     if not axis:
-        return xp.sparse_product(values, x, sources, targets, shape[not left])
+        return xp.sparse_product(values, x, sources, targets, shape[1 - left])
     moved = array_namespace(x).moveaxis(x, axis, 0)
-    return xp.moveaxis(xp.sparse_product(values, moved, sources, targets, shape[not left]), 0, axis)
+    return xp.moveaxis(xp.sparse_product(values, moved, sources, targets, shape[1 - left]), 0, axis)
 
 
 def factors(a: Any, b: Any, names: tuple[str, str]) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def factors(a: Any, b: Any, names: tuple[str, str]) -> dict[str, Any]:
     left = isinstance(a, SparseMatrix)
     matrix, x = (a, b) if left else (b, a)
     check_sparse(" or ".join(names), matrix)
-    refuse_containers(**{names[left]: x})
+    refuse_containers(**{names[int(left)]: x})
     return {**matrix.fields(), "dense": x, "left": left}
 
 
