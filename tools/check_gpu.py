@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +23,7 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "conformance", *sys.path[1:]])),
     "PYTHONUNBUFFERED": "1",
 }
-LIMIT = 470
+LIMIT, GRACE = 460, 10
 
 
 def stage(arguments: list[str], seconds: float) -> dict[str, Any]:
@@ -35,6 +36,9 @@ def stage(arguments: list[str], seconds: float) -> dict[str, Any]:
             outcome = "failed" if child.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "out of time"
+            child.terminate()  # The conformance command then reports what it has done.
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(GRACE)
         finally:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGKILL)
