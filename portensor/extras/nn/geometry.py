@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 from ...backends import Shape
 from ...backends.shapes import integer
 from ...backends.windowing import Window
-from ...dispatch import op
+from ...dispatch import ALWAYS, op
 from ...dispatch.operands import Domain
 
 P = ParamSpec("P")
@@ -37,7 +37,7 @@ def in_each_rank(
         vars(function)["__signature__"] = signature.replace(
             parameters=list(signature.parameters.values())[1:]
         )
-        return op(domain)(function)
+        return op(domain, fuse_from=ALWAYS)(function)
 
     return of_rank(1), of_rank(2), of_rank(3)
 
