@@ -3,11 +3,22 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
+
+
+@functools.cache
+def _libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _set_threads(counts: Sequence[int]) -> None:
+    for library, count in zip(_libraries(), counts, strict=True):
+        # Since threadpoolctl 3.8, the public setter of OpenBLAS obeys only the first thread that calls it.
+        getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
 
 class _Users:
@@ -15,17 +26,16 @@ class _Users:
 
     lock = threading.Lock()
     count = 0
-    limit: Any = None
+    before: Sequence[int] = ()
 
 
 def _after_fork() -> None:
     if _Users.count:
-        _Users.limit.restore_original_limits()
+        _set_threads(_Users.before)
     _Users.lock, _Users.count = threading.Lock(), 0
 
 
 os.register_at_fork(after_in_child=_after_fork)
-_controller = functools.cache(ThreadpoolController)
 
 
 @contextmanager
@@ -36,7 +46,8 @@ def one_blas_thread(wanted: bool) -> Iterator[None]:
         return
     with _Users.lock:
         if not _Users.count:
-            _Users.limit = _controller().limit(limits=1, user_api="blas")
+            _Users.before = [library.num_threads for library in _libraries()]
+            _set_threads([1] * len(_Users.before))
         _Users.count += 1
     try:
         yield
@@ -44,4 +55,4 @@ def one_blas_thread(wanted: bool) -> Iterator[None]:
         with _Users.lock:
             _Users.count -= 1
             if not _Users.count:
-                _Users.limit.restore_original_limits()
+                _set_threads(_Users.before)
