@@ -368,3 +368,13 @@ def test_a_stage_of_the_gpu_command_passes_only_if_it_ends_well():
     assert stage(["-c", forced_on], 120)["outcome"] == "passed"
     assert stage(["-c", "raise SystemExit(1)"], 120)["outcome"] == "failed"
     assert stage(["-c", "import time; time.sleep(600)"], 0.1)["outcome"] == "out of time"
+
+
+def test_many_reductions_share_the_memory_that_a_block_may_have(gpu):
+    def moments(x):
+        return sum((x * (x + i)).sum(0) for i in range(14)) * x
+
+    x = normal(64, 64)
+    assert_allclose(pt.fuse(moments)(x), moments(x.double()), rtol=1e-5)
+    sizes = [int(size) for spec in gpu.launched for size in re.findall(r"shared\[(\d+)\]", ptx_of(spec))]
+    assert 32 << 10 < max(sizes) <= 48 << 10

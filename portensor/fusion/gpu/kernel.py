@@ -13,6 +13,9 @@ from ..codegen.expressions import emit, from_memory, identity, in_memory, to_mem
 from ..kernel import FOLDS, Expr, levels
 from .mapping import VECTOR_BYTES, WARP, Mapping
 
+# No card loads a kernel that declares more shared memory.
+_SHARED_LIMIT = 48 << 10
+
 
 class Operand(NamedTuple):
     """How a kernel reaches an array."""
@@ -75,7 +78,8 @@ class _Thread:
         self.thread, self.column = thread, thread & mapping.columns - 1
         self.member = thread >> _log(mapping.columns) & mapping.team - 1
         self.spots = self._folding_spots(block) if mapping.folds else self._mapping_spots(block)
-        self.shared_bytes = 0
+        self.shared_bytes = self.shared_used = 0
+        self.slot_bytes = 8 * mapping.columns * mapping.threads // WARP
         self.totals: dict[int, list[Value]] = {}
         self.value = functools.cache(self._value)
         self.offset, self.vector = functools.cache(self._offset), functools.cache(self._vector)
@@ -212,22 +216,32 @@ class _Thread:
 
     def _fold(self, folds: Sequence[int]) -> None:
         """Give all of a team the totals: within a warp by shuffles, and between warps through memory."""
-        code, mapping = self.code, self.mapping
+        mapping = self.mapping
         span = mapping.columns * mapping.team
         for fold in folds:
             totals = self._own_totals(fold)
             for bit in range(_log(mapping.columns), _log(min(span, WARP))):
                 totals = [self._combined(fold, [x, self._from_neighbour(x, 1 << bit)]) for x in totals]
             self.totals[fold] = totals
-        if span <= WARP:
-            return
-        warp, warps = self.thread >> _log(WARP), span // WARP
+        if span > WARP:
+            totals_at = [(fold, lane) for fold in folds for lane in range(len(self.totals[fold]))]
+            most = _SHARED_LIMIT // self.slot_bytes
+            for start in range(0, len(totals_at), most):
+                self._fold_warps(totals_at[start : start + most])
+
+    def _fold_warps(self, totals_at: Sequence[tuple[int, int]]) -> None:
+        """Combine the warps' totals of some folds and lanes, each in a slot of shared memory."""
+        code, mapping = self.code, self.mapping
+        warp, warps = self.thread >> _log(WARP), mapping.columns * mapping.team // WARP
         shared = Value(code, "addrspacecast (ptr addrspace(3) @shared to ptr)", "ptr")
+        if self.shared_used + len(totals_at) * self.slot_bytes > _SHARED_LIMIT:
+            code.call("llvm.nvvm.barrier0", [])  # The slots are free once every thread has read them.
+            self.shared_used = 0
         places, stride = {}, 8 * mapping.columns
-        for fold in folds:
-            for lane in range(len(self.totals[fold])):
-                places[fold, lane] = shared + (self.column * 8 + self.shared_bytes)
-                self.shared_bytes += stride * mapping.threads // WARP
+        for total in totals_at:
+            places[total] = shared + (self.column * 8 + self.shared_used)
+            self.shared_used += self.slot_bytes
+        self.shared_bytes = max(self.shared_bytes, self.shared_used)
         with code.when((self.thread & WARP - 1) < mapping.columns):
             for (fold, lane), place in places.items():
                 (place + warp * stride).store(self.totals[fold][lane], BITS[self.exprs[fold].dtype] // 8)
