@@ -97,6 +97,6 @@ def test_dask_with_cupy_chunks(cupy):
 def test_one_library_does_not_need_the_other(own, other):
     pytest.importorskip(own)
     make = "torch.ones(9999, device='cuda')" if own == "torch" else "cupy.ones(9999)"
-    script = f"import sys; sys.modules['{other}'] = None; import {own}, portensor as pt"
-    script += f"; print(pt.explain(pt.nn.softmax, {make}))"
+    script = f"import sys, {own}, portensor as pt; print(pt.explain(pt.nn.softmax, {make}))"
+    script += f"; assert '{other}' not in sys.modules"
     assert "block(s)" in subprocess.check_output([sys.executable, "-c", script], text=True)
