@@ -283,3 +283,11 @@ def test_attention_over_chunked_keys():
     lazy = run(*[da.from_array(x, (1, 170, -1)) for x in arrays])
     for actual, expected in zip(pt.compute(lazy), run(*arrays), strict=True):
         assert_allclose(actual, expected, rtol=1e-10, atol=1e-11)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_a_product_of_halves_is_rounded_once(tiny_tiles, convert):
+    """Either half of the sum is beyond float16."""
+    signs = np.repeat(np.asarray([[30_000, -30_000]], "float16"), 64, axis=1)
+    arrays = map(convert, (signs, np.ones((128, 1), "float16"), np.ones((1, 16), "float16")))
+    assert_array_equal(pt.fuse(lambda a, b, c: a @ (b @ c))(*arrays), np.zeros((1, 16)))

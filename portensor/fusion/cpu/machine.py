@@ -52,7 +52,7 @@ class Cpu(Machine):
         return cpu_for(NUMPY)
 
     def fits_tiles(self, node: Node) -> bool:
-        return node.dtype in NUMPY.dtypes and not self.is_checked(node)
+        return node.dtype in NUMPY.dtypes and not self.is_checked(node) and super().fits_tiles(node)
 
     def seen_by_tiles(self, x: Any) -> Any:
         return self.backend.to_host(x)
