@@ -291,3 +291,11 @@ def test_a_product_of_halves_is_rounded_once(tiny_tiles, convert):
     signs = np.repeat(np.asarray([[30_000, -30_000]], "float16"), 64, axis=1)
     arrays = map(convert, (signs, np.ones((128, 1), "float16"), np.ones((1, 16), "float16")))
     assert_array_equal(pt.fuse(lambda a, b, c: a @ (b @ c))(*arrays), np.zeros((1, 16)))
+
+
+def test_negative_integer_powers_stay_torchs(tiny_tiles):
+    def powers(a):
+        return (2 ** (a @ a.T)).sum(1)
+
+    a = torch.arange(53)[:, None] % 5 - 2
+    assert_array_equal(pt.fuse(powers)(a), powers(a))

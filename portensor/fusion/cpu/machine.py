@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from ...backends import MemoryBackend
+from ...backends.dtypes import KIND
 from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Node
 from ...tracing.windowed import CONTRACT
@@ -52,6 +53,8 @@ class Cpu(Machine):
         return cpu_for(NUMPY)
 
     def fits_tiles(self, node: Node) -> bool:
+        if node.primitive.name == "pow" and KIND[node.dtype] == "i" and self.backend is not NUMPY:
+            return False  # Only NumPy refuses a negative power.
         return node.dtype in NUMPY.dtypes and not self.is_checked(node) and super().fits_tiles(node)
 
     def seen_by_tiles(self, x: Any) -> Any:
