@@ -117,3 +117,9 @@ def test_a_large_embedding_has_torchs_gradient(padding_idx):
     (F.embedding(torch.tensor(ids), tensor, padding_idx) ** 2).sum().backward()
     gradient = pt.grad(lambda table: (pt.nn.embedding(ids, table, padding_idx) ** 2).sum())(table)
     np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-12)
+
+
+@pytest.mark.parametrize("options", [(0.1,), (0.0, True), (0, False)])
+def test_attention_refuses_options_in_torchs_order(options):
+    with pytest.raises(TypeError, match="dropout_p"):
+        pt.nn.scaled_dot_product_attention(*[np.eye(2)] * 3, None, *options)

@@ -58,6 +58,11 @@ def scaled_dot_product_attention(
     array([[0.],
            [4.]])
     """
+    if isinstance(is_causal, float) or isinstance(scale, bool):
+        raise TypeError(
+            f"scaled_dot_product_attention: is_causal is {is_causal!r} and scale is {scale!r}; "
+            "torch's dropout_p does not come before them here, so pass them by keyword"
+        )
     kind = "b" if attn_mask is None else _kind_of(attn_mask)
     if kind in "iu":
         raise TypeError(
