@@ -243,6 +243,8 @@ def test_bad_paths(path):
             call(path / "inside")
         with pytest.raises(IsADirectoryError):
             call(path.parent)
+    with pytest.raises(IsADirectoryError):
+        pt.io.save(f"{path}/", 1)
     os.mkfifo(path)
     with pytest.raises(OSError, match="Not a regular file"):
         pt.io.save(path, 1)

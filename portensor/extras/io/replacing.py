@@ -37,6 +37,8 @@ def _sweep(folder: Path) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a path to write. If the block ends well, that file replaces ``path``, or a link's target."""
+    if not os.path.basename(path):  # The real path would lose the last slash, and name a file.
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     target = Path(os.path.realpath(path))
     _check_writable(target)
     _sweep(target.parent)
