@@ -378,3 +378,11 @@ def test_many_reductions_share_the_memory_that_a_block_may_have(gpu):
     assert_allclose(pt.fuse(moments)(x), moments(x.double()), rtol=1e-5)
     sizes = [int(size) for spec in gpu.launched for size in re.findall(r"shared\[(\d+)\]", ptx_of(spec))]
     assert 32 << 10 < max(sizes) <= 48 << 10
+
+
+def test_a_kernel_may_have_over_4_kib_of_parameters(gpu, tmp_path):
+    arrays = [normal(*[1 + (number >> bit & 1) for bit in range(7)]) for number in range(127, 27, -1)]
+    assert_array_equal(pt.fuse(lambda x: sum(x[1:], x[0]))(arrays), sum(arrays[1:], arrays[0]))
+    (spec,) = gpu.launched
+    assert ptx_of(spec).count(".param .") > 544
+    assemble([spec], tmp_path)

@@ -1,5 +1,6 @@
 """Compiles a kernel to PTX, which the driver compiles for whatever card it has."""
 
+import re
 from functools import lru_cache
 
 import llvmlite.binding as llvm
@@ -10,6 +11,8 @@ from .kernel import Spec, kernel_text
 _TRIPLE = "nvptx64-nvidia-cuda"
 # The oldest that CUDA 13 takes. Nothing here needs more.
 _ARCHITECTURE = "sm_75"
+# Each takes 8 bytes. More than 4 KiB of them need PTX 8.1, and so a driver for CUDA 12.1.
+_USUAL_PARAMETERS = 512
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -28,6 +31,8 @@ def ptx_of(spec: Spec) -> str:
         module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
         module.verify()
         ptx: str = machine.emit_assembly(module)
+    if ptx.count(".param .") > _USUAL_PARAMETERS:
+        ptx = re.sub(r"\.version [67]\.\d", ".version 8.1", ptx, count=1)
     # Without the size of a block, the assembler may use more registers than one can have. Versions of LLVM
     # differ in how they are told it.
     return ptx.replace("\n)\n{", f"\n)\n.maxntid {spec.mapping.threads}, 1, 1\n{{", 1)
