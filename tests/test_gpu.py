@@ -43,6 +43,7 @@ def test_large_reductions_both_ways(shape, axis, dtype):
         assert_allclose(actual, expected, atol=8 * torch.finfo(dtype).eps * expected.abs().max().item())
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_torch_never_waits():
     x = torch.from_numpy(VALUES).cuda().requires_grad_()
     assert "kernel:" in pt.explain(work, x.detach())
