@@ -386,3 +386,15 @@ def test_a_kernel_may_have_over_4_kib_of_parameters(gpu, tmp_path):
     (spec,) = gpu.launched
     assert ptx_of(spec).count(".param .") > 544
     assemble([spec], tmp_path)
+
+
+def test_a_reshape_that_cupy_cannot_make_a_view(like_cupy, monkeypatch):
+    def reshape(x, shape, copy=None):
+        try:
+            return np.reshape(x, shape, copy=copy)
+        except ValueError:
+            raise AttributeError("incompatible shape") from None
+
+    monkeypatch.setattr(NUMPY.xp, "reshape", reshape)
+    x = np.arange(12.0).reshape(3, 4)
+    assert_array_equal(pt.fuse(lambda x: (x + 1).T.reshape(2, 6) * 2)(x), (x + 1).T.reshape(2, 6) * 2)

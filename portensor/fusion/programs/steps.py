@@ -255,7 +255,7 @@ def reshaped(machine: Machine, x: Any, shape: Shape, scalars: Scalars, settings:
     """Reshape an array. Where that cannot be a view, a kernel makes the copy."""
     try:
         return machine.backend.xp.reshape(x, shape, copy=False)
-    except ValueError:
+    except (ValueError, AttributeError):  # CuPy raises the second.
         return machine.backend.xp.reshape(dense_copy(machine, x, scalars, settings), shape)
 
 
