@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
-from ..backends.dtypes import BITS, KIND
+from ..backends.dtypes import BITS, HALVES, KIND
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import define
 from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
@@ -84,8 +84,9 @@ class _Search:
 
     def _operand_axes(self, index: int, axis: int) -> list[int | None] | None:
         """Return the axis to cut each operand along, or None if the node cannot run in such tiles."""
-        partial = axis >= len(self.shapes[index])
-        if not self.movable[index] or (partial and not combiner(self.nodes[index])):
+        node, partial = self.nodes[index], axis >= len(self.shapes[index])
+        # The host adds halves in float32. A tile's part of the sum would be rounded, and might overflow.
+        if not self.movable[index] or (partial and (not combiner(node) or node.dtype in HALVES)):
             return None
         cuts = operand_cuts(self.graph, self.shapes, self._cut(index, axis))
         return None if cuts is None else [dims.index(0) if 0 in dims else None for dims in cuts]

@@ -55,7 +55,7 @@ class Cpu(Machine):
     def fits_tiles(self, node: Node) -> bool:
         if node.primitive.name == "pow" and KIND[node.dtype] == "i" and self.backend is not NUMPY:
             return False  # Only NumPy refuses a negative power.
-        return node.dtype in NUMPY.dtypes and not self.is_checked(node) and super().fits_tiles(node)
+        return node.dtype in NUMPY.dtypes and not self.is_checked(node)
 
     def seen_by_tiles(self, x: Any) -> Any:
         return self.backend.to_host(x)

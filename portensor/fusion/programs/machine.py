@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Protocol
 from ...backends import Backend, Executor, Shape
 from ...backends.dtypes import HALVES, KIND
 from ...tracing.graph import Node
-from ..blocks import combiner
 from ..codegen.expressions import can_emit
 from ..settings import Settings
 from .nest import Nest
@@ -91,9 +90,8 @@ class Machine:
         return self
 
     def fits_tiles(self, node: Node) -> bool:
-        """Whether a node means the same on that machine, and in parts."""
-        # The host adds halves in float32. A tile's part of the sum would be rounded, and might overflow.
-        return node.dtype not in HALVES or combiner(node) is None
+        """Whether a node means the same on that machine."""
+        return True
 
     def seen_by_tiles(self, x: Any) -> Any:
         """Return a view of an array for that machine."""
