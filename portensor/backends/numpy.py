@@ -16,7 +16,7 @@ from .dtypes import DTYPES
 from .shapes import some_axes
 from .spelling import numpy_call
 from .summation import BLOCK, blocked_sum, piles_up
-from .types import Axes, Shape
+from .types import Axes, Namespace, Shape
 from .windowing import window_count
 
 # The data pointer is the first field after an ndarray's object header. That is part of NumPy's C ABI
@@ -127,6 +127,19 @@ def _top_k(x: Any, k: int, axis: int, largest: bool, /) -> tuple[Any, Any]:
     return _gather(x, best, axis), best
 
 
+def _transform(name: str, x: Any, /, *args: Any, **options: Any) -> Any:
+    # A transform that is not scaled takes NumPy's loop for doubles, through copies, and compat copies its
+    # result again. Scaling single precision and undoing that is several times quicker.
+    if args or "out" in options or type(x) is not np.ndarray or x.dtype not in (np.float32, np.complex64):
+        return getattr(compat.fft, name)(x, *args, **options)
+    if name.startswith("i") or options.get("norm") not in (None, "backward"):
+        return getattr(np.fft, name)(x, **options)
+    result = getattr(np.fft, name)(x, **options | {"norm": "forward"})
+    parts = result[..., None].view(np.float32)
+    parts *= options.get("n") or x.shape[options.get("axis", -1)]
+    return result
+
+
 def check_plain_array(x: Any) -> None:
     """Refuse the ndarray subclasses whose meaning a plain array would silently lose."""
     if isinstance(x, np.matrix):
@@ -172,6 +185,10 @@ class NumPy(MemoryBackend):
             "gather": _gather,
             "windows": _windows,
             "middles": _middles,
+            "fft": Namespace(
+                compat.fft,
+                {name: functools.partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
+            ),
             "running": lambda x, name, axis: getattr(np, name).accumulate(x, axis),
         }
 

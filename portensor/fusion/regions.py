@@ -1,7 +1,8 @@
 """Finds the stretches of a graph that should run in tiles, so that their large temporaries never exist whole.
 
-A region grows from a matrix product or a sum of windows, along one axis, through all that is independent
-along it. It becomes a single node, whose own graph is planned in turn, and so may be cut along another axis.
+A region grows from a matrix product, a sum of windows or a Fourier transform, along one axis, through all that
+is independent along it. It becomes a single node, whose own graph is planned in turn, and so may be cut along
+another axis.
 """
 
 import functools
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from ..backends import Shape
 from ..backends.dtypes import BITS, KIND
+from ..tracing.fourier import TRANSFORMS
 from ..tracing.graph import Graph, Node
 from ..tracing.primitives import INPUT, define
 from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
@@ -18,7 +20,7 @@ from .blocks import Cut, carve, combiner, independent, operand_cuts
 
 #: BLAS packs a shared operand again for each tile. That is small beside this many products with each element.
 REUSE = 256
-_ANCHORS = (*PRODUCTS, OVERLAY)
+_ANCHORS = (*PRODUCTS, OVERLAY, *TRANSFORMS)
 
 
 class Result(NamedTuple):
@@ -176,11 +178,11 @@ class _Search:
         inside = self._flooded(anchor, axis)
         roots = self._roots(inside)
         largest = max([self.bytes[index] for index in self._temporaries(inside, roots)], default=0)
-        if (
-            anchor not in inside
-            or largest < 2 * self.tile
-            or largest <= max(self.bytes[root] for root in roots)
-        ):
+        if anchor not in inside or largest < 2 * self.tile:
+            return None
+        # The host transforms on one thread, so there tiles pay even if they spare little memory.
+        spares = largest > max(self.bytes[root] for root in roots)
+        if not spares and self.nodes[anchor].primitive not in TRANSFORMS:
             return None
 
         def whole(index: int) -> bool:

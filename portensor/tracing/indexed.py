@@ -22,14 +22,14 @@ def on_host(name: str) -> Callable[..., Any]:
     return lambda backend, args, dtype, *params: getattr(backend.xp, name)(*args, *params)
 
 
-def _whole(shape: Shape, axis: int, number: int) -> Following:
+def whole_along(shape: Shape, axis: int, number: int) -> Following:
     """Follow every axis but one, which is consumed."""
     following = aligned(shape, len(shape))
     return (*following[:axis], None if shape[axis] == 1 else number, *following[axis + 1 :])
 
 
 def _of_indices(shape: Shape, axis: int, number: int) -> Following:
-    return _whole(shape, axis if len(shape) > 1 else 0, number)
+    return whole_along(shape, axis if len(shape) > 1 else 0, number)
 
 
 def _along(
@@ -41,7 +41,7 @@ def _along(
         "other",
         lambda shapes, *params: resized(shapes[0], params[place], size(shapes[0][params[place]], *params)),
         run or on_host(name),
-        lambda shapes, result, *params: [_whole(shapes[0], params[place], len(result))],
+        lambda shapes, result, *params: [whole_along(shapes[0], params[place], len(result))],
     )
 
 
@@ -75,7 +75,10 @@ GATHER = define(
     "other",
     _gathered_shape,
     on_host("gather"),
-    lambda shapes, result, axis: [_whole(shapes[0], axis, len(result)), _of_indices(shapes[1], axis, axis)],
+    lambda shapes, result, axis: [
+        whole_along(shapes[0], axis, len(result)),
+        _of_indices(shapes[1], axis, axis),
+    ],
 )
 SCATTER = define(
     "scatter_reduce",

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..backends import Backend, Shape
 from ..backends.spelling import LAID_OUT
-from . import indexed, windowed  # noqa: F401  They add their rules.
+from . import fourier, indexed, windowed  # noqa: F401  They add their rules.
 from .graph import Graph, Node
 from .primitives import INPUT, SCALAR, Primitive
 from .rules import RULES
@@ -17,7 +17,7 @@ from .tracer import Tracer
 _PURE = frozenset(
     "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes checked chunk_like conj "
     "count_nonzero cumulative_prod cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin "
-    "linspace meshgrid nonzero ones real repeat roll grid lu searchsorted sort "
+    "linspace meshgrid nonzero ones repeat roll grid lu searchsorted sort "
     "tensordot tile tril triu unique_all unique_counts unique_inverse unique_values unstack vecdot with_item "
     "zeros".split()
 )
