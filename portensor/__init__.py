@@ -34,11 +34,11 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import nn, random
+from .extras import nn, random, signal
 from .fusion import explain, fuse, plain
 
 sys.modules.update(
-    {f"{__name__}.nn": nn, f"{__name__}.random": random}
+    {f"{__name__}.nn": nn, f"{__name__}.random": random, f"{__name__}.signal": signal}
 )  # for ``from portensor.nn import ...``
 
 __all__ = [
@@ -92,6 +92,7 @@ __all__ = [
     "segment_mean",
     "segment_min",
     "segment_sum",
+    "signal",
     "sliding_window",
     "split",
     "standardize",

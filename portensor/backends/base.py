@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import contraction, gathering, lu, ordering, special, windowing
+from . import chains, contraction, gathering, lu, ordering, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
 from .shapes import some_axes
@@ -90,6 +90,9 @@ class Backend:
             "checked": self._checked,
             "check_indices": self.check_indices,
             "gather": lambda *args: gathering.gather(self.source, *args),
+            "blend": lambda *args: gathering.blend(self.xp, *args),
+            "path_sums": lambda *args: chains.path_sums(self.xp, self.scan, *args),
+            "flow": lambda *args: chains.flow(self.xp, self.scan, *args),
             "scatter_reduce": lambda values, indices, *rest: self._scattered(None, values, indices, *rest),
             "scatter_into": lambda x, indices, values, axis, reduce: self._scattered(
                 x, values, indices, x.shape[axis], axis, reduce
@@ -169,6 +172,10 @@ class Backend:
         if start is None:
             return gathering.scatter_reduce(self.xp, values, indices, size, axis, reduce)
         return gathering.scatter_into(self.xp, start, indices, values, axis, reduce)
+
+    def scan(self, turn: chains.Turn, carried: Any, arrays: Sequence[Any], backwards: bool) -> Any:
+        """Take a turn for each slice along the arrays' first axis, and stack the results."""
+        return chains.scan(self.xp, turn, carried, arrays, backwards)
 
     def readable(self, x: Any) -> bool:
         """Whether the values of ``x`` can be read now."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import gathering
 from .base import Backend, Backward, Call
+from .chains import Turn
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
 from .summation import BLOCK
@@ -61,6 +62,10 @@ class Jax(Backend):
         if not self.readable(indices):  # One that could not be checked is dropped, and must not wrap.
             indices = jnp.where(indices < 0, size, indices)
         return getattr(start.at[(*[slice(None)] * axis, indices)], reduce)(values)
+
+    def scan(self, turn: Turn, carried: Any, arrays: Sequence[Any], backwards: bool) -> Any:
+        # jax.jit would unroll a loop in Python.
+        return jax.lax.scan(turn, carried, list(arrays), reverse=backwards)[1]
 
     def readable(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer)

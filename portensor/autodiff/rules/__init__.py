@@ -3,7 +3,18 @@
 Cotangents follow JAX's convention: for a holomorphic function they are ``g * f'(z)``, with no conjugate.
 """
 
-from . import elementwise, factorisations, fft, indexing, linalg, ordering, reductions, shapes, windows  # noqa: F401  (they fill the table)
+from . import (  # noqa: F401  (they fill the table)
+    chains,
+    elementwise,
+    factorisations,
+    fft,
+    indexing,
+    linalg,
+    ordering,
+    reductions,
+    shapes,
+    windows,
+)
 from .table import COMPOSITES, CONSTANT, RULES, Pull, Rule
 
 __all__ = ["COMPOSITES", "CONSTANT", "RULES", "Pull", "Rule"]

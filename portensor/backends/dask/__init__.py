@@ -12,7 +12,18 @@ from ..base import Backend, Call, Executor
 from ..numpy import check_plain_array, numpy_dtypes
 from ..registry import backend_of
 from ..spelling import numpy_call
-from . import arithmetic, indexing, linalg, ordering, passes, scattering, selection, sorting, windowing
+from . import (
+    arithmetic,
+    chains,
+    indexing,
+    linalg,
+    ordering,
+    passes,
+    scattering,
+    selection,
+    sorting,
+    windowing,
+)
 from .chunks import (
     check_known,
     chunk_like,
@@ -55,6 +66,7 @@ class Dask(Backend):
             **selection.REPAIRS,
             **sorting.REPAIRS,
             **arithmetic.REPAIRS,
+            **chains.REPAIRS,
             **indexing.REPAIRS,
             **linalg.REPAIRS,
             **windowing.REPAIRS,

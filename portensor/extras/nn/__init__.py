@@ -14,6 +14,7 @@ from .activations import (
     softsign,
     tanhshrink,
 )
+from .alignment import ctc_loss
 from .attention import scaled_dot_product_attention
 from .convolution import (
     conv1d,
@@ -50,8 +51,10 @@ from .piecewise import (
 )
 from .pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from .probabilities import log_softmax, quiet_softmax, softmax, softmin
+from .sampling import affine_grid, deform_conv2d, grid_sample
 
 __all__ = [
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -65,12 +68,15 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
+    "deform_conv2d",
     "dropout",
     "elu",
     "embedding",
     "fold",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardshrink",
     "hardsigmoid",

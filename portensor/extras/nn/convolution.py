@@ -48,7 +48,7 @@ def _labels(rank: int) -> tuple[str, str, str]:
     return f"gfc{taps}", f"ngc{taps}{places}", f"ngf{places}"
 
 
-def _finished(y: Any, bias: Any, batch: Shape) -> Any:
+def with_bias(y: Any, bias: Any, batch: Shape) -> Any:
     """Add the bias to ``(batch, group, channel, ...)``, and merge the groups."""
     xp, (_, groups, channels, *lengths) = array_namespace(y), y.shape
     if bias is not None:
@@ -94,7 +94,7 @@ def _conv(
     x, weight = _in_groups(x, weight, rank, groups, transposed=False)
     windows = windows_over(x.shape[3:], weight.shape[3:], stride, padding, dilation)
     check_fit(windows)
-    result: Array = _finished(xp.contract(weight, xp.patches(x, windows), _labels(rank)), bias, batch)
+    result: Array = with_bias(xp.contract(weight, xp.patches(x, windows), _labels(rank)), bias, batch)
     return result
 
 
@@ -147,7 +147,7 @@ def _conv_transpose(
         windows[axis] = replace(windows[axis], length=length)
     of_weight, of_patches, of_input = _labels(rank)
     parts = xp.contract(weight, x, (of_weight, of_input, of_patches))
-    result: Array = _finished(xp.overlaid(parts, windows), bias, batch)
+    result: Array = with_bias(xp.overlaid(parts, windows), bias, batch)
     return result
 
 

@@ -19,7 +19,7 @@ from .probabilities import below_maximum
 Reduction: TypeAlias = Literal["none", "mean", "sum"]
 
 
-def _reduced(losses: Array, reduction: str, shares: Array | None = None, choices: str = "") -> Array:
+def reduced(losses: Array, reduction: str, shares: Array | None = None, choices: str = "") -> Array:
     """Apply a reduction. A mean divides by the sum of ``shares``, if given, and is 0 if that is."""
     xp = array_namespace(losses, shares)
     if reduction not in ("none", "mean", "sum"):
@@ -120,7 +120,7 @@ def _cross_entropy(
     smoothing = scalars.fraction(label_smoothing, "label_smoothing")
     if target is not None:
         labels = _labels(logits, "logits", target, weight, ignore_index, axis)
-        return _reduced(_against_labels(logits, labels, weight, smoothing, axis), reduction, labels.shares)
+        return reduced(_against_labels(logits, labels, weight, smoothing, axis), reduction, labels.shares)
     if probabilities is None:
         raise TypeError("target must be an array, got NoneType")
     if probabilities.shape != logits.shape:
@@ -130,7 +130,7 @@ def _cross_entropy(
         )
     if integer(ignore_index, "ignore_index") >= 0:
         raise ValueError(f"ignore_index is {ignore_index}, but target holds probabilities, not class ids")
-    return _reduced(_against_probabilities(logits, probabilities, weight, smoothing, axis), reduction)
+    return reduced(_against_probabilities(logits, probabilities, weight, smoothing, axis), reduction)
 
 
 def _rank(x: Any) -> int:
@@ -216,7 +216,7 @@ def nll_loss(
     xp, axis = array_namespace(x, target), _class_axis(x, "x", axis, weight)
     ids, kept, shares = _labels(x, "x", target, weight, ignore_index, axis)
     picked = xp.squeeze(xp.gather(x, xp.expand_dims(ids, axis=axis), axis), axis=axis)
-    return _reduced(weighed(xp.where(kept, picked * -1, 0.0), shares), reduction, shares)
+    return reduced(weighed(xp.where(kept, picked * -1, 0.0), shares), reduction, shares)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -253,12 +253,12 @@ def binary_cross_entropy_with_logits(
     positive, negative = target if pos_weight is None else target * pos_weight, 1 - target
     straight = weighed(logits, xp.where(logits < 0, -positive, negative))
     losses = straight + softplus_excess(logits) * (1 if pos_weight is None else positive + negative)
-    return _reduced(losses if weight is None else weighed(losses, weight), reduction)
+    return reduced(losses if weight is None else weighed(losses, weight), reduction)
 
 
 def _weighted(losses: Array, weight: Array | None, reduction: str) -> Array:
     """Reduce losses, of which a mean is the weighted mean."""
-    return _reduced(losses if weight is None else weighed(losses, weight), reduction, weight)
+    return reduced(losses if weight is None else weighed(losses, weight), reduction, weight)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -325,7 +325,7 @@ def huber_loss(
     delta, error = scalars.positive(delta, "delta"), x - target
     slope = array_namespace(error).clip(error, -delta, delta)
     losses: Array = (error - slope * 0.5) * slope
-    return _reduced(losses if weight is None else weighed(losses, weight), reduction)
+    return reduced(losses if weight is None else weighed(losses, weight), reduction)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -362,4 +362,4 @@ def kl_div(
     losses = weighed(logs - x, chances)
     if reduction == "batchmean":
         return average(xp.sum(losses, axis=tuple(range(1, x.ndim))) if x.ndim > 1 else losses)
-    return _reduced(losses, reduction, choices="'batchmean', ")
+    return reduced(losses, reduction, choices="'batchmean', ")

@@ -17,7 +17,7 @@ from ...backends.summation import BLOCK, piles_up
 from ...tracing.graph import Graph, Node
 from ...tracing.indexed import DISTANCES, GATHER, SCATTER, SCATTER_INTO, TOP
 from ..programs.machine import Machine
-from ..programs.steps import HostStep, Scalars, dense_copy, new_array
+from ..programs.steps import HostStep, Scalars, dense_copy, new_array, reshaped
 from ..recorded import run_fused
 from ..settings import Settings, changed
 from . import routines
@@ -45,16 +45,25 @@ class NativeStep(HostStep):
         return graph.nodes[node.args[0]].dtype not in ("bool", *HALVES)
 
     def steps(self, x: Any, shape: Shape, axis: int) -> list[int] | None:
-        """Return the three strides of an array, or of a vector along the axis, broadcast to a shape."""
+        """Return how routines walk an array, or a vector along the axis, that is broadcast to a shape."""
         strides = self.machine.strides(x)
         if x.ndim == 1:
-            return [0, strides[0], 0]
+            return [0, strides[0], 0, 1, 0]
         strides = tuple([0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)])
-        before, after = (
-            _one_step(shape[:axis], strides[:axis]),
-            _one_step(shape[axis + 1 :], strides[axis + 1 :]),
-        )
-        return None if before is None or after is None else [before, strides[axis], after]
+        after = _one_step(shape[axis + 1 :], strides[axis + 1 :])
+        for split in range(axis + 1):
+            slow, fast = (
+                _one_step(shape[each], strides[each]) for each in (slice(split), slice(split, axis))
+            )
+            if slow is not None and fast is not None and after is not None:
+                return [fast, strides[axis], after, math.prod(shape[split:axis]), slow]
+        return None
+
+    def in_rows(self, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:
+        """Reshape an array, and copy it unless its last axis is contiguous."""
+        x = reshaped(self.machine, x, shape, scalars, settings)
+        contiguous = shape[-1] == 1 or self.machine.strides(x)[-1] == x.itemsize
+        return x if contiguous else dense_copy(self.machine, x, scalars, settings)
 
     def launch(
         self, routine: Compiled, parts: int, work: int, words: Sequence[int], settings: Settings

@@ -5,7 +5,7 @@ numbered part of the work, and no result depends on how many parts there are. An
 never reaches memory, even though indices have been checked before.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Literal
@@ -48,6 +48,14 @@ def _prefetch(row: Value, size: Value) -> None:
         prefetch(row + offset)
 
 
+def _line(start: Value, steps: Sequence[Value], o: Value) -> Value:
+    """Return where an array is at ``o`` along the first axis.
+
+    ``steps`` are its three strides, then the length of a run along the first, and the stride between runs.
+    """
+    return start + o % steps[3] * steps[0] + o / steps[3] * steps[4]
+
+
 @contextmanager
 def _elements(code: Function, inner: Inner, count: Value) -> Iterator[Value]:
     if inner == "one":
@@ -60,27 +68,28 @@ def _elements(code: Function, inner: Inner, count: Value) -> Iterator[Value]:
 @cache
 def gathering(item: int, inner: Inner) -> Compiled:
     """Compile ``result[o, j, i] = x[o, indices[o, j, i], i]``. A part is a run of the result's rows."""
-    code, number, words = begin_part(14)
+    code, number, words = begin_part(18)
     result, x, indices = map(pointer, words[:3])
     outer, count, width, size, run = words[3:8]
-    steps, index_steps = words[8:11], words[11:]
+    steps, index_steps = words[8:13], words[13:]
     first, stop = number * run, code.at_most((number + 1) * run, outer * count)
 
-    def source(o: Value, j: Value, i: Value | int) -> Value:
-        index = (indices + o * index_steps[0] + j * index_steps[1] + index_steps[2] * i).load()
+    def source(j: Value, i: Value | int) -> Value:
+        index = (index_line + j * index_steps[1] + index_steps[2] * i).load()
         index = code.where(index.view("uint64") < size.view("uint64"), index, 0)
-        return x + o * steps[0] + index * steps[1] + steps[2] * i
+        return line + index * steps[1] + steps[2] * i
 
     with code.loop(first / count, (stop + count - 1) / count) as o:
+        line, index_line = _line(x, steps, o), _line(indices, index_steps, o)
         end = code.at_most(stop - o * count, count)
         with code.loop(code.at_least(first - o * count, 0), end) as j:
             row = result + (o * count + j) * (width * item)
             if inner == "row":
-                _prefetch(source(o, code.at_most(j + _AHEAD, end - 1), 0), width * item)
-                code.call("memcpy", [row, source(o, j, 0), width * item], "ptr")
+                _prefetch(source(code.at_most(j + _AHEAD, end - 1), 0), width * item)
+                code.call("memcpy", [row, source(j, 0), width * item], "ptr")
             else:
                 with _elements(code, inner, width) as i:
-                    (row + i * item).store(source(o, j, i).load(f"uint{8 * item}"))
+                    (row + i * item).store(source(j, i).load(f"uint{8 * item}"))
     return Compiled([(code, None)])
 
 
@@ -90,16 +99,16 @@ def scattering(dtype: str, total_dtype: str, reduce: str, inner: Inner) -> Compi
 
     A part owns a run of the first axis and a run of the indices, and takes its values in their order.
     """
-    code, number, words = begin_part(16)
+    code, number, words = begin_part(20)
     total, values, indices = map(pointer, words[:3])
     outer, count, width, size, outer_run, owners, share = words[3:10]
-    steps, index_steps = words[10:13], words[13:]
+    steps, index_steps = words[10:15], words[15:]
     first, low = number / owners * outer_run, number % owners * share
     owned = code.at_least(code.at_most(size - low, share), 0).view("uint64")
     item, total_item = BITS[dtype] // 8, BITS[total_dtype] // 8
 
-    def index_at(o: Value, j: Value, i: Value | int) -> tuple[Value, Value]:
-        index = (indices + o * index_steps[0] + j * index_steps[1] + index_steps[2] * i).load()
+    def index_at(j: Value, i: Value | int) -> tuple[Value, Value]:
+        index = (index_line + j * index_steps[1] + index_steps[2] * i).load()
         return index, (index - low).view("uint64") < owned
 
     def combine(target: Value, source: Value, lanes: int) -> None:
@@ -114,8 +123,8 @@ def scattering(dtype: str, total_dtype: str, reduce: str, inner: Inner) -> Compi
         with code.loop(0, count, _SIFTED) as start:
             found = Variable(code.constant(0))
             with code.loop(start, code.at_most(start + _SIFTED, count)) as j:
-                index, mine = index_at(o, j, 0)
-                (kept + found.get() * 16).store(values + o * steps[0] + j * steps[1])
+                index, mine = index_at(j, 0)
+                (kept + found.get() * 16).store(line + j * steps[1])
                 (kept + found.get() * 16 + 8).store(total + (o * size + index) * (width * total_item))
                 found.set(found.get() + mine.convert("zext", "int64"))
             with code.loop(0, found.get()) as place:
@@ -128,14 +137,15 @@ def scattering(dtype: str, total_dtype: str, reduce: str, inner: Inner) -> Compi
                         combine(target + i * total_item, source + i * item, run)
 
     with code.loop(first, code.at_most(first + outer_run, outer)) as o:
+        line, index_line = _line(values, steps, o), _line(indices, index_steps, o)
         if inner == "row":
             rows(o)
         else:
             with code.loop(0, count) as j, _elements(code, inner, width) as i:
-                index, mine = index_at(o, j, i)
+                index, mine = index_at(j, i)
                 with code.when(mine):
                     target = total + ((o * size + index) * width + i) * total_item
-                    combine(target, values + o * steps[0] + j * steps[1] + i * steps[2], 0)
+                    combine(target, line + j * steps[1] + i * steps[2], 0)
     return Compiled([(code, None)])
 
 
