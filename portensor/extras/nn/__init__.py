@@ -14,6 +14,7 @@ from .activations import (
     softsign,
     tanhshrink,
 )
+from .adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .alignment import ctc_loss
 from .attention import scaled_dot_product_attention
 from .convolution import (
@@ -51,9 +52,13 @@ from .piecewise import (
 )
 from .pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from .probabilities import log_softmax, quiet_softmax, softmax, softmin
+from .resampling import interpolate
 from .sampling import affine_grid, deform_conv2d, grid_sample
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
@@ -83,6 +88,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "huber_loss",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
