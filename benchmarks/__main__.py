@@ -8,7 +8,17 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from . import against_numpy, against_peers, core, gradients, nn_elementwise, nn_products, out_of_core, startup
+from . import (
+    against_numpy,
+    against_peers,
+    core,
+    gradients,
+    nn_elementwise,
+    nn_products,
+    out_of_core,
+    signal_and_sampling,
+    startup,
+)
 
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -39,6 +49,7 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "signal": signal_and_sampling.compare,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
     "grad-memory": gradients.memory,
@@ -60,6 +71,7 @@ def main() -> None:
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
     ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys()
+    ops |= signal_and_sampling.OPS
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "dask", "llvmlite"))
