@@ -130,7 +130,8 @@ def compare(ops: list[str]) -> None:
         if "nearest" in name:  # A point that is all but halfway between two pixels may round to either.
             assert np.mean(runs["ours"]() != runs["torch"]().numpy()) < 1e-4
         else:
-            check_agreement(name, runs)
+            # A float32 coordinate is good to 1e-4 of a pixel on an axis of 1024.
+            check_agreement(name, runs, loose="1024 x 1024" in name)
         runs |= _both_ways(case, tensors, torch.randn_like(runs["torch"]()))
         ours, theirs, ours_back, theirs_back = (1e3 * each for each in medians(runs).values())
         rows.append([name, ours, theirs, theirs / ours, ours_back, theirs_back, theirs_back / ours_back])

@@ -25,11 +25,11 @@ NOT_OPS = {
 def public_ops(module):
     for name in set(module.__all__) - NOT_OPS:
         value = getattr(module, name)
-        yield from public_ops(value) if inspect.ismodule(value) else [value]
+        yield from public_ops(value) if inspect.ismodule(value) else [inspect.unwrap(value)]
 
 
 def test_every_public_op_has_a_spec():
-    assert set(public_ops(pt)) == {spec.op for spec in SPECS.values()}
+    assert set(public_ops(pt)) == {inspect.unwrap(spec.op) for spec in SPECS.values()}
 
 
 # An op meets all its targets in a row, while the kernels that they share are still cached.

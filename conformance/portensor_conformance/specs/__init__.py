@@ -3,6 +3,7 @@
 from ..spec import Spec
 from . import (
     activations,
+    alignment,
     along_axis,
     attention,
     convolution,
@@ -17,8 +18,10 @@ from . import (
     products,
     reductions,
     resampling,
+    sampling,
     scatter,
     shape,
+    signal,
     statistics,
     windows,
 )
@@ -45,6 +48,9 @@ SPECS: dict[str, Spec] = {
         pooling,
         resampling,
         attention,
+        sampling,
+        alignment,
+        signal,
     )
     for spec in module.SPECS
 }

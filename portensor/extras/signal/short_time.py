@@ -177,7 +177,7 @@ def _istft(x: Array, window: Operand, hop: int, normalized: bool, real: bool) ->
     if real:
         frames = _transformed("irfft", spectra[..., : size // 2 + 1], size, normalized) * xp.real(window)
     else:
-        frames = _transformed("ifft", spectra, size, normalized) * window
+        frames = _transformed("ifft", spectra, size, normalized) * xp.conj(window)
     result: Array = _overlapped(frames, hop)
     return result
 
@@ -190,11 +190,11 @@ def _cover(window: Any, hop: int, count: int, like: Any, start: int) -> Any:
     """
     xp, size, stop = array_namespace(window, like), window.shape[0], start + like.shape[-1]
     few = min(count, -(-size // hop) + 1)
-    sums = _overlapped(xp.broadcast_to(window * window, (few, size)), hop)
+    sums = _overlapped(xp.broadcast_to(xp.real(window * xp.conj(window)), (few, size)), hop)
     needed = sums[start : min(stop, sums.shape[0], max(size + hop, stop - (count - few) * hop))]
     sums = xp.checked(
         sums,
-        xp.all(xp.abs(needed) >= _LEAST_COVER),
+        xp.all(needed >= _LEAST_COVER),
         f"istft: window cannot be inverted, as it gives some sample no weight in any frame at hop_length {hop}; "
         "take a shorter hop, center=True, or a window that is not 0 at its ends",
     )
