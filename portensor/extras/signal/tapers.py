@@ -8,7 +8,7 @@ from typing import Any
 
 from ...backends import array_namespace, backend_of
 from ...backends.dtypes import KIND
-from ...backends.registry import plain_like
+from ...backends.registry import is_array, plain_like
 from ...backends.shapes import integer
 from ..nn import scalars
 from ..random.generator import named
@@ -22,6 +22,8 @@ def _sum_of_cosines(factors: Sequence[float], length: int, periodic: bool, dtype
     In that form the ends are exact, and nothing cancels near them.
     """
     length, beside = integer(length, "window_length"), plain_like(like)
+    if is_array(like):
+        backend_of(like).adopt(like)  # refuses what ops refuse, such as masked arrays
     if length < 0:
         raise ValueError(f"window_length must not be negative, got {length}")
     xp, backend = array_namespace(beside), backend_of(beside)
