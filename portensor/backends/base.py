@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import chains, contraction, gathering, lu, ordering, special, windowing
+from . import chains, contraction, gathering, lu, ordering, sampling, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
 from .openmp import OpenMp
@@ -94,7 +94,7 @@ class Backend:
             "checked": self._checked,
             "check_indices": self.check_indices,
             "gather": lambda *args: gathering.gather(self.source, *args),
-            "blend": lambda *args: gathering.blend(self.xp, *args),
+            "sampled": lambda *args: sampling.sampled(self.xp, *args),
             "path_sums": lambda *args: chains.path_sums(self.xp, self.scan, *args),
             "flow": lambda *args: chains.flow(self.xp, self.scan, *args),
             "scatter_reduce": lambda values, indices, *rest: self._scattered(None, values, indices, *rest),

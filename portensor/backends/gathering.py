@@ -99,16 +99,3 @@ def scatter_into(xp: Any, x: Any, indices: Any, values: Any, axis: int, reduce: 
     else:
         new = getattr(xp, COMBINERS[reduce])(x, xp.scatter_reduce(values, indices, size, axis, reduce))
     return xp.where(touched if indices.ndim > 1 else laid_along(xp, touched, axis, x.ndim), new, x)
-
-
-def blend(xp: Any, x: Any, indices: Any, weights: Any, /) -> Any:
-    """Return ``r[..., c, p]``, the sum over ``k`` of ``weights[..., k, p] * x[..., c, indices[..., k, p]]``.
-
-    The leading axes do not broadcast. An index of -1 reads 0.
-    """
-    *batch, taps, points = indices.shape
-    places = xp.astype(xp.where(indices < 0, 0, indices), xp.positions(indices, 1).dtype)
-    # With the channels last, one index picks a whole row.
-    rows = xp.gather(xp.matrix_transpose(x), xp.reshape(places, (*batch, taps * points, 1)), x.ndim - 2)
-    found = xp.where(indices[..., None] < 0, 0.0, xp.reshape(rows, (*batch, taps, points, x.shape[-2])))
-    return xp.matrix_transpose(xp.sum(found * weights[..., None], axis=-3))

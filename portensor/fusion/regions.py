@@ -1,6 +1,6 @@
 """Finds the stretches of a graph that should run in tiles, so that their large temporaries never exist whole.
 
-A region grows from a matrix product, a sum of windows, a blend or a Fourier transform, along one axis, through
+A region grows from a matrix product, a sum of windows, a sampling or a Fourier transform, along one axis, through
 all that is independent along it. It becomes a single node, whose own graph is planned in turn, and so may be
 cut along another axis.
 """
@@ -14,7 +14,7 @@ from ..backends import Shape
 from ..backends.dtypes import BITS, KIND
 from ..tracing.fourier import TRANSFORMS
 from ..tracing.graph import Graph, Node
-from ..tracing.indexed import BLEND
+from ..tracing.indexed import SAMPLED
 from ..tracing.primitives import define
 from ..tracing.windowed import CONTRACT, OVERLAY, PRODUCTS
 from .blocks import Cut, carve, combiner, independent, operand_cuts
@@ -22,7 +22,7 @@ from .ordering import in_order, product_siblings
 
 #: BLAS packs a shared operand again for each tile. That is small beside this many products with each element.
 REUSE = 256
-_ANCHORS = (*PRODUCTS, OVERLAY, BLEND, *TRANSFORMS)
+_ANCHORS = (*PRODUCTS, OVERLAY, SAMPLED, *TRANSFORMS)
 
 
 class Result(NamedTuple):

@@ -39,7 +39,7 @@ def _transform(name: str) -> Primitive:
     )
 
 
-TRANSFORMS = tuple(map(_transform, _DTYPES))
+TRANSFORMS = FFT, IFFT, RFFT, IRFFT = tuple(map(_transform, _DTYPES))
 REAL = define("real", "view", lambda shapes: shapes[0], on_host("real"))
 
 

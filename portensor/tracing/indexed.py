@@ -61,10 +61,9 @@ def _follows_distances(shapes: Sequence[Shape], result: Shape) -> list[Following
     return [(*a[:-1], rank), (*b[:-2], None if b[-2] is None else rank - 1, rank)]
 
 
-def _follows_blend(shapes: Sequence[Shape], result: Shape) -> list[Following]:
+def _follows_sampled(shapes: Sequence[Shape], result: Shape, *params: Any) -> list[Following]:
     rank = len(result)
-    x, taps = whole_along(shapes[0], rank - 1, rank), whole_along(shapes[1], rank - 2, rank + 1)
-    return [x, taps, taps]
+    return [whole_along(shapes[0], rank - 1, rank), whole_along(shapes[1], rank - 2, rank + 1)]
 
 
 def _over_chains(name: str) -> Primitive:
@@ -124,8 +123,12 @@ TOP = _along(
 MIDDLES = _along("middles", 0, lambda *_: 2)
 RUNNING = _along("running", 1, lambda size, *_: size)
 DISTANCES = define("distances", "other", _distances_shape, on_host("distances"), _follows_distances)
-BLEND = define(
-    "blend", "other", lambda shapes: (*shapes[0][:-1], shapes[1][-1]), on_host("blend"), _follows_blend
+SAMPLED = define(
+    "sampled",
+    "other",
+    lambda shapes, *params: (*shapes[0][:-1], shapes[1][-1]),
+    on_host("sampled"),
+    _follows_sampled,
 )
 PATH_SUMS, FLOW = _over_chains("path_sums"), _over_chains("flow")
 
@@ -183,8 +186,7 @@ def _threefry(trace: Trace, host: Any, *words: Any) -> tuple[Traced, ...]:
 
 RULES.update(
     {each.name: as_called(each, 1) for each in (MIDDLES, RUNNING)},
-    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES, PATH_SUMS)},
-    blend=as_called(BLEND, 3),
+    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES, SAMPLED, PATH_SUMS)},
     flow=as_called(FLOW, 4),
     scatter_into=as_called(SCATTER_INTO, 3),
     check_indices=_check_indices,

@@ -5,7 +5,7 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
-from ...backends import Shape, backend_of, gathering, slicing
+from ...backends import Shape, backend_of, gathering, sampling, slicing
 from ..tape import Erased, Patch
 from .elementwise import nonzero
 from .table import composite, define
@@ -157,7 +157,7 @@ define("take", "x indices axis", x=_take)
 define("take_along_axis", "x indices axis", x=_take_along_axis)
 define("gather", "x indices axis", x=_gather)
 define("checked", "x valid message", x=lambda g: g, valid=None)
-composite("blend")(gathering.blend)
+composite("sampled")(sampling.sampled)
 composite("scatter_into")(gathering.scatter_into)
 define("scatter_reduce", "values indices size axis reduce", values=_scatter_reduce)
 define("repeat", "x repeats axis", x=_repeat)

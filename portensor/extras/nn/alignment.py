@@ -140,6 +140,9 @@ def ctc_loss(
     >>> np.exp(-pt.nn.ctc_loss(log_probs, [[1, 0], [1, 1]], [2, 2], [1, 2], reduction="none"))
     array([0.75, 0.  ])
     """
+    if is_array(log_probs) and backend_of(log_probs).compiling():  # A compiler cannot follow a list's checks.
+        xp, device = array_namespace(log_probs), log_probs.device
+        input_lengths, target_lengths = (xp.asarray(x, device=device) for x in (input_lengths, target_lengths))
     longest = None if getattr(targets, "ndim", 1) != 1 else _longest(target_lengths)
     return _ctc_loss(
         log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity, longest

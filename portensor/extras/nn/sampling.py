@@ -8,27 +8,23 @@ from typing import Any, Literal
 
 from ...backends import Array, Operand, array_namespace
 from ...backends.gathering import laid_along
+from ...backends.sampling import clamped
 from ...dispatch import op
 from .convolution import with_bias
 from .geometry import Sizes, check_fit, per_axis, windows_over
+from .taps import picked
 
 #: How many pixels along each axis a point reads.
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 _PADDINGS = ("zeros", "border", "reflection")
-#: The slope of the cubic kernel at a distance of 1.
-_CUBIC = -0.75
+#: How many pixels past an edge the cubic kernel reaches, from a place that is at most one past it.
+_MARGIN = 3
 
 
 def _counted(like: Any, count: int) -> Any:
     """Return 0 to ``count - 1`` in the dtype of ``like``."""
     xp = array_namespace(like)
     return xp.astype(xp.positions(like, count), like.dtype)
-
-
-def _clamped(x: Any, low: float, high: float) -> Any:
-    """Clip, with no slope at the bounds. NaN goes to the lower."""
-    xp = array_namespace(x)
-    return xp.where(x > low, xp.where(x < high, x, float(high)), float(low))
 
 
 def _mirrored(x: Any, reach: float) -> Any:
@@ -38,52 +34,21 @@ def _mirrored(x: Any, reach: float) -> Any:
     return xp.where(x > reach, 2 * reach - x, xp.where(x < -reach, -2 * reach - x, x))
 
 
-def _taps(place: Any, number: Any, mode: str) -> tuple[Any, Any]:
-    """Return the pixel that each numbered tap of a point reads along one axis, and its weight."""
-    xp = array_namespace(place, number)
-    if mode == "nearest":
-        return xp.round(place), xp.ones_like(place)
-    below = xp.floor(place)
-    part = place - below
-    if mode == "bilinear":
-        return below + number, xp.where(number == 0, 1 - part, part)
-    # The kernel in factors. Mirror taps have the same weight, with the two distances exchanged.
-    near, far = xp.where(number < 2, part, 1 - part), xp.where(number < 2, 1 - part, part)
-    inner = far * (1 + near * (1 - (_CUBIC + 2) * near))
-    return below + (number - 1), xp.where((number == 1) | (number == 2), inner, _CUBIC * near * far * far)
+def _extended(x: Any, axis: int, reflect: bool, corners: bool) -> Any:
+    """Add margins that repeat the outer pixels, or mirror the image about their centres or their outer edges."""
+    xp, size = array_namespace(x), x.shape[axis]
+    pixels = xp.positions(x, size + 2 * _MARGIN) - _MARGIN
+    if reflect and size > 1:
+        period = 2 * (size - corners)
+        pixels = xp.minimum(pixels % period, period - (not corners) - pixels % period)
+    return picked(x, axis, pixels)
 
 
-def _sampled(
-    x: Any,
-    places: Sequence[Any],
-    mode: str = "bilinear",
-    padding: str = "zeros",
-    corners: bool = True,
-    factors: Any = None,
-) -> Any:
-    """Read ``(..., channels, *spatial)`` at points, whose places in pixels are ``(..., 1, points)`` for each axis.
-
-    ``padding`` applies to each tap. ``corners`` puts its mirrors on the outer pixels' centres, not their edges.
-    Any ``factors`` scale the points.
-    """
-    xp, rank, count = array_namespace(x, *places), len(places), _TAPS[mode]
-    sizes = tuple(x.shape[-rank:])
-    numbers = xp.positions(x, count**rank)[:, None]
-    whole = xp.int32 if math.prod(sizes) < 1 << 30 else numbers.dtype
-    for axis, (place, size) in enumerate(zip(places, sizes, strict=True)):
-        number = xp.astype(numbers // count ** (rank - 1 - axis) % count, x.dtype)
-        # Further out every tap is in the padding, so this changes no result, and any place fits an integer.
-        pixel, weight = _taps(_clamped(place, -3, size + 1), number, mode)
-        if padding == "reflection" and size > 1:
-            middle = (size - 1) / 2
-            pixel = _mirrored(pixel - middle, middle if corners else size / 2) + middle
-        index = xp.astype(pixel if padding == "zeros" else _clamped(pixel, 0, size - 1), whole)
-        within = (index >= 0) & (index < size)
-        if not axis:
-            flat, inside, weights = index, within, weight if factors is None else weight * factors
-        else:
-            flat, inside, weights = flat * size + index, inside & within, weights * weight
-    return xp.blend(xp.reshape(x, (*x.shape[:-rank], math.prod(sizes))), xp.where(inside, flat, -1), weights)
+def _sampled(x: Any, places: Sequence[Any], mode: str) -> Any:
+    """Read ``(..., channels, *spatial)`` at points, whose places in pixels are ``(..., points)`` for each axis."""
+    xp, sizes = array_namespace(x, *places), tuple(x.shape[-len(places) :])
+    flat = xp.reshape(x, (*x.shape[: -len(places)], math.prod(sizes)))
+    return xp.sampled(flat, xp.stack(places, axis=-2), sizes, _TAPS[mode])
 
 
 def _check_image(x: Any, ranks: Sequence[int]) -> None:
@@ -138,7 +103,7 @@ def grid_sample(
         )
     points, places = xp.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), rank)), []
     for axis, size in enumerate(x.shape[2:]):
-        given = points[:, None, :, rank - 1 - axis]
+        given = points[:, :, rank - 1 - axis]
         if padding_mode == "reflection":
             given = _mirrored(xp.where(xp.isfinite(given), given, -1.0), 1.0)
         else:
@@ -146,8 +111,13 @@ def grid_sample(
         place = given * ((size - 1 if align_corners else size) / 2) + (size - 1) / 2
         if align_corners and size == 1:  # Every point is on the one pixel, even at infinity.
             place = xp.zeros_like(given)
-        places.append(place if padding_mode == "zeros" or mode == "bicubic" else _clamped(place, 0, size - 1))
-    values = _sampled(x, places, mode, padding_mode if mode == "bicubic" else "zeros", bool(align_corners))
+        if padding_mode != "zeros" and mode == "bicubic":  # Each tap is padded, not the point.
+            x = _extended(x, 2 + axis, padding_mode == "reflection", bool(align_corners))
+            place = clamped(xp, place, -1.0, float(size)) + _MARGIN
+        elif padding_mode != "zeros":
+            place = clamped(xp, place, 0.0, size - 1.0)
+        places.append(place)
+    values = _sampled(x, places, mode)
     return xp.reshape(values, (*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -241,13 +211,14 @@ def deform_conv2d(
         raise ValueError(f"mask is {tuple(mask.shape)}, but must be {(batch, sets * taps, *shape)}")
 
     moves, places = xp.reshape(offset, (batch, sets, *weight.shape[2:], 2, *shape)), []
-    flat = (batch, sets, 1, taps * math.prod(shape))
+    points = taps * math.prod(shape)
     for axis, window in enumerate(windows):
         within = laid_along(xp, _counted(x, window.size) * window.dilation - window.before, axis, 4)
         start = laid_along(xp, _counted(x, window.places) * window.step, axis, 2)
-        places.append(xp.reshape(moves[..., axis, :, :] + (within + start), flat))
-    factors = None if mask is None else xp.reshape(mask, flat)
-    read = _sampled(xp.reshape(x, (batch, sets, channels // sets, *sizes)), places, factors=factors)
+        places.append(xp.reshape(moves[..., axis, :, :] + (within + start), (batch, sets, points)))
+    read = _sampled(xp.reshape(x, (batch, sets, channels // sets, *sizes)), places, "bilinear")
+    if mask is not None:
+        read = read * xp.reshape(mask, (batch, sets, 1, points))
     columns = xp.reshape(read, (batch, groups, weight.shape[1] * taps, *shape))
     filters = xp.reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1] * taps))
     result: Array = with_bias(xp.contract(filters, columns, ("gfc", "ngcxy", "ngfxy")), bias, (batch,))

@@ -75,7 +75,7 @@ def _at_least_single(x: Any) -> Any:
     return array_namespace(x).astype(x, backend_of(x).dtypes["float32"])
 
 
-@op("floating", fuse_from=1 << 15)
+@op("floating", fuse_from=1 << 12)
 def _stft(
     x: Array,
     window: Operand | None = None,

@@ -22,6 +22,7 @@ from ...backends.dask.scattering import scatter_into, scatter_reduce
 from ...backends.dtypes import BITS
 from ...tracing.indexed import CHUNK_LIKE, GATHER, SCATTER, SCATTER_INTO, TOP
 from ...tracing.primitives import BROADCAST_TO, CONCAT, INPUT, SCALAR
+from ...tracing.windowed import PAD
 from ..blocks import Block, Cut, carve, combiner, independent
 from ..execute import Runner
 from ..kernel import Dims
@@ -134,7 +135,7 @@ class Builder:
                 self.array(source), self.as_made[like] if like in self.as_made else self.array(like)
             )
         # Dask mishandles arrays with no elements, and what follows from them needs no computing.
-        if 0 in shape or (node.primitive is not SCATTER and all(0 in self.shapes[arg] for arg in node.args)):
+        if 0 in shape or (node.primitive not in (SCATTER, PAD) and all(0 in self.shapes[arg] for arg in node.args)):
             return filled(
                 self.like, shape, self.backend.dtypes[node.dtype], node.primitive.name in ("prod", "all")
             )

@@ -92,10 +92,10 @@ class ChainStep(NativeStep):
             address, (time, chain, _) = self.machine.address(x), self.machine.strides(x)
             time *= x.shape[0] > 1
             words += [address, time, chain] if sums else [address + (times - 1) * time, -time, chain]
-        lanes = 2 * VECTOR_BYTES // result.itemsize
+        lanes = min(2 * VECTOR_BYTES // result.itemsize, 1 << states.bit_length() - 1)
         dtypes = tuple([self.graph.nodes[node].dtype for node in self.reads])
         routine = _scanning(
-            _summing if sums else _returning, dtypes, lanes if states >= lanes else 1, 1 if sums else -1
+            _summing if sums else _returning, dtypes, lanes, 1 if sums else -1
         )
         self.launch(routine, chains, 32 * math.prod(self.shape), words, settings)
         return result

@@ -13,7 +13,7 @@ from ..blas import one_blas_thread
 from ..programs.machine import Machine
 from ..programs.nest import Nest
 from ..settings import Settings
-from . import blending, chains, indexed, windowed
+from . import chains, fourier, indexed, sampling, windowed
 from .contraction import ContractStep
 from .jit import CONVERTS_FLOAT16
 from .launch import Launch, parts_of
@@ -29,7 +29,12 @@ class Cpu(Machine):
     backend: MemoryBackend
     executor = "cpu"
     steps: ClassVar[dict[Any, Any]] = (
-        blending.STEPS | chains.STEPS | indexed.STEPS | windowed.STEPS | {CONTRACT: ContractStep}
+        chains.STEPS
+        | fourier.STEPS
+        | indexed.STEPS
+        | sampling.STEPS
+        | windowed.STEPS
+        | {CONTRACT: ContractStep}
     )
     tile_bytes = 1 << 21
 

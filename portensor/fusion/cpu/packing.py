@@ -9,7 +9,7 @@ from .jit import VECTOR_BYTES, Compiled
 VECTOR_STEPS = (-1, 2, 3, 4)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     size = len(rows)
     low = [lane // 2 + size * (lane % 2) for lane in range(size)]
     for _ in range(size.bit_length() - 1):
@@ -32,7 +32,7 @@ def compile_copy(item: int, transposes: bool, step: int | None) -> Compiled:
         with code.loop(0, outer & -side, side) as i, code.loop(0, inner & -side, side) as j:
             start, end = source + i * source_outer + j * item, target + j * target_inner + i * item
             block = [(start + source_outer * k).load(dtype, side) for k in range(side)]
-            for k, column in enumerate(_transposed(block)):
+            for k, column in enumerate(transposed(block)):
                 (end + target_inner * k).store(column)
     with code.loop(0, outer) as i:
         start, end = source + i * source_outer, target + i * target_outer

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...backends import Shape
 from ...backends.dtypes import KIND
+from ...tracing.fourier import RFFT
 from ...tracing.graph import Graph
 from ...tracing.primitives import CONCAT, INPUT, RESHAPE
 from ...tracing.windowed import PRODUCTS
@@ -25,7 +26,8 @@ def _host_step(machine: Machine, graph: Graph, shapes: Sequence[Shape], index: i
     if node.primitive is RESULT:
         return ResultStep(graph, index)
     usual = all(
-        0 not in shapes[each] and KIND[graph.nodes[each].dtype] != "c" for each in (index, *node.args)
+        0 not in shapes[each] and (KIND[graph.nodes[each].dtype] != "c" or node.primitive is RFFT)
+        for each in (index, *node.args)
     )
     kind = ReshapeStep if node.primitive is RESHAPE else machine.steps.get(node.primitive)
     if not (usual and kind and kind.covers(graph, node)):
