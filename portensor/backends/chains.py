@@ -1,7 +1,7 @@
 """Recurrences through time over a chain of states, in the standard's terms.
 
-Arrays are ``(time, ..., states)``. From one time to the next, a path stays in its state, steps to the next, or
-skips one.
+Arrays are ``(time, ..., states)``. From one time to the next, a path stays in its state, steps to the next,
+or skips one.
 """
 
 import math

@@ -35,8 +35,8 @@ def tap(xp: Any, place: Any, number: Any, count: int, size: Any) -> tuple[Any, A
 def sampled(xp: Any, x: Any, places: Any, sizes: Shape, count: int, /) -> Any:
     """Read ``(..., channels, pixels)`` at ``(..., axes, points)``, giving ``(..., channels, points)``.
 
-    The pixels are those of an image of these ``sizes``, with zeros around it. A point has ``count`` taps along
-    each axis. The leading axes do not broadcast.
+    The pixels are those of an image of these ``sizes``, with zeros around it. A point has ``count`` taps
+    along each axis. The leading axes do not broadcast.
     """
     *batch, rank, points = places.shape
     taps = count**rank

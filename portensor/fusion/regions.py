@@ -1,8 +1,8 @@
 """Finds the stretches of a graph that should run in tiles, so that their large temporaries never exist whole.
 
-A region grows from a matrix product, a sum of windows, a sampling or a Fourier transform, along one axis, through
-all that is independent along it. It becomes a single node, whose own graph is planned in turn, and so may be
-cut along another axis.
+A region grows from a matrix product, a sum of windows, a sampling or a Fourier transform, along one axis,
+through all that is independent along it. It becomes a single node, whose own graph is planned in turn, and so
+may be cut along another axis.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Specs of the windows and the short-time Fourier transform. The references sum the transform's definition."""
+"""Specs of the windows and the short-time Fourier transform. The references sum its definition."""
 
 import functools
 from collections.abc import Callable

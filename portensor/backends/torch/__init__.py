@@ -106,6 +106,7 @@ class Torch(MemoryBackend):
             "middles": _middles,
             "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
             "running": _running,
+            "unstack": lambda x, /, *, axis=0: x.unbind(axis),  # compat's goes through moveaxis
             "windows": _windows,
         }
 

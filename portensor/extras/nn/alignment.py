@@ -67,9 +67,8 @@ def _ctc_loss(
 ) -> Array:
     xp, batched = array_namespace(log_probs, targets), log_probs.ndim == 3
     if log_probs.ndim not in (2, 3):
-        raise ValueError(
-            f"log_probs must be (frames, batch, classes) or (frames, classes), but is {tuple(log_probs.shape)}"
-        )
+        shape = tuple(log_probs.shape)
+        raise ValueError(f"log_probs must be (frames, batch, classes) or (frames, classes), but is {shape}")
     log_probs = log_probs if batched else log_probs[:, None, :]
     times, count, classes = log_probs.shape
     if not 0 <= (blank := integer(blank, "blank")) < classes:
@@ -83,10 +82,7 @@ def _ctc_loss(
         # More labels than frames have no alignment, so rows need be no longer.
         labels = _in_rows(labels, lengths, min(labels.shape[0], times, times if longest is None else longest))
     chains = _chains(labels if labels.ndim == 2 else labels[None, :], lengths, blank, classes)
-    if count:
-        losses = 0 - _log_likelihoods(log_probs, *chains, frames)
-    else:
-        losses = xp.sum(log_probs, axis=(0, 2))
+    losses = 0 - _log_likelihoods(log_probs, *chains, frames) if count else xp.sum(log_probs, axis=(0, 2))
     if zero_infinity:
         losses = xp.where(losses == math.inf, 0.0, losses)
     if reduction == "mean":
@@ -95,7 +91,7 @@ def _ctc_loss(
 
 
 def _longest(lengths: Any) -> int | None:
-    """Return a bound on some lengths, if they can be read. It is rounded up, so that few shapes are planned."""
+    """Return a bound on some lengths, if they can be read, rounded up so that few shapes are planned."""
     if is_array(lengths) and not backend_of(lengths).compiling() and backend_of(lengths).readable(lengths):
         lengths = backend_of(lengths).to_host(lengths).tolist()
     if not isinstance(lengths, (list, tuple)) or not all(type(each) is int for each in lengths):
@@ -112,7 +108,7 @@ def ctc_loss(
     reduction: Reduction = "mean",
     zero_infinity: bool = False,
 ) -> Array:
-    """Compute ``-log`` of the probability that frames spell their target, once repeats and blanks are dropped.
+    """Compute ``-log`` of the chance that frames spell their target, once repeats and blanks are dropped.
 
     A target that no alignment spells has a loss of ``inf`` and a gradient of 0. Frames and labels past a
     sequence's lengths have no effect, whatever they hold. The gradient is that of the loss as a function of
@@ -142,7 +138,9 @@ def ctc_loss(
     """
     if is_array(log_probs) and backend_of(log_probs).compiling():  # A compiler cannot follow a list's checks.
         xp, device = array_namespace(log_probs), log_probs.device
-        input_lengths, target_lengths = (xp.asarray(x, device=device) for x in (input_lengths, target_lengths))
+        input_lengths, target_lengths = (
+            xp.asarray(x, device=device) for x in (input_lengths, target_lengths)
+        )
     longest = None if getattr(targets, "ndim", 1) != 1 else _longest(target_lengths)
     return _ctc_loss(
         log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity, longest

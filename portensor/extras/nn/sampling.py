@@ -17,7 +17,7 @@ from .taps import picked
 #: How many pixels along each axis a point reads.
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 _PADDINGS = ("zeros", "border", "reflection")
-#: How many pixels past an edge the cubic kernel reaches, from a place that is at most one past it.
+#: How far past an edge the cubic kernel's taps lie, for a place that is at most one pixel past it.
 _MARGIN = 3
 
 
@@ -35,7 +35,7 @@ def _mirrored(x: Any, reach: float) -> Any:
 
 
 def _extended(x: Any, axis: int, reflect: bool, corners: bool) -> Any:
-    """Add margins that repeat the outer pixels, or mirror the image about their centres or their outer edges."""
+    """Add margins that repeat the outer pixels, or mirror the image about their centres or edges."""
     xp, size = array_namespace(x), x.shape[axis]
     pixels = xp.positions(x, size + 2 * _MARGIN) - _MARGIN
     if reflect and size > 1:
@@ -45,10 +45,10 @@ def _extended(x: Any, axis: int, reflect: bool, corners: bool) -> Any:
 
 
 def _sampled(x: Any, places: Sequence[Any], mode: str) -> Any:
-    """Read ``(..., channels, *spatial)`` at points, whose places in pixels are ``(..., points)`` for each axis."""
+    """Read ``(..., channels, *spatial)`` at places in pixels, ``(..., 1, points)`` for each axis."""
     xp, sizes = array_namespace(x, *places), tuple(x.shape[-len(places) :])
     flat = xp.reshape(x, (*x.shape[: -len(places)], math.prod(sizes)))
-    return xp.sampled(flat, xp.stack(places, axis=-2), sizes, _TAPS[mode])
+    return xp.sampled(flat, xp.concat(places, axis=-2), sizes, _TAPS[mode])
 
 
 def _check_image(x: Any, ranks: Sequence[int]) -> None:
@@ -103,7 +103,7 @@ def grid_sample(
         )
     points, places = xp.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), rank)), []
     for axis, size in enumerate(x.shape[2:]):
-        given = points[:, :, rank - 1 - axis]
+        given = points[:, None, :, rank - 1 - axis]
         if padding_mode == "reflection":
             given = _mirrored(xp.where(xp.isfinite(given), given, -1.0), 1.0)
         else:
@@ -211,14 +211,14 @@ def deform_conv2d(
         raise ValueError(f"mask is {tuple(mask.shape)}, but must be {(batch, sets * taps, *shape)}")
 
     moves, places = xp.reshape(offset, (batch, sets, *weight.shape[2:], 2, *shape)), []
-    points = taps * math.prod(shape)
+    flat = (batch, sets, 1, taps * math.prod(shape))
     for axis, window in enumerate(windows):
         within = laid_along(xp, _counted(x, window.size) * window.dilation - window.before, axis, 4)
         start = laid_along(xp, _counted(x, window.places) * window.step, axis, 2)
-        places.append(xp.reshape(moves[..., axis, :, :] + (within + start), (batch, sets, points)))
+        places.append(xp.reshape(moves[..., axis, :, :] + (within + start), flat))
     read = _sampled(xp.reshape(x, (batch, sets, channels // sets, *sizes)), places, "bilinear")
     if mask is not None:
-        read = read * xp.reshape(mask, (batch, sets, 1, points))
+        read = read * xp.reshape(mask, flat)
     columns = xp.reshape(read, (batch, groups, weight.shape[1] * taps, *shape))
     filters = xp.reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1] * taps))
     result: Array = with_bias(xp.contract(filters, columns, ("gfc", "ngcxy", "ngfxy")), bias, (batch,))

@@ -183,7 +183,7 @@ def _istft(x: Array, window: Operand, hop: int, normalized: bool, real: bool) ->
 
 
 def _cover(window: Any, hop: int, count: int, like: Any, start: int) -> Any:
-    """Return the sum of the squared windows of ``count`` frames, at the samples of ``like`` from ``start`` on.
+    """Return the sum of the squared windows of ``count`` frames, at ``like``'s samples from ``start``.
 
     Between its ends it repeats with each hop. So a few frames give every value, and the check waits for no
     more than the window.
@@ -195,8 +195,8 @@ def _cover(window: Any, hop: int, count: int, like: Any, start: int) -> Any:
     sums = xp.checked(
         sums,
         xp.all(needed >= _LEAST_COVER),
-        f"istft: window cannot be inverted, as it gives some sample no weight in any frame at hop_length {hop}; "
-        "take a shorter hop, center=True, or a window that is not 0 at its ends",
+        f"istft: window cannot be inverted, as it gives some sample no weight in any frame at hop_length "
+        f"{hop}; take a shorter hop, center=True, or a window that is not 0 at its ends",
     )
     places = xp.positions(like, like.shape[-1]) + start
     return xp.gather(sums, places - xp.clip((places - size) // hop, 0, count - few) * hop, 0)

@@ -135,7 +135,9 @@ class Builder:
                 self.array(source), self.as_made[like] if like in self.as_made else self.array(like)
             )
         # Dask mishandles arrays with no elements, and what follows from them needs no computing.
-        if 0 in shape or (node.primitive not in (SCATTER, PAD) and all(0 in self.shapes[arg] for arg in node.args)):
+        if 0 in shape or (
+            node.primitive not in (SCATTER, PAD) and all(0 in self.shapes[arg] for arg in node.args)
+        ):
             return filled(
                 self.like, shape, self.backend.dtypes[node.dtype], node.primitive.name in ("prod", "all")
             )

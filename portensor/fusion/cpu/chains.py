@@ -94,9 +94,7 @@ class ChainStep(NativeStep):
             words += [address, time, chain] if sums else [address + (times - 1) * time, -time, chain]
         lanes = min(2 * VECTOR_BYTES // result.itemsize, 1 << states.bit_length() - 1)
         dtypes = tuple([self.graph.nodes[node].dtype for node in self.reads])
-        routine = _scanning(
-            _summing if sums else _returning, dtypes, lanes, 1 if sums else -1
-        )
+        routine = _scanning(_summing if sums else _returning, dtypes, lanes, 1 if sums else -1)
         self.launch(routine, chains, 32 * math.prod(self.shape), words, settings)
         return result
 

@@ -22,7 +22,7 @@ _PART_TAPS = 2048
 
 
 def _block(places: Sequence[Value], sizes: Sequence[Value], count: int) -> tuple[Value, list[Value]]:
-    """Move each point's block of taps into the image. Return its first pixel's index, and each pixel's weight.
+    """Move each point's block of taps into the image. Return its first index, and each pixel's weight.
 
     A pixel that is not one of the point's taps has NaN for a weight.
     """
@@ -46,7 +46,7 @@ def _block(places: Sequence[Value], sizes: Sequence[Value], count: int) -> tuple
 
 
 def _read(addresses: Sequence[Value], dtype: str, count: int) -> list[Value]:
-    """Return a vector for each of ``count`` pixels in a row. Plain loads are quicker than a processor's gather."""
+    """Return a vector for each of ``count`` pixels in a row. Loads beat a processor's own gather."""
     parts = [address.load(dtype, count) for address in addresses]
     while len(parts) > 1:
         parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
