@@ -69,9 +69,9 @@ def test_results_have_the_precision_of_the_signal():
     for given, spectral, real in [("float16", "complex64", "float32"), ("int16", "complex128", "float64")]:
         spectra = pt.signal.stft(np.ones(9, given), 4)
         assert (spectra.dtype, pt.signal.istft(spectra, 4).dtype) == (spectral, real)
-    with pytest.raises(TypeError, match="^istft: x must be complex"):
+    with pytest.raises(TypeError, match=r"^istft: x must be complex"):
         pt.signal.istft(abs(spectra), 4)
-    with pytest.raises(ValueError, match="^istft: window must be real"):
+    with pytest.raises(ValueError, match=r"^istft: window must be real"):
         pt.signal.istft(spectra, 4, window=np.full(4, 1j))
 
 

@@ -54,8 +54,8 @@ def _sampled(x: Any, places: Sequence[Any], mode: str) -> Any:
 def _check_image(x: Any, ranks: Sequence[int]) -> None:
     if x.ndim - 2 not in ranks or 0 in x.shape[2:]:
         raise ValueError(
-            f"x must have a batch, channels and {' or '.join(map(str, ranks))} spatial axes that are not empty, "
-            f"but it is {tuple(x.shape)}"
+            f"x must have a batch, channels and {' or '.join(map(str, ranks))} spatial axes that are not "
+            f"empty, but it is {tuple(x.shape)}"
         )
 
 

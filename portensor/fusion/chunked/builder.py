@@ -147,7 +147,8 @@ class Builder:
         operands = list(map(self.array, args))
         if node.primitive is GATHER and (indices := self._known(node.args[1])) is not None:
             operands[1] = indices
-        operands = passes.in_one_pass(operands)
+        if node.primitive is not CONCAT:  # whose operands meet in no task
+            operands = passes.in_one_pass(operands)
         if node.primitive is TOP:
             k, axis, largest = node.params
             self.best[(args[0], index), axis], result = top_k(operands[0], k, axis, largest, with_kernels)
