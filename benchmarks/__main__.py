@@ -11,6 +11,7 @@ from importlib.metadata import version
 from . import (
     against_numpy,
     against_peers,
+    compressed,
     core,
     gradients,
     models,
@@ -52,6 +53,8 @@ SECTIONS = {
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
     "signal": signal_and_sampling.compare,
+    "sparse": compressed.sparse,
+    "quantize": compressed.quantizing,
     "models": models.whole,
     "optimizers": models.optimizers,
     "grad": gradients.large,

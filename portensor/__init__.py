@@ -34,11 +34,17 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import io, nn, optim, random, signal
+from .extras import io, nn, optim, quantize, random, signal, sparse
 from .fusion import explain, fuse, plain
 
 sys.modules.update(
-    {f"{__name__}.nn": nn, f"{__name__}.random": random, f"{__name__}.signal": signal}
+    {
+        f"{__name__}.nn": nn,
+        f"{__name__}.random": random,
+        f"{__name__}.signal": signal,
+        f"{__name__}.sparse": sparse,
+        f"{__name__}.quantize": quantize,
+    }
 )  # for ``from portensor.nn import ...``
 
 __all__ = [
@@ -86,6 +92,7 @@ __all__ = [
     "outer_dim",
     "pad",
     "plain",
+    "quantize",
     "random",
     "scatter",
     "scatter_along_axis",
@@ -96,6 +103,7 @@ __all__ = [
     "segment_sum",
     "signal",
     "sliding_window",
+    "sparse",
     "split",
     "standardize",
     "stop_gradient",

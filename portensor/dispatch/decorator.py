@@ -7,10 +7,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ..backends import Proxy, backend_of
+from ..backends.containers import Container
 from ..backends.registry import is_array
-from ..backends.shapes import AxisError
 from ..fusion.cache import BoundedCache
 from ..fusion.settings import LARGE
+from .composites import put_name
 from .formula import Definition, Formula
 from .operands import Domain, resolve, weight
 from .signature import Signature
@@ -84,14 +85,16 @@ class _Op:
             cached = type(operands[0]) is np.ndarray or not _compiling(operands)
             formula = self.formulas.get(types) if cached else None
             if formula is None or (formula.by_default and not formula.still_holds(operands[0])):
+                # No formula is ever kept for a container, so ordinary calls do not look for one.
+                for x in operands:
+                    if isinstance(x, Container) and (hook := x.hooks.get(self.definition.name)):
+                        return hook(**self.signature.by_name(operands, weights, options, out))
                 formula, operands, weights = self._resolve(
                     types if cached else None, operands, weights, options
                 )
             return formula.run(operands, weights, options, out)
         except (TypeError, ValueError, IndexError) as error:
-            if type(error) in (TypeError, ValueError, IndexError, AxisError) and len(error.args) == 1:
-                prefix = f"{self.definition.name}: "
-                error.args = (prefix + str(error).removeprefix(prefix),)
+            put_name(self.definition.name, error)
             raise
 
     def _types_of_sequence(self, types: Any, arrays: Any) -> Any:

@@ -6,6 +6,7 @@ from . import (
     alignment,
     along_axis,
     attention,
+    compressed,
     convolution,
     elementwise,
     gather,
@@ -51,6 +52,7 @@ SPECS: dict[str, Spec] = {
         sampling,
         alignment,
         signal,
+        compressed,
     )
     for spec in module.SPECS
 }

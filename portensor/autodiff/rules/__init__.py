@@ -13,6 +13,7 @@ from . import (  # noqa: F401  (they fill the table)
     ordering,
     reductions,
     shapes,
+    sparse,
     windows,
 )
 from .table import COMPOSITES, CONSTANT, RULES, Pull, Rule

@@ -13,7 +13,7 @@ from ..blas import one_blas_thread
 from ..programs.machine import Machine
 from ..programs.nest import Nest
 from ..settings import Settings
-from . import chains, fourier, indexed, sampling, windowed
+from . import chains, fourier, indexed, sampling, sparse, windowed
 from .contraction import ContractStep
 from .jit import CONVERTS_FLOAT16
 from .launch import Launch, parts_of
@@ -33,6 +33,7 @@ class Cpu(Machine):
         | fourier.STEPS
         | indexed.STEPS
         | sampling.STEPS
+        | sparse.STEPS
         | windowed.STEPS
         | {CONTRACT: ContractStep}
     )
