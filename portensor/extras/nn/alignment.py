@@ -82,12 +82,14 @@ def _ctc_loss(
         # More labels than frames have no alignment, so rows need be no longer.
         labels = _in_rows(labels, lengths, min(labels.shape[0], times, times if longest is None else longest))
     chains = _chains(labels if labels.ndim == 2 else labels[None, :], lengths, blank, classes)
-    losses = 0 - _log_likelihoods(log_probs, *chains, frames) if count else xp.sum(log_probs, axis=(0, 2))
+    likely: Any = _log_likelihoods(log_probs, *chains, frames) if count else xp.sum(log_probs, axis=(0, 2))
+    losses = 0 - likely
     if zero_infinity:
         losses = xp.where(losses == math.inf, 0.0, losses)
     if reduction == "mean":
         losses = losses / xp.astype(xp.where(lengths > 0, lengths, 1), losses.dtype)
-    return reduced(losses if batched else xp.reshape(losses, ()), reduction)
+    result: Array = reduced(losses if batched else xp.reshape(losses, ()), reduction)
+    return result
 
 
 def _longest(lengths: Any) -> int | None:
@@ -137,7 +139,7 @@ def ctc_loss(
     array([0.75, 0.  ])
     """
     if is_array(log_probs) and backend_of(log_probs).compiling():  # A compiler cannot follow a list's checks.
-        xp, device = array_namespace(log_probs), log_probs.device
+        xp, device = array_namespace(log_probs), backend_of(log_probs).device(log_probs)
         input_lengths, target_lengths = (
             xp.asarray(x, device=device) for x in (input_lengths, target_lengths)
         )

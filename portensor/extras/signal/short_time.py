@@ -150,7 +150,7 @@ def stft(
     array([[ 3.,  6., 12.],
            [-1., -2., -4.]])
     """
-    return _stft(
+    result: Array = _stft(
         _at_least_single(x),
         _at_least_single(window),
         n_fft=n_fft,
@@ -161,6 +161,7 @@ def stft(
         normalized=normalized,
         onesided=onesided,
     )
+    return result
 
 
 def _overlapped(frames: Any, hop: int) -> Any:

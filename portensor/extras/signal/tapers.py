@@ -10,8 +10,8 @@ from ...backends import array_namespace, backend_of
 from ...backends.dtypes import KIND
 from ...backends.registry import is_array, plain_like
 from ...backends.shapes import integer
+from ...dispatch.composites import named
 from ..nn import scalars
-from ..random.generator import named
 
 _PRECISIONS = {"complex64": "float32", "complex128": "float64"}
 
