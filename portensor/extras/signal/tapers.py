@@ -36,7 +36,7 @@ def _sum_of_cosines(factors: Sequence[float], length: int, periodic: bool, dtype
     if KIND[name] != "f":
         raise TypeError(f"dtype must be real floating, got {name}")
     period = max(length if periodic else length - 1, 1)
-    places = xp.positions(beside, length)
+    places = xp.positions(like if is_array(like) else beside, length)  # On Dask, in the chunks of like.
     places = xp.astype(xp.minimum(places, period - places), backend.dtypes[backend.arithmetic_dtype(name)])
     rise = xp.square(xp.sin(xp.widened(places) * (math.pi / period)))
     window = xp.full_like(rise, factors[0] if length > 1 else 1.0)

@@ -83,6 +83,7 @@ def _lanes(size: int, item: int) -> int:
 def _tables(size: int, dtype: str) -> tuple[Any, Any]:
     """Return the roots of unity, and the place where the passes leave each frequency."""
     roots = np.exp(-2j * np.pi * (np.arange(size, dtype=np.longdouble) / size))
+    roots[size // 2] = -1  # so that the highest frequency is exactly real
     places = np.arange(size // 2).reshape(_radices(size // 2)).ravel(order="F")
     return roots.astype(np.result_type(dtype, np.complex64)), np.append(places, 0).astype(np.int64)
 
