@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from .types import Shape
-
 #: The slope of the cubic kernel at a distance of 1.
 _CUBIC = -0.75
 
@@ -32,19 +30,20 @@ def tap(xp: Any, place: Any, number: Any, count: int, size: Any) -> tuple[Any, A
     return below + (number - 1), xp.where((number > 0) & (number < 3), inner, _CUBIC * near * far * far)
 
 
-def sampled(xp: Any, x: Any, places: Any, sizes: Shape, count: int, /) -> Any:
-    """Read ``(..., channels, pixels)`` at ``(..., axes, points)``, giving ``(..., channels, points)``.
+def sampled(xp: Any, x: Any, /, *args: Any) -> Any:
+    """Read ``(..., channels, pixels)`` at some points, giving ``(..., channels, points)``.
 
-    The pixels are those of an image of these ``sizes``, with zeros around it. A point has ``count`` taps
-    along each axis. The leading axes do not broadcast.
+    After ``x`` come the places along each axis, as ``(..., 1, points)``, the sizes of the image, which has
+    zeros around it, and the count of taps along each axis. The leading axes do not broadcast.
     """
-    *batch, rank, points = places.shape
+    *places, sizes, count = args
+    (*batch, _, points), rank = places[0].shape, len(sizes)
     taps = count**rank
     numbers = xp.positions(x, taps)[:, None]
     flat, inside, weights = 0, True, 1
     for axis, size in enumerate(sizes):
         number = xp.astype(numbers // count ** (rank - 1 - axis) % count, x.dtype)
-        pixel, weight = tap(xp, places[..., axis : axis + 1, :], number, count, size)
+        pixel, weight = tap(xp, places[axis], number, count, size)
         index = xp.astype(pixel, numbers.dtype)
         flat, inside, weights = flat * size + index, (index >= 0) & (index < size) & inside, weight * weights
     # With the channels last, one index picks a whole row.

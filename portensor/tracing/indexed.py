@@ -63,7 +63,10 @@ def _follows_distances(shapes: Sequence[Shape], result: Shape) -> list[Following
 
 def _follows_sampled(shapes: Sequence[Shape], result: Shape, *params: Any) -> list[Following]:
     rank = len(result)
-    return [whole_along(shapes[0], rank - 1, rank), whole_along(shapes[1], rank - 2, rank + 1)]
+    return [
+        whole_along(shapes[0], rank - 1, rank),
+        *[whole_along(each, rank - 2, rank + 1) for each in shapes[1:]],
+    ]
 
 
 def _over_chains(name: str) -> Primitive:
@@ -186,8 +189,9 @@ def _threefry(trace: Trace, host: Any, *words: Any) -> tuple[Traced, ...]:
 
 RULES.update(
     {each.name: as_called(each, 1) for each in (MIDDLES, RUNNING)},
-    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES, SAMPLED, PATH_SUMS)},
+    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES, PATH_SUMS)},
     flow=as_called(FLOW, 4),
+    sampled=lambda trace, host, *args: as_called(SAMPLED, len(args) - 2)(trace, host, *args),
     scatter_into=as_called(SCATTER_INTO, 3),
     check_indices=_check_indices,
     chunk_like=_chunk_like,

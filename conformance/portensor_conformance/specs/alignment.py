@@ -81,7 +81,7 @@ SPECS = [
         pace=0.4,
         indices=1,
         example=Call(
-            sample(5, 4, 3), i32([[1, 2], [2, 2], [1, 0], [2, 1]]), (5, 4, 3, 5), (2, 2, 1, 0), 0, "none"
+            sample(5, 4, 4), i32([[1, 2], [2, 2], [1, 0], [2, 1]]), (5, 4, 3, 5), (2, 2, 1, 0), 0, "none"
         ),
         laws=[_a_shift_counts_once_a_frame],
         edges=[

@@ -204,6 +204,7 @@ def _window(
         ulps=8,
         pace=0.3,
         indices=0,
+        decorated=False,
         example=Call(6, like=i32(range(6))),
         laws=[periodic_is_symmetric_without_its_end],
         edges=[Edge(Call(4, **beside), of_four), Edge(Call(1, **beside), [1])],

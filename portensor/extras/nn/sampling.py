@@ -48,7 +48,7 @@ def _sampled(x: Any, places: Sequence[Any], mode: str) -> Any:
     """Read ``(..., channels, *spatial)`` at places in pixels, ``(..., 1, points)`` for each axis."""
     xp, sizes = array_namespace(x, *places), tuple(x.shape[-len(places) :])
     flat = xp.reshape(x, (*x.shape[: -len(places)], math.prod(sizes)))
-    return xp.sampled(flat, xp.concat(places, axis=-2), sizes, _TAPS[mode])
+    return xp.sampled(flat, *places, sizes, _TAPS[mode])
 
 
 def _check_image(x: Any, ranks: Sequence[int]) -> None:
@@ -219,7 +219,10 @@ def deform_conv2d(
     read = _sampled(xp.reshape(x, (batch, sets, channels // sets, *sizes)), places, "bilinear")
     if mask is not None:
         read = read * xp.reshape(mask, flat)
-    columns = xp.reshape(read, (batch, groups, weight.shape[1] * taps, *shape))
+    # Dask keeps its chunks if a reshape only splits axes, or only merges them.
+    columns = xp.reshape(read, (batch, sets, channels // sets, taps, *shape))
+    columns = xp.reshape(columns, (batch, channels * taps, *shape))
+    columns = xp.reshape(columns, (batch, groups, weight.shape[1] * taps, *shape))
     filters = xp.reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1] * taps))
     result: Array = with_bias(xp.contract(filters, columns, ("gfc", "ngcxy", "ngfxy")), bias, (batch,))
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...backends import array_namespace, backend_of
 from ...backends.dtypes import KIND
-from ...backends.registry import is_array, plain_like
+from ...backends.registry import plain_like
 from ...backends.shapes import integer
 from ...dispatch.composites import named
 from ..nn import scalars
@@ -22,8 +22,6 @@ def _sum_of_cosines(factors: Sequence[float], length: int, periodic: bool, dtype
     In that form the ends are exact, and nothing cancels near them.
     """
     length, beside = integer(length, "window_length"), plain_like(like)
-    if is_array(like):
-        backend_of(like).adopt(like)  # refuses what ops refuse, such as masked arrays
     if length < 0:
         raise ValueError(f"window_length must not be negative, got {length}")
     xp, backend = array_namespace(beside), backend_of(beside)
@@ -36,7 +34,7 @@ def _sum_of_cosines(factors: Sequence[float], length: int, periodic: bool, dtype
     if KIND[name] != "f":
         raise TypeError(f"dtype must be real floating, got {name}")
     period = max(length if periodic else length - 1, 1)
-    places = xp.positions(like if is_array(like) else beside, length)  # On Dask, in the chunks of like.
+    places = xp.positions(beside, length)
     places = xp.astype(xp.minimum(places, period - places), backend.dtypes[backend.arithmetic_dtype(name)])
     rise = xp.square(xp.sin(xp.widened(places) * (math.pi / period)))
     window = xp.full_like(rise, factors[0] if length > 1 else 1.0)

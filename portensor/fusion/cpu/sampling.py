@@ -57,22 +57,22 @@ def _read(addresses: Sequence[Value], dtype: str, count: int) -> list[Value]:
 def _sampling(dtype: str, rank: int, count: int, lanes: int) -> Compiled:
     """Compile for at least ``lanes`` points. A part is a run of the points of one image.
 
-    The result, the image and the places each have an address, and steps along their first two axes.
+    The result, the image and each axis's places have an address, and steps along their first two axes.
     """
-    code, number, (channels, points, runs, *words) = begin_part(12 + rank)
+    code, number, (channels, points, runs, *words) = begin_part(9 + 4 * rank)
     item, taps, run = BITS[dtype] // 8, count**rank, _PART_TAPS // count**rank
-    result, x, places = (pointer(words[i]) + number / runs * words[i + 1] for i in (0, 3, 6))
-    result_step, x_step, place_step = words[2:9:3]
-    sizes = [size.convert("trunc", "int32") for size in words[9:]]
+    result, x, *places = (pointer(words[i]) + number / runs * words[i + 1] for i in range(0, 6 + 3 * rank, 3))
+    result_step, x_step = words[2], words[5]
+    sizes = [size.convert("trunc", "int32") for size in words[-rank:]]
     corners, weights = code.allocate(f"[{run} x i32]"), code.allocate(f"[{_PART_TAPS * item} x i8]")
     rows = [code.constant(0)]  # how far each row of a block is from its first, in rows of the image
-    for size in words[9:-1]:
+    for size in words[-rank:-1]:
         rows = [row * size + code.at_most(size - 1, k) for row in rows for k in range(count)]
     first = number % runs * run
     length = code.at_most(points - first, run)
     with code.loop(0, length, lanes) as start:
         point = code.at_most(first + start, points - lanes)  # The last vector overlaps the one before.
-        given = [(places + place_step * axis + point * item).load(dtype, lanes) for axis in range(rank)]
+        given = [(each + point * item).load(dtype, lanes) for each in places]
         corner, shares = _block(given, sizes, count)
         (corners + start * 4).store(corner)
         for k, weight in enumerate(shares):
