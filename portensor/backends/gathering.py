@@ -56,11 +56,19 @@ def flat_indices(xp: Any, indices: Any, size: int, axis: int) -> Any:
     return xp.reshape(rows * inner + xp.positions(indices, inner), (-1,))
 
 
-def scatter_reduce(xp: Any, values: Any, indices: Any, size: int, axis: int, reduce: str, /) -> Any:
+def _repeat(start: int, stop: int, turn: Any, carried: Any) -> Any:
+    for number in range(start, stop):
+        carried = turn(number, carried)
+    return carried
+
+
+def scatter_reduce(
+    xp: Any, values: Any, indices: Any, size: int, axis: int, reduce: str, /, repeat: Any = _repeat
+) -> Any:
     """Return ``size`` slices along ``axis``, each combining the slices of ``values`` that have its index.
 
     A slice that gets nothing holds the `identity`. The cost is O(n log n), sums are pairwise, and a NaN
-    spoils one slice only.
+    spoils one slice only. ``repeat`` stands in for a ``for`` loop.
     """
     count, device = indices.shape[0], getattr(values, "device", None)
     combine, nothing = getattr(xp, COMBINERS[reduce]), identity(xp, reduce, values.dtype)
@@ -68,14 +76,16 @@ def scatter_reduce(xp: Any, values: Any, indices: Any, size: int, axis: int, red
         return xp.full(resized(values.shape, axis, size), nothing, dtype=values.dtype, device=device)
     order = xp.argsort(indices, stable=True)
     ids, runs = xp.gather(indices, order, 0), xp.gather(xp.moveaxis(values, axis, -1), order, values.ndim - 1)
-    places, step = xp.positions(ids, count), 1
-    # A scan by doubling, which leaves each run's total in its last place. Every step has the same shapes, so
-    # that JAX compiles them once.
-    while step < count:
+    places = xp.positions(ids, count)
+
+    def doubled(step: Any, runs: Any) -> Any:
         back = xp.abs(places - step)
         same = (xp.gather(ids, back, 0) == ids) & (places >= step)
-        runs = xp.where(same, combine(runs, xp.where(same, xp.gather(runs, back, runs.ndim - 1), runs)), runs)
-        step *= 2
+        return xp.where(same, combine(runs, xp.where(same, xp.gather(runs, back, runs.ndim - 1), runs)), runs)
+
+    # A scan by doubling, which leaves each run's total in its last place. Every step has the same shapes, so
+    # that JAX compiles them once.
+    runs = repeat(0, (count - 1).bit_length(), lambda turn, runs: doubled(1 << turn, runs), runs)
     wanted = xp.positions(ids, size) + xp.zeros_like(ids[:1])  # batched as ids is, or torch.vmap warns
     counts = xp.searchsorted(ids, wanted, side="right")
     ends = xp.where(counts > 0, counts - 1, counts)  # CuPy's clip would wait for the device.

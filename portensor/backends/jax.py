@@ -56,6 +56,12 @@ class Jax(Backend):
         # JAX adds one value after another, and cannot differentiate a product with duplicates.
         exact = reduce in ("min", "max") or (reduce == "add" and len(indices) <= BLOCK)
         if not exact or values.dtype == bool:
+            if start is None and not self.readable(
+                values
+            ):  # Unrolled, its steps can take XLA minutes to compile.
+                return gathering.scatter_reduce(
+                    self.xp, values, indices, size, axis, reduce, jax.lax.fori_loop
+                )
             return super().scatter(start, values, indices, size, axis, reduce)
         if start is None:
             nothing = np.asarray(gathering.identity(jnp, reduce, values.dtype), values.dtype)
