@@ -78,7 +78,7 @@ SPECS = [
         _sequences,
         _losses,
         ulps=1,
-        pace=0.4,
+        pace=0.2,
         indices=1,
         example=Call(
             sample(5, 4, 4), i32([[1, 2], [2, 2], [1, 0], [2, 1]]), (5, 4, 3, 5), (2, 2, 1, 0), 0, "none"

@@ -168,7 +168,7 @@ SPECS = [
         _samplings,
         _sampled,
         ulps=4,
-        pace=0.5,
+        pace=0.2,
         example=Call(sample(4, 2, 3, 5), np.round(sample(4, 2, 3, 2) * 8) / 16 + 1 / 64),
         laws=[_the_identity_map_changes_nothing],
         edges=[
@@ -195,7 +195,7 @@ SPECS = [
         _maps,
         _grid,
         ulps=3,
-        pace=0.3,
+        pace=0.2,
         example=Call(sample(4, 2, 3), (4, 1, 3, 5)),
         laws=[_maps_compose],
         edges=[Edge(Call(f32([[[2, 5, 1], [0, 5, 3]]]), (1, 1, 1, 2), True), f32([[[[-1, 3], [3, 3]]]]))],
@@ -211,7 +211,7 @@ SPECS = [
         _deformations,
         _deformed,
         ulps=4,
-        pace=0.25,
+        pace=0.2,
         example=Call(
             sample(4, 2, 3, 4), np.round(sample(4, 8, 2, 3) * 8) / 8 + 1 / 16, sample(3, 2, 2, 2), sample(3)
         ),

@@ -202,7 +202,7 @@ def _window(
         calls,
         exact,
         ulps=8,
-        pace=0.3,
+        pace=0.2,
         indices=0,
         decorated=False,
         example=Call(6, like=i32(range(6))),
@@ -250,7 +250,7 @@ SPECS = [
         _signals,
         _spectra,
         ulps=4,
-        pace=0.5,
+        pace=0.2,
         example=Call(sample(4, 11), 5, 2, window=sample(5)),
         laws=[_istft_undoes_stft],
         edges=[
@@ -273,7 +273,7 @@ SPECS = [
         _spectrograms,
         _signal,
         ulps=4,
-        pace=0.4,
+        pace=0.2,
         example=Call(sample(4, 3, 6), 5, 2, window=sample(5)),
         laws=[_the_window_divides_out],
         edges=[
