@@ -56,7 +56,7 @@ def _losses(
         size = (np.nan_to_num(abs(own), posinf=0).max(axis=-1) + 1).sum() * math.sqrt(times)
         pairs[:, n] = 0 if zero_infinity and loss == INF else loss, size
     if reduction == "mean":
-        pairs /= np.maximum(lengths, 1) * max(len(frames), 1)
+        return Expected(*(pairs / np.maximum(lengths, 1)).sum(axis=1) / len(frames))
     return Expected(*(pairs.reshape(2, *scores.shape[1:-1]) if reduction == "none" else pairs.sum(axis=1)))
 
 
