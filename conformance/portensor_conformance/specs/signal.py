@@ -21,7 +21,8 @@ _PADS = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "cir
 
 
 def _is_complex(x: Any) -> bool:
-    return x is not None and "complex" in str(getattr(x, "dtype", ""))
+    dtype = getattr(x, "dtype", None)
+    return getattr(dtype, "kind", None) == "c" or "complex" in str(dtype)
 
 
 # The checks weigh real results, and expect the operands' dtype. So these two present the transforms that way.
