@@ -368,3 +368,33 @@ def test_a_stage_of_the_gpu_command_passes_only_if_it_ends_well():
     assert stage(["-c", forced_on], 120)["outcome"] == "passed"
     assert stage(["-c", "raise SystemExit(1)"], 120)["outcome"] == "failed"
     assert stage(["-c", "import time; time.sleep(600)"], 0.1)["outcome"] == "out of time"
+
+
+def test_many_reductions_share_the_memory_that_a_block_may_have(gpu):
+    def moments(x):
+        return sum((x * (x + i)).sum(0) for i in range(14)) * x
+
+    x = normal(64, 64)
+    assert_allclose(pt.fuse(moments)(x), moments(x.double()), rtol=1e-5)
+    sizes = [int(size) for spec in gpu.launched for size in re.findall(r"shared\[(\d+)\]", ptx_of(spec))]
+    assert 32 << 10 < max(sizes) <= 48 << 10
+
+
+def test_a_kernel_may_have_over_4_kib_of_parameters(gpu, tmp_path):
+    arrays = [normal(*[1 + (number >> bit & 1) for bit in range(7)]) for number in range(127, 27, -1)]
+    assert_array_equal(pt.fuse(lambda x: sum(x[1:], x[0]))(arrays), sum(arrays[1:], arrays[0]))
+    (spec,) = gpu.launched
+    assert ptx_of(spec).count(".param .") > 544
+    assemble([spec], tmp_path)
+
+
+def test_a_reshape_that_cupy_cannot_make_a_view(like_cupy, monkeypatch):
+    def reshape(x, shape, copy=None):
+        try:
+            return np.reshape(x, shape, copy=copy)
+        except ValueError:
+            raise AttributeError("incompatible shape") from None
+
+    monkeypatch.setattr(NUMPY.xp, "reshape", reshape)
+    x = np.arange(12.0).reshape(3, 4)
+    assert_array_equal(pt.fuse(lambda x: (x + 1).T.reshape(2, 6) * 2)(x), (x + 1).T.reshape(2, 6) * 2)
