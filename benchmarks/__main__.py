@@ -18,6 +18,7 @@ from . import (
     nn_elementwise,
     nn_products,
     out_of_core,
+    signal_and_sampling,
     startup,
 )
 from .breadth import report, run
@@ -51,6 +52,7 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "signal": signal_and_sampling.compare,
     "sparse": compressed.sparse,
     "quantize": compressed.quantizing,
     "models": models.whole,
@@ -80,6 +82,7 @@ def main() -> None:
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
     ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys() | models.MODELS.keys()
+    ops |= signal_and_sampling.OPS
     ops |= run.FAMILIES.keys() | {op for jobs in run.FAMILIES.values() for op, _ in jobs(run.INPUTS["small"])}
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")

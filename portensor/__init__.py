@@ -34,13 +34,14 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import io, nn, optim, quantize, random, sparse
+from .extras import io, nn, optim, quantize, random, signal, sparse
 from .fusion import explain, fuse, plain
 
 sys.modules.update(
     {
         f"{__name__}.nn": nn,
         f"{__name__}.random": random,
+        f"{__name__}.signal": signal,
         f"{__name__}.sparse": sparse,
         f"{__name__}.quantize": quantize,
     }
@@ -100,6 +101,7 @@ __all__ = [
     "segment_mean",
     "segment_min",
     "segment_sum",
+    "signal",
     "sliding_window",
     "sparse",
     "split",

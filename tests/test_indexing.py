@@ -149,7 +149,7 @@ def test_bits_do_not_depend_on_threads(shape, axis, monkeypatch):
     with changed(threaded=False):
         alone = work()
     for threads in (2, 7):  # which decides how the result's rows are shared out
-        monkeypatch.setattr(indexed, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(indexed, "thread_count", lambda openmp, threads=threads: threads)
         assert work() == alone
 
 

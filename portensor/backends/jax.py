@@ -9,6 +9,7 @@ import numpy as np
 
 from . import gathering
 from .base import Backend, Backward, Call
+from .chains import Turn
 from .containers import KINDS
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
@@ -55,6 +56,12 @@ class Jax(Backend):
         # JAX adds one value after another, and cannot differentiate a product with duplicates.
         exact = reduce in ("min", "max") or (reduce == "add" and len(indices) <= BLOCK)
         if not exact or values.dtype == bool:
+            if start is None and not self.readable(
+                values
+            ):  # Unrolled, its steps can take XLA minutes to compile.
+                return gathering.scatter_reduce(
+                    self.xp, values, indices, size, axis, reduce, jax.lax.fori_loop
+                )
             return super().scatter(start, values, indices, size, axis, reduce)
         if start is None:
             nothing = np.asarray(gathering.identity(jnp, reduce, values.dtype), values.dtype)
@@ -62,6 +69,10 @@ class Jax(Backend):
         if not self.readable(indices):  # One that could not be checked is dropped, and must not wrap.
             indices = jnp.where(indices < 0, size, indices)
         return getattr(start.at[(*[slice(None)] * axis, indices)], reduce)(values)
+
+    def scan(self, turn: Turn, carried: Any, arrays: Sequence[Any], backwards: bool) -> Any:
+        # jax.jit would unroll a loop in Python.
+        return jax.lax.scan(turn, carried, list(arrays), reverse=backwards)[1]
 
     def readable(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer)

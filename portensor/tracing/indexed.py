@@ -22,14 +22,14 @@ def on_host(name: str) -> Callable[..., Any]:
     return lambda backend, args, dtype, *params: getattr(backend.xp, name)(*args, *params)
 
 
-def _whole(shape: Shape, axis: int, number: int) -> Following:
+def whole_along(shape: Shape, axis: int, number: int) -> Following:
     """Follow every axis but one, which is consumed."""
     following = aligned(shape, len(shape))
     return (*following[:axis], None if shape[axis] == 1 else number, *following[axis + 1 :])
 
 
 def _of_indices(shape: Shape, axis: int, number: int) -> Following:
-    return _whole(shape, axis if len(shape) > 1 else 0, number)
+    return whole_along(shape, axis if len(shape) > 1 else 0, number)
 
 
 def _along(
@@ -41,7 +41,7 @@ def _along(
         "other",
         lambda shapes, *params: resized(shapes[0], params[place], size(shapes[0][params[place]], *params)),
         run or on_host(name),
-        lambda shapes, result, *params: [_whole(shapes[0], params[place], len(result))],
+        lambda shapes, result, *params: [whole_along(shapes[0], params[place], len(result))],
     )
 
 
@@ -61,6 +61,24 @@ def _follows_distances(shapes: Sequence[Shape], result: Shape) -> list[Following
     return [(*a[:-1], rank), (*b[:-2], None if b[-2] is None else rank - 1, rank)]
 
 
+def _follows_sampled(shapes: Sequence[Shape], result: Shape, *params: Any) -> list[Following]:
+    rank = len(result)
+    return [
+        whole_along(shapes[0], rank - 1, rank),
+        *[whole_along(each, rank - 2, rank + 1) for each in shapes[1:]],
+    ]
+
+
+def _over_chains(name: str) -> Primitive:
+    """Define a recurrence, which takes its first and last axes whole."""
+
+    def follows(shapes: Sequence[Shape], result: Shape, *params: Any) -> list[Following]:
+        rank = len(result)
+        return [(*whole_along(shape, 0, rank)[:-1], None if shape[-1] == 1 else rank + 1) for shape in shapes]
+
+    return define(name, "other", lambda shapes, *params: shapes[0], on_host(name), follows)
+
+
 #: Its one operand is a scalar, which is not read.
 POSITIONS = define("positions", "other", lambda shapes, size: (size,), on_host("positions"))
 CHECK = define(
@@ -75,7 +93,10 @@ GATHER = define(
     "other",
     _gathered_shape,
     on_host("gather"),
-    lambda shapes, result, axis: [_whole(shapes[0], axis, len(result)), _of_indices(shapes[1], axis, axis)],
+    lambda shapes, result, axis: [
+        whole_along(shapes[0], axis, len(result)),
+        _of_indices(shapes[1], axis, axis),
+    ],
 )
 SCATTER = define(
     "scatter_reduce",
@@ -105,6 +126,14 @@ TOP = _along(
 MIDDLES = _along("middles", 0, lambda *_: 2)
 RUNNING = _along("running", 1, lambda size, *_: size)
 DISTANCES = define("distances", "other", _distances_shape, on_host("distances"), _follows_distances)
+SAMPLED = define(
+    "sampled",
+    "other",
+    lambda shapes, *params: (*shapes[0][:-1], shapes[1][-1]),
+    on_host("sampled"),
+    _follows_sampled,
+)
+PATH_SUMS, FLOW = _over_chains("path_sums"), _over_chains("flow")
 
 
 def _index_dtype(trace: Trace) -> str:
@@ -160,7 +189,9 @@ def _threefry(trace: Trace, host: Any, *words: Any) -> tuple[Traced, ...]:
 
 RULES.update(
     {each.name: as_called(each, 1) for each in (MIDDLES, RUNNING)},
-    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES)},
+    **{each.name: as_called(each, 2) for each in (GATHER, SCATTER, DISTANCES, PATH_SUMS)},
+    flow=as_called(FLOW, 4),
+    sampled=lambda trace, host, *args: as_called(SAMPLED, len(args) - 2)(trace, host, *args),
     scatter_into=as_called(SCATTER_INTO, 3),
     check_indices=_check_indices,
     chunk_like=_chunk_like,

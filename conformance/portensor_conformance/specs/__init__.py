@@ -3,6 +3,7 @@
 from ..spec import Spec
 from . import (
     activations,
+    alignment,
     along_axis,
     attention,
     compressed,
@@ -18,8 +19,10 @@ from . import (
     products,
     reductions,
     resampling,
+    sampling,
     scatter,
     shape,
+    signal,
     statistics,
     windows,
 )
@@ -46,6 +49,9 @@ SPECS: dict[str, Spec] = {
         pooling,
         resampling,
         attention,
+        sampling,
+        alignment,
+        signal,
         compressed,
     )
     for spec in module.SPECS

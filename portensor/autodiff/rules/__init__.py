@@ -4,6 +4,7 @@ Cotangents follow JAX's convention: for a holomorphic function they are ``g * f'
 """
 
 from . import (  # noqa: F401  (they fill the table)
+    chains,
     elementwise,
     factorisations,
     fft,

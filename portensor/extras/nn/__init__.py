@@ -15,6 +15,7 @@ from .activations import (
     tanhshrink,
 )
 from .adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from .alignment import ctc_loss
 from .attention import scaled_dot_product_attention
 from .convolution import (
     conv1d,
@@ -52,11 +53,13 @@ from .piecewise import (
 from .pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from .probabilities import log_softmax, quiet_softmax, softmax, softmin
 from .resampling import interpolate
+from .sampling import affine_grid, deform_conv2d, grid_sample
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -70,12 +73,15 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
+    "deform_conv2d",
     "dropout",
     "elu",
     "embedding",
     "fold",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardshrink",
     "hardsigmoid",
