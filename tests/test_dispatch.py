@@ -15,7 +15,15 @@ from portensor.fusion import forced
 from portensor_conformance import SPECS
 
 VIEWS = {"chunk", "flatten", "merge", "sliding_window", "split", "swapaxes"}
-ON_THE_LIBRARY = {"cumulative_max", "cumulative_min", "einsum", "lu"}
+ON_THE_LIBRARY = {
+    "cumulative_max",
+    "cumulative_min",
+    "einsum",
+    "lu",
+    "blackman_window",
+    "hamming_window",
+    "hann_window",
+}
 
 
 @pytest.mark.parametrize("name", sorted(SPECS.keys() - VIEWS - ON_THE_LIBRARY))

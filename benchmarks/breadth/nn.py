@@ -204,6 +204,12 @@ def spatial(d: Data) -> Jobs:
     def attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
         return _softmax(xp, (q * q.shape[-1] ** -0.5) @ xp.matrix_transpose(k), -1) @ v
 
+    def grid(xp: Any, maps: Any) -> Any:
+        rows, columns = (xp.linspace(-1, 1, size, dtype=maps.dtype) for size in (height, width))
+        maps = maps[:, None, None, :, :]
+        return maps[..., 0] * columns[:, None] + maps[..., 1] * rows[:, None, None] + maps[..., 2]
+
+    yield "affine_grid", Job([d.draw(batch, 2, 3)], lambda maps: pt.nn.affine_grid(maps, x.shape, True), grid)
     window = {"kernel_size": 3, "padding": 1}
     yield "unfold", Job([x[:, :3]], partial(pt.nn.unfold, **window), partial(_columns, rank=2))
     yield (
