@@ -15,7 +15,7 @@ from .tracer import Tracer
 
 # The namespace's functions that have no rule. Unlike a library's own, they write to no argument.
 _PURE = frozenset(
-    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes checked chunk_like conj "
+    "arange argmax argmin argsort asarray broadcast_arrays broadcast_shapes checked chunk_like "
     "count_nonzero cumulative_prod cumulative_sum diff empty empty_like eye flip from_dlpack full imag isin "
     "linspace meshgrid nonzero ones repeat roll grid lu searchsorted sort "
     "tensordot tile tril triu unique_all unique_counts unique_inverse unique_values unstack vecdot with_item "

@@ -9,19 +9,27 @@ from .table import Function, define, resized
 _OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _twice_inside(xp: Any, half: Any, axis: int, length: int) -> Any:
-    """Double the frequencies that also stand for their mirror images."""
-    k = xp.arange(half.shape[axis], device=getattr(half, "device", None))
+def _scaled_inside(xp: Any, half: Any, axis: int, length: int, factor: float) -> Any:
+    """Scale the frequencies that also stand for their mirror images."""
+    k = xp.positions(half, half.shape[axis])
     mirrored = xp.reshape((k > 0) & (2 * k != length), (-1, *[1] * (half.ndim - 1 - axis % half.ndim)))
-    return xp.where(mirrored, half * 2, half)
+    return half * xp.astype(xp.astype(mirrored, xp.float32) * (factor - 1) + 1, half.dtype)
 
 
 def _transposed(xp: Any, name: str, g: Any, sizes: list[int], axes: list[int], norm: str | None) -> Any:
+    def transformed(name: str, x: Any, sizes: list[int], norm: str | None) -> Any:
+        if len(axes) == 1:  # which can be recorded, and so run in tiles
+            return getattr(xp.fft, name)(x, n=sizes[0], axis=axes[0], norm=norm or "backward")
+        return getattr(xp.fft, f"{name}n")(x, s=sizes, axes=axes, norm=norm)
+
     if name in ("irfft", "hfft"):
-        half = xp.fft.rfftn(g, axes=axes, norm=_OPPOSITE[norm] if name == "irfft" else norm)
-        return _twice_inside(xp, xp.conj(half) if name == "irfft" else half, axes[-1], g.shape[axes[-1]])
-    transform = xp.fft.fftn if name in ("fft", "rfft") else xp.fft.ifftn
-    return transform(g, s=sizes, axes=axes, norm=norm)
+        lengths = [g.shape[axis] for axis in axes]
+        half = transformed("rfft", g, lengths, _OPPOSITE[norm] if name == "irfft" else norm)
+        return _scaled_inside(xp, xp.conj(half) if name == "irfft" else half, axes[-1], lengths[-1], 2.0)
+    if name == "rfft":  # Only the real part is wanted, which takes half the work.
+        halved = _scaled_inside(xp, xp.conj(g), axes[-1], sizes[-1], 0.5)
+        return transformed("irfft", halved, sizes, _OPPOSITE[norm])
+    return transformed("fft" if name == "fft" else "ifft", g, sizes, norm)
 
 
 def _many_axes(name: str) -> Function:

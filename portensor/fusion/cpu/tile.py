@@ -4,8 +4,8 @@ Along the lanes an operand is contiguous or constant; the runtime packs any othe
 Sizes, strides and scalars are arguments, so one compiled tile serves them all.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ...backends.dtypes import BITS
@@ -317,7 +317,14 @@ class _Loops:
             stop = self.code.at_most(first + _ROW_RUN, self.rows)
             with self.code.loop(0, whole, main) as at:
                 self._column_run(stage, first, stop, _Spot(at, main))
-            self._tail(whole, tail, lambda spot: self._column_run(stage, first, stop, spot))
+            run, rest = functools.partial(self._column_run, stage, first, stop), Variable(whole)
+            if (
+                main > 4 * tail
+            ):  # Many narrow columns would read memory out of order, and defeat the prefetcher.
+                with self.code.when(self.lanes - whole > 3 * tail):
+                    self._tail(whole, main, run)
+                    rest.set(self.lanes)
+            self._tail(rest.get(), tail, run)
 
     def _column_run(self, stage: int, first: Value, stop: Value, spot: _Spot) -> None:
         code, folds, top = self.code, self.folds[stage], self.pointers
@@ -351,7 +358,7 @@ class _Loops:
             self._store(False, {index: known[index] for index in results}, top, spot)
 
 
-@lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256)
 def compile_tile(tile: Tile) -> CompiledTile:
     """Return a tile's machine code."""
     loops = _Loops(tile)
