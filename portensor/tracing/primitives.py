@@ -80,8 +80,8 @@ def _elementwise(name: str, run: Callable[..., Any] | None = None) -> Primitive:
 
 #: Functions whose operands have the dtype of their result.
 UNARY = frozenset(
-    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf erfc exp expm1 floor log log10 "
-    "log1p log2 logical_not negative reciprocal round sign sin sinh sqrt square tan tanh trunc".split()
+    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf erfc exp expm1 floor log "
+    "log10 log1p log2 logical_not negative reciprocal round sign sin sinh sqrt square tan tanh trunc".split()
 )
 BINARY = frozenset(
     "add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide "
