@@ -87,8 +87,8 @@ def _pairs(job: Job, backend: str) -> Iterator[tuple[bool, dict[str, Run]]]:
     by_hand = partial(_by_hand, job)
     yield False, {"ours": partial(job.ours, *arrays), "by hand": partial(by_hand, *arrays)}
     if places := [place for place, x in enumerate(job.arrays) if x.dtype.kind == "f"]:
-        result = optree.tree_leaves(job.ours(*job.arrays))[-1]
-        cotangent = np.random.default_rng(0).standard_normal(result.shape).astype(result.dtype)
+        result = optree.tree_leaves(job.ours(*arrays))[-1]
+        cotangent = np.random.default_rng(0).standard_normal(result.shape).astype(job.arrays[0].dtype)
         cotangent = _on(backend, cotangent, True) if result.ndim else pt.convert(cotangent, like=arrays[0])
         runs = [partial(_backwards, each, arrays, places, cotangent) for each in (job.ours, by_hand)]
         yield True, {"ours": runs[0], "by hand": partial(_plainly, runs[1])}
@@ -104,9 +104,11 @@ def _times(label: str, runs: dict[str, Run], lazy: bool) -> list[float] | None:
 
 
 def timings(ops: list[str]) -> Iterator[Timing]:
-    """Time some ops or families, or all."""
-    for (inputs, data), (family, jobs) in itertools.product(INPUTS.items(), FAMILIES.items()):
-        for (op, job), backend in itertools.product(jobs(data), BACKENDS):
+    """Time some ops or families, or all. One backend goes at a time, as each leaves threads spinning."""
+    for backend, (inputs, data), (family, jobs) in itertools.product(
+        BACKENDS, INPUTS.items(), FAMILIES.items()
+    ):
+        for op, job in jobs(data):
             if (ops and op not in ops and family not in ops) or (backend, inputs) == ("Dask", "medium"):
                 continue
             for backwards, runs in _pairs(job, backend):
