@@ -318,9 +318,8 @@ class _Loops:
             with self.code.loop(0, whole, main) as at:
                 self._column_run(stage, first, stop, _Spot(at, main))
             run, rest = functools.partial(self._column_run, stage, first, stop), Variable(whole)
-            if (
-                main > 4 * tail
-            ):  # Many narrow columns would read memory out of order, and defeat the prefetcher.
+            # Many narrow columns would read memory out of order, and defeat the prefetcher.
+            if main > 4 * tail:
                 with self.code.when(self.lanes - whole > 3 * tail):
                     self._tail(whole, main, run)
                     rest.set(self.lanes)
