@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import Proxy, array_namespace, backend_of
+from ..backends.generic import Generic
 from ..backends.registry import is_array
-from ..backends.unknown import Unknown
 from ..fusion.recorded import as_op
 from ..fusion.settings import LARGE_TRACED, SETTINGS
 from ..tracing.trace import Traced
@@ -60,7 +60,7 @@ def link(
     # A cotangent may be a plain NumPy array where the result is traced or lazy.
     home = array_namespace(first) if trace.mixed else None
     pull_all = partial(_pull, edges, home, len(result) if several else 0)
-    if isinstance(first, Traced) and isinstance(first.backend, Unknown) and not several:
+    if isinstance(first, Traced) and isinstance(first.backend, Generic) and not several:
         # The operators of a library that we do not know may refuse a tracer on their right.
         owner: Any = first.owner
         return parents, lambda g: pull_all(g if isinstance(g, Proxy) else owner.constant(g))

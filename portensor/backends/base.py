@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import chains, contraction, gathering, lu, ordering, sampling, sparsity, special, windowing
+from . import chains, contraction, gathering, lu, norms, ordering, sampling, sparsity, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
 from .openmp import OpenMp
@@ -50,6 +50,8 @@ class Backend:
     writable = True
     #: Whether reading a value starts a computation.
     lazy = False
+    #: Whether a result's shape may depend on values, as that of ``nonzero`` does.
+    data_dependent_shapes = True
     #: Whether 0-d results are immutable scalars.
     scalar_results = False
     #: Whether indexing down to one element gives a view.
@@ -73,7 +75,21 @@ class Backend:
         self.source = source
         self.xp: Namespace[Any] = Namespace(source, self.primitives() | self.repairs() | self.natives)
         self.dtypes: dict[str, Any] = self.find_dtypes()
-        self.names: dict[Any, str] = {dtype: name for name, dtype in self.dtypes.items()}
+        self.names = self.index_dtypes()
+        for name in ("linalg", "fft"):
+            if (extension := self.extension(name)) is not None:
+                vars(self.xp)[name] = extension
+
+    def index_dtypes(self) -> Mapping[Any, str]:
+        """Return the name of each dtype."""
+        return {dtype: name for name, dtype in self.dtypes.items()}
+
+    def extension(self, name: str) -> Namespace[Any] | None:
+        """Return the ``linalg`` or ``fft`` extension with our repairs, or None to leave it as it is."""
+        if (own := getattr(self.xp, name, None)) is None:
+            return None
+        repairs = [key for key in norms.REPAIRS if hasattr(own, key)]
+        return Namespace(own, {key: partial(norms.REPAIRS[key], self, getattr(own, key)) for key in repairs})
 
     def find_dtypes(self) -> dict[str, Any]:
         """Return the dtypes that the library has, by name."""
@@ -225,11 +241,11 @@ class Backend:
 
     def named(self, dtype: Any) -> str:
         """Return the name of a dtype that a user gave, which may also be a name or NumPy's."""
-        if not isinstance(dtype, type) and dtype in self.names:
+        if not isinstance(dtype, (type, str)) and dtype in self.names:
             return self.names[dtype]
-        spelled = isinstance(dtype, (type, np.dtype))
-        if (name := np.dtype(dtype).name if spelled else dtype) in self.dtypes:
-            return str(name)
+        name = np.dtype(dtype).name if isinstance(dtype, (type, np.dtype)) else dtype
+        if isinstance(name, str) and name in self.dtypes:
+            return name
         raise TypeError(f"dtype must be one of {self.name}'s {', '.join(self.dtypes)}, got {dtype!r}")
 
     def default_dtype(self, kind: str, like: Any) -> str:

@@ -50,7 +50,7 @@ def distances(a: Any, b: Any, /, fused: Runner | None = None) -> Any:
     if (
         columns <= _FEW_COLUMNS
         or 0 in (*a.shape, *b.shape)
-        or not hasattr(xp, "nonzero")  # which the standard leaves optional
+        or not backend_of(a).data_dependent_shapes
         or not all(backend_of(x).readable(x) for x in (a, b))
     ):
         return run(_direct, a, b)[0]

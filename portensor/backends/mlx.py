@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .generic import Generic
 from .types import Namespace
-from .unknown import Unknown
 
 _CREATORS = "arange asarray empty empty_like eye from_dlpack linspace ones ones_like zeros zeros_like".split()
 _UNSIGNED = {2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
@@ -100,7 +100,7 @@ _STANDARD = {
 }
 
 
-class Mlx(Unknown):
+class Mlx(Generic):
     """MLX arrays."""
 
     sorts_nan = True

@@ -7,8 +7,8 @@ import array_api_compat as compat
 import numpy as np
 
 from .base import Backend
-from .types import Array, Namespace
-from .unknown import Unknown
+from .generic import Generic
+from .types import Array, Namespace, name_of
 
 
 class Proxy:
@@ -32,11 +32,15 @@ class Proxy:
 LITERALS = (bool, int, float, complex, np.generic, list, tuple, range, type(None))
 
 _by_type: dict[type, Backend] = {}
-_by_namespace: dict[Any, Backend] = {}
+#: The libraries that have no module here, by the id of their namespace, and the types of their arrays. One
+#: such type may have several namespaces.
+_generic: dict[int, Backend] = {}
+_generic_types: set[type] = set()
 _namespaces: dict[type, Namespace[Any]] = {}
 
 
-def _find(x: Any) -> Backend:
+def _find(x: Any) -> Backend | None:
+    """Return the backend for a type of array, if its library has a module here."""
     # Plain import statements, because torch.compile can follow them when it meets the first call.
     if isinstance(x, (np.ndarray, np.generic)):
         from . import numpy
@@ -56,16 +60,24 @@ def _find(x: Any) -> Backend:
         return cupy.BACKEND
     if not hasattr(x, "__array_namespace__"):
         raise TypeError(f"expected an array, got {type(x).__name__}; convert it with np.asarray or the like")
-    source = compat.array_namespace(x)
-    if compat.is_jax_namespace(source):
+    if name_of(x.__array_namespace__()) == "jax.numpy":
         from . import jax
 
         return jax.BACKEND
-    if source.__name__ == "mlx.core":
+    if name_of(x.__array_namespace__()) == "mlx.core":
         from . import mlx
 
         return mlx.BACKEND
-    return _by_namespace.setdefault(source, Unknown(source.__name__, source))
+    if compat.is_pydata_sparse_array(x):
+        from . import pydata_sparse
+
+        return pydata_sparse.BACKEND
+    return None
+
+
+def _generic_backend(x: Any) -> Backend:
+    source = x.__array_namespace__()
+    return _generic.get(id(source)) or _generic.setdefault(id(source), Generic(name_of(source), source))
 
 
 def is_array(x: Any) -> bool:
@@ -86,8 +98,10 @@ def backend_of(x: Any) -> Backend:
     if backend is None:
         if isinstance(x, Proxy):
             return x.backend
-        backend = _by_type[type(x)] = _find(x)
-        _namespaces[type(x)] = backend.xp
+        if type(x) in _generic_types or (backend := _find(x)) is None:
+            _generic_types.add(type(x))
+            return _generic_backend(x)
+        _by_type[type(x)], _namespaces[type(x)] = backend, backend.xp
     return backend
 
 
@@ -148,4 +162,4 @@ def plain_like(like: Any) -> Any:
     backend = backend_of(like)
     if backend.lazy and not isinstance(like, Proxy):
         return backend.xp.empty_like(like)
-    return backend.xp.empty(0, dtype=like.dtype, device=backend.device(like))
+    return backend.xp.empty((0,), dtype=like.dtype, device=backend.device(like))

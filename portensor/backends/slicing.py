@@ -3,6 +3,8 @@
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from .types import Shape
 
 _BASIC = (int, slice, type(None), type(...), Integral)
@@ -23,6 +25,11 @@ def spans(items: tuple[Any, ...], shape: Shape) -> list[range]:
         raise IndexError(f"{len(given)} indices are too many for shape {tuple(shape)}")
     taken = [range(size)[item] for item, size in zip(given, shape, strict=True)]
     return [range(each, each + 1) if isinstance(each, int) else each for each in taken]
+
+
+def sliced_shape(items: tuple[Any, ...], shape: Shape) -> Shape:
+    """Return the shape of what a basic key takes."""
+    return tuple(np.broadcast_to(False, shape)[items].shape)
 
 
 def as_slice(span: range) -> slice:

@@ -39,6 +39,11 @@ Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
+def name_of(namespace: Any) -> str:
+    """Return the name of a namespace, which need not be a module."""
+    return str(getattr(namespace, "__name__", type(namespace).__module__))
+
+
 class Namespace(Generic[Array]):
     """An array API namespace: everything in ``source``, but for the functions in ``repairs``."""
 
@@ -72,9 +77,10 @@ class Namespace(Generic[Array]):
     def __init__(self, source: Any, repairs: dict[str, Any]) -> None:
         self._source = source
         # Copied, because a miss that reaches __getattr__ costs as much as a small array operation.
-        vars(self).update({name: value for name, value in vars(source).items() if not name.startswith("_")})
+        members = getattr(source, "__dict__", {})
+        vars(self).update({name: value for name, value in members.items() if not name.startswith("_")})
         # array-api-compat's is_numpy_namespace and its kin go by this name.
-        self.__name__: str = source.__name__
+        self.__name__: str = name_of(source)
         vars(self).update(repairs)
 
     def __getattr__(self, name: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..backends import Proxy, backend_of
 from ..backends.containers import Container
+from ..backends.generic import Generic
 from ..backends.registry import is_array
 from ..fusion.cache import BoundedCache
 from ..fusion.settings import LARGE
@@ -83,7 +84,10 @@ class _Op:
             if self.variadic:
                 types = self._types_of_sequence(types, operands)
             cached = type(operands[0]) is np.ndarray or not _compiling(operands)
-            formula = self.formulas.get(types) if cached else None
+            try:
+                formula = self.formulas.get(types) if cached else None
+            except TypeError:  # The standard does not promise that dtypes can be hashed.
+                formula, cached = None, False
             if formula is None or (formula.by_default and not formula.still_holds(operands[0])):
                 # No formula is ever kept for a container, so ordinary calls do not look for one.
                 for x in operands:
@@ -124,8 +128,10 @@ class _Op:
         converted = [arrays.get(name) for name in names]
         formula = Formula(self.definition, typing, converted, options, remember=types is not None)
         unchanged = all(a is b for a, b in zip([*operands, *weights], [*converted, *scalars], strict=True))
-        # Integer weights promote booleans or not by their value. Lazy arrays are checked one by one.
-        general = not typing.backend.lazy and not (weights and "bool" in formula.dtypes)
+        # Lazy arrays are checked one by one, as are those whose type need not tell their namespace. Integer
+        # weights promote booleans or not by their value.
+        general = not typing.backend.lazy and not isinstance(typing.backend, Generic)
+        general = general and not (weights and "bool" in formula.dtypes)
         if types is not None and unchanged and general and not any(isinstance(x, Proxy) for x in converted):
             self.formulas.keep(types, formula)
         return formula, converted, scalars

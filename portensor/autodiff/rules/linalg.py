@@ -259,7 +259,7 @@ def _away_from(xp: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
     # The product below cancels for a pair that is far closer than it is to the centre.
     reach = xp.max(xp.abs(xp.stop_gradient(moved)), axis=-1, keepdims=True)
     close = apart & (y < reach * (float(xp.finfo(y.dtype).eps) / coarse / 256))
-    direct = _may_hold(xp, close)
+    direct = backend_of(close).data_dependent_shapes and _may_hold(xp, close)
     apart = apart & ~close if direct else apart
     weights = xp.where(apart, g, 0) / xp.where(apart, y, 1)
     total = xp.multiply(moved, xp.sum(weights, axis=-1, keepdims=True))

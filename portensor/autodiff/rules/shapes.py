@@ -97,7 +97,7 @@ def from_nested(xp: Any, items: Sequence[Any], /, dtype: Any = None, **options: 
 
     found = tracers(items)
     device = options.get("device") or found[0].device
-    dtype = xp.result_type(*{x.dtype for x in found}) if dtype is None else dtype
+    dtype = xp.result_type(*{x.dtype_name: x.dtype for x in found}.values()) if dtype is None else dtype
     return build(items)
 
 

@@ -72,6 +72,9 @@ class Dask(Backend):
             **windowing.REPAIRS,
         }
 
+    def extension(self, name: str) -> None:
+        """`linalg.REPAIRS` has both whole."""
+
     def dtype_name(self, dtype: Any) -> str:
         return super().dtype_name(dtype if dtype.isnative else dtype.newbyteorder())
 

@@ -269,7 +269,7 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
     result = x.copy()
     if slicing.is_basic(key):
         check_known(x)
-        taken, selected = slicing.spans(key, x.shape), np.broadcast_to(False, x.shape)[key].shape
+        taken, selected = slicing.spans(key, x.shape), slicing.sliced_shape(key, x.shape)
         if 0 in selected:
             return result
         if value.ndim:

@@ -102,12 +102,19 @@ def _cross(a: Any, b: Any, /, *, axis: int = -1) -> Any:
 
 def _vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Any:
     sizes = abs(lazy(x))
-    sizes = sizes if sizes.dtype.kind == "f" else sizes.astype(float)
+    dtype = sizes.dtype if sizes.dtype.kind == "f" else np.dtype(float)
+    sizes = sizes.astype(np.promote_types(dtype, np.float32))
     if math.isinf(ord):
-        return ARITHMETIC["max" if ord > 0 else "min"](sizes, axis=axis, keepdims=keepdims)
-    terms = (sizes != 0).astype(sizes.dtype) if ord == 0 else sizes**ord
-    total = ARITHMETIC["sum"](terms, axis=axis, keepdims=keepdims)
-    return total if ord in (0, 1) else (total ** (1 / ord)).astype(sizes.dtype)
+        norm = ARITHMETIC["max" if ord > 0 else "min"](sizes, axis=axis, keepdims=keepdims)
+    elif ord in (0, 1):
+        terms = sizes if ord else (sizes != 0).astype(sizes.dtype)
+        norm = ARITHMETIC["sum"](terms, axis=axis, keepdims=keepdims)
+    elif not sizes.ndim:
+        norm = sizes
+    else:  # The norm of the chunks' norms, which takes one pass and cannot overflow on the way.
+        step = partial(on_chunks, "linalg.vector_norm", 1, ord=ord)
+        norm = da.reduction(sizes, step, step, axis=axis, keepdims=keepdims, dtype=sizes.dtype, name="norm")
+    return norm.astype(dtype)
 
 
 def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:

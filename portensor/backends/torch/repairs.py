@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any
 
 import array_api_compat.torch as compat
-import numpy as np
 import torch
 
 from .. import slicing
@@ -236,7 +235,7 @@ def _get_item(x: Any, key: Any, /) -> Any:
     if not slicing.backwards(key) or not slicing.is_basic(key):  # torch has no negative steps.
         return x[key]
     forwards, flipped = slicing.forwards(slicing.spans(key, x.shape))
-    return REPAIRS["flip"](x[forwards], axis=flipped).reshape(np.broadcast_to(False, x.shape)[key].shape)
+    return REPAIRS["flip"](x[forwards], axis=flipped).reshape(slicing.sliced_shape(key, x.shape))
 
 
 def _with_item(x: Any, key: Any, value: Any, /) -> Any:
@@ -246,7 +245,7 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
         return _with_item(signed_view(x), key, value).view(x.dtype)
     key = tuple([_as_index(item) for item in (key if isinstance(key, tuple) else (key,))])
     if slicing.backwards(key) and slicing.is_basic(key):
-        selected = np.broadcast_to(False, x.shape)[key].shape
+        selected = slicing.sliced_shape(key, x.shape)
         key, flipped = slicing.forwards(slicing.spans(key, x.shape))
         value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
         value = value.broadcast_to(selected).reshape(x[key].shape).flip(flipped)
