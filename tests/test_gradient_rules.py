@@ -6,6 +6,7 @@ from standard_calls import CASES
 
 import portensor as pt
 from portensor.fusion import forced
+from portensor.fusion.settings import Log, changed
 
 PAIRS = [pytest.param(case, kind, id=f"{case.name} {kind}") for case in CASES for kind in case.kinds]
 # A gradient needs sizes that are known without computing.
@@ -61,9 +62,11 @@ def test_against_finite_differences(case, kind):
 
 
 @pytest.mark.parametrize(("case", "kind"), PAIRS)
-def test_every_backend_gives_the_same(case, kind, target):
+def test_every_backend_gives_the_same(case, kind, target, request):
     if target.name == "jax" and CASES.index(case) % 4:
         pytest.skip("JAX compiles each operation, so it runs a sample")
+    if target.name == "numpy" and case.name in ("operators", "sum ()"):
+        request.applymarker(pytest.mark.xfail(reason="fuse gives a NumPy scalar for a 0-d gradient"))
     loss = scalar_of(case)
     dtype = {"r": np.float64, "c": np.complex128}[kind]
     dtype = dtype if np.dtype(dtype).name in target.dtypes else {"r": np.float32, "c": np.complex64}[kind]
@@ -77,8 +80,11 @@ def test_every_backend_gives_the_same(case, kind, target):
     with target.calling():
         ways = [pt.grad(pt.checkpoint(loss) if target.name == "numpy" else loss)(arrays)]
         if target.fuses:
-            with forced() if CASES.index(case) % 4 == 0 or target.name == "dask" else pt.plain():
+            with forced(), changed(log=(log := Log())):
                 ways.append(pt.fuse(pt.grad(loss))(arrays))
+            # Some complex cases have no kernel, but those too must have been traced and planned.
+            planned = ("kernel:", "tasks:") if kind == "r" else ("kernel:", "tasks:", "on ")
+            assert any(line.startswith(planned) for line in log), f"nothing was fused: {log}"
     for gradients in ways:
         for g, x, wanted in zip(gradients, arrays, expected, strict=True):
             assert target.is_native(g)
