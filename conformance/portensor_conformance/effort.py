@@ -25,9 +25,11 @@ class Effort(NamedTuple):
     full: int = 0
     #: Whether more checks take turns, for a quick look at every op on every backend.
     survey: int = 0
+    #: The seed that chooses whose turn it is, if not `seed`. It changes no example.
+    sample: int | None = None
 
     def _turn(self, spec: Spec) -> int:
-        return zlib.crc32(spec.name.encode()) + self.seed
+        return zlib.crc32(spec.name.encode()) + (self.seed if self.sample is None else self.sample)
 
     def runs(self, check: str, spec: Spec, target: Target) -> bool:
         """Whether it is this op's turn for a check on a target."""
