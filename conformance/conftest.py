@@ -25,7 +25,7 @@ def conform(tmp_path, capsys):
             status = command.run(["--jobs", "0", "--report", str(report), *line.split(), *map(str, more)])
         except SystemExit as stop:
             return Done(stop.code, capsys.readouterr().err, {})
-        return Done(status, capsys.readouterr().out, json.loads(report.read_text()))
+        return Done(status, capsys.readouterr().out, json.loads(report.read_text("utf-8")))
 
     return run
 

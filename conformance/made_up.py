@@ -49,7 +49,8 @@ def library(name, **faults):
             setattr(xp, key, wrapped(member) if isinstance(member, types.FunctionType) else member)
     dtypes = {key: x for key, x in INFO.dtypes().items() if hasattr(xp, key)}
     info = types.SimpleNamespace(dtypes=lambda kind: dtypes, default_dtypes=INFO.default_dtypes)
-    xp.__array_namespace_info__ = lambda: info
+    if "__array_namespace_info__" not in faults:
+        xp.__array_namespace_info__ = lambda: info
     xp.__version__ = "1.0 <b>"
 
 
@@ -61,6 +62,21 @@ def where_in_place(condition, a, b):
 def of_equal_shapes(x, indices, axis):
     assert all(x.shape[each] == indices.shape[each] for each in range(x.ndim) if each != axis % x.ndim)
     return strict.take_along_axis(x, indices, axis=axis)
+
+
+def from_lists(x, /, device=None, **options):
+    if not isinstance(x, (list, tuple, bool, int, float, complex, type(strict.ones(1)))):
+        raise TypeError(f"asarray takes no {type(x).__name__}")
+    return strict.asarray(x, device=device or DEVICE, **options)
+
+
+def in_float32_only(function):
+    def call(x):
+        if x.dtype != strict.float32:
+            raise NotImplementedError(f"an array of shape {x.shape} is not float32")
+        return function(x)
+
+    return call
 
 
 def raise_hostile(x):
@@ -75,5 +91,14 @@ library("mutating", where=where_in_place)
 library("forgetful", searchsorted=lambda x, y, side: strict.clip(strict.searchsorted(x, y) + 1, max=x.size))
 library("misplacing", moveaxis=lambda *args: strict.moveaxis(*args).to_device(strict.Device("CPU_DEVICE")))
 library("inexact64", exp=lambda x: strict.exp(x) * (1.0001 if x.dtype == strict.float64 else 1))
+library("single", exp=in_float32_only(strict.exp))
+library("single_and_inexact", exp=in_float32_only(lambda x: strict.exp(x) * 1.0001))
+library("uninspectable", asarray=from_lists, __array_namespace_info__=None)
+library("half_inspectable", __array_namespace_info__=lambda: types.SimpleNamespace(capabilities=dict))
+library("unmakeable", asarray=lambda x: 1 / 0)
+library("untyped", float64=None)
+library("unreadable", asarray=lambda x, **options: strict.asarray(x, **options) * 2)
+library("lacking", exp=None)
+library("keywordless", sum=lambda x: strict.sum(x))
 library("hostile", exp=raise_hostile)
 library("crashing", exp=lambda x: os._exit(7))

@@ -20,6 +20,7 @@ from portensor_conformance import (
     TARGETS,
     Call,
     Effort,
+    command,
     judging,
     reproduction,
     runner,
@@ -27,6 +28,7 @@ from portensor_conformance import (
     workers,
 )
 from portensor_conformance.gaps import SHIPPED, load_gaps
+from portensor_conformance.reports.text import printable
 
 HERE = Path(__file__).parent
 ERFC = "--op erfc --check values --examples 8"
@@ -64,7 +66,7 @@ def test_a_request_that_cannot_be_met(conform, line, words):
 
 def test_a_namespace_that_ops_would_not_call_is_refused(conform, monkeypatch):
     facade = types.ModuleType("facade")
-    facade.asarray, facade.__array_namespace_info__ = np.asarray, np.__array_namespace_info__
+    facade.asarray = np.asarray
     monkeypatch.setitem(sys.modules, "facade", facade)
     assert "ops would not call it" in conform("--op erf --backend facade").output
 
@@ -108,16 +110,41 @@ def test_a_snippet_holds_a_call_exactly(dtype):
 def test_what_was_not_run_is_not_shown_as_passed(conform, monkeypatch, tmp_path):
     monkeypatch.setattr(Effort, "runs", lambda self, check, *_: check in ("lists", "values"))
     monkeypatch.setitem(sys.modules, "torch", None)
-    line = "--backend strict --op erf --op conv1d --examples 3 --report"
+    line = "--backend strict --op add_dim --op conv1d --examples 3 --report"
     done = conform(line, tmp_path / "r.xml")
     passed = [(x["op"], x["check"]) for x in done.report["results"] if x["status"] == "passed"]
-    assert passed == [("erf", "values"), ("erf", "lists")]
+    assert passed == [("add_dim", "values"), ("add_dim", "lists")]
     rows = {line.split()[0]: line for line in done.output.splitlines() if line.strip()}
-    assert "part 2/9" in rows["erf"]
+    assert "part 2/" in rows["add_dim"]
     assert "not run" in rows["conv1d"]
     assert "the reference needs torch" in done.output
     totals = ElementTree.parse(tmp_path / "r.xml").getroot().attrib
     assert int(totals["tests"]) - int(totals["skipped"]) == 2
+
+
+def test_a_check_that_does_not_apply_is_not_a_pass(conform, tmp_path):
+    page, junit = tmp_path / "r.html", tmp_path / "r.xml"
+    line = "--backend strict --op erf --check values --check out --check machinery --examples 3 --report"
+    done = conform(line, page, "--report", junit)
+    assert done.status == 0
+    assert (list(done.having("passed")), list(done.having("not applicable"))) == (
+        ["values"],
+        ["out", "machinery"],
+    )
+    for words in ("ok 1/1", "1 passed, 2 not applicable", "the op has no out"):
+        assert words in done.output
+        assert words in page.read_text(encoding="utf-8")
+    skipped = ElementTree.parse(junit).find(".//testcase[@name='out']/skipped")
+    assert skipped.get("message") == "not applicable: the op has no out"
+
+
+def test_the_ops_are_listed(capsys):
+    assert command.run(["--list"]) == 0
+    rows = {op: checks for op, *checks in map(str.split, capsys.readouterr().out.splitlines())}
+    assert list(rows) == list(SPECS)
+    assert set(rows["add_dim"]) - set(rows["erf"]) >= {"lists", "out"}
+    command.run(["--list", "--op", "erf*", "--check", "values"])
+    assert capsys.readouterr().out == "erf   values\nerfc  values\n"
 
 
 def test_five_surveys_leave_nothing_out(target):
@@ -128,14 +155,14 @@ def test_five_surveys_leave_nothing_out(target):
 
 def test_an_interrupted_run_reports_what_it_has(conform, monkeypatch):
     def judge(job, *args):
-        if job.check == "out":
+        if job.check == "laws":
             raise KeyboardInterrupt
         return judging.judge(job, *args)
 
     monkeypatch.setattr(runner, "judge", judge)
     done = conform("--backend strict --op erf --examples 3")
-    assert (done.status, list(done.having("passed"))) == (130, ["values", "lists"])
-    assert done.having("not run")["out"]["reason"] == "the run was interrupted"
+    assert (done.status, list(done.having("passed"))) == (130, ["values", "edges", "refusals"])
+    assert done.having("not run")["laws"]["reason"] == "the run was interrupted"
 
 
 @pytest.mark.parametrize(
@@ -148,6 +175,7 @@ def test_an_interrupted_run_reports_what_it_has(conform, monkeypatch):
         ("inexact64", "dtypes = ['float64', '*int*', 'bool']", "known gap"),
         ("inexact", "dtypes = ['float64']", "failed"),
         ("inexact64", "dtypes = ['float32']", "failed"),
+        ("hostile", "error = 'hostile.exp raised'", "known gap"),
     ],
 )
 def test_a_known_gap_excuses_only_what_it_names(
@@ -164,9 +192,30 @@ def test_a_known_gap_excuses_only_what_it_names(
 
 
 @pytest.mark.parametrize(
+    ("library", "error", "status"),
+    [
+        ("single", "single.exp raised", "known gap"),
+        ("single", "single.log raised", "failed"),
+        ("single_and_inexact", "exp raised", "failed"),
+        ("sound", "exp raised", "passed"),
+    ],
+)
+def test_a_gap_with_no_ops_excuses_only_the_cases_that_meet_it(
+    conform, tmp_path, unshrunk, library, error, status
+):
+    (gaps := tmp_path / "gaps.toml").write_text(
+        f"[[gap]]\nbackend = 'made_up.{library}'\nerror = '{error}'\nreason = 'no float64 exp'"
+    )
+    done = conform(f"--op erfc --check values --backend made_up.{library} --gaps", gaps)
+    assert (done.status, list(done.having(status))) == (status == "failed", ["values"])
+
+
+@pytest.mark.parametrize(
     ("entry", "words"),
     [
         ("ops = ['erf'], checks = ['values']", "gap 1 in .*: it has no reason"),
+        ("reason = 'r'", "it has no ops"),
+        ("error = '', reason = 'r'", "it has no error"),
         ("ops = ['gone'], checks = ['values'], reason = 'r'", "no op matches 'gone'"),
         ("ops = 'erf', checks = ['values'], reason = 'r'", "ops must be a list"),
         ("op = ['erf']", "op is none of"),
@@ -201,12 +250,16 @@ def test_text_from_a_backend_stays_text(conform, tmp_path, unshrunk):
     assert [x for key, x in attributes if key == "href"] == [f"#{x}" for key, x in attributes if key == "id"]
 
 
+def test_text_that_a_terminal_cannot_encode_is_spelled_out():
+    assert printable("\N{GREEK SMALL LETTER PI} \N{EURO SIGN}", "cp1252") == "\\u03c0 \N{EURO SIGN}"
+
+
 def test_a_report_names_the_gpu(conform, monkeypatch, tmp_path):
     monkeypatch.setattr(targets.Strict, "gpu", lambda self: "Card 9")
     page, junit = tmp_path / "r.html", tmp_path / "r.xml"
     done = conform(f"{ERFC} --backend strict --report", page, "--report", junit)
     assert done.report["backends"][0]["gpu"] == "Card 9"
-    assert all("Card 9" in text for text in (done.output, page.read_text(), junit.read_text()))
+    assert all("Card 9" in text for text in (done.output, page.read_text("utf-8"), junit.read_text("utf-8")))
 
 
 def test_a_backend_that_crashes_fails_one_check():

@@ -4,6 +4,7 @@ import pytest
 
 import portensor as pt
 from portensor_conformance import CHECKS, SPECS, TARGETS
+from portensor_conformance.applicability import NotApplicable, why_inapplicable
 
 NOT_OPS = {
     "array_namespace",
@@ -35,11 +36,29 @@ def test_every_public_op_has_a_spec():
     assert set(public_ops(pt)) <= {inspect.unwrap(spec.op) for spec in SPECS.values()}
 
 
+#: Calls that should fuse, and do not yet.
+NOT_YET_FUSED = {
+    **dict.fromkeys(
+        ["multiply_dim", "div_dim", "add_dim", "multiply_broadcast", "matrix_mul", "mul_and_shift"],
+        ("each new weight is traced", ("numpy", "torch", "dask")),
+    ),
+    **dict.fromkeys(["gather_nd", "scatter_nd"], ("one coordinate tuple", ("numpy", "torch", "dask"))),
+    **dict.fromkeys(["linear", "quantized_matmul"], ("a product with a vector", ("numpy", "torch"))),
+    "einsum": ("a repeated index", ("numpy", "torch", "dask")),
+    "one_hot": ("a torch dtype as an option is traced on each call", ("torch",)),
+}
+
+
 # An op meets all its targets in a row, while the kernels that they share are still cached.
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("target", TARGETS, indirect=True)
 @pytest.mark.parametrize("op", SPECS)
-def test_op(op, check, target, effort):
+def test_op(op, check, target, effort, request):
+    if reason := why_inapplicable(check, SPECS[op], target):
+        raise NotApplicable(reason)
     if not effort.runs(check, SPECS[op], target):
         pytest.skip(f"not this op's turn on {target.name}; CONFORMANCE_FULL=1 runs every check")
+    reason, targets = NOT_YET_FUSED.get(op, ("", ()))
+    if check == "fusion" and target.name in targets:
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     CHECKS[check](SPECS[op], target, effort)

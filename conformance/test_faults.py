@@ -24,7 +24,8 @@ def assert_caught(done, check, words):
 def test_a_sound_library_passes(conform, op):
     done = conform(f"--backend made_up.sound --op {op}")
     assert done.status == 0
-    assert len(done.having("passed")) == len(done.report["results"])
+    assert {"values", "refusals", "derivatives"} <= set(done.having("passed"))
+    assert not done.having("not run")
 
 
 @pytest.mark.parametrize(
@@ -41,17 +42,25 @@ def test_a_broken_backend_is_caught(conform, library, op, words):
     assert_caught(conform(f"--backend made_up.{library} --op {op}"), "values", words)
 
 
+def replace(monkeypatch, xp, name, faulty):
+    """Replace a function for one test, even in the tracers' namespace, which keeps what it first finds."""
+    chosen = {name: getattr(xp, name)}
+    monkeypatch.setitem(chosen, name, faulty)
+    monkeypatch.setattr(xp, name, lambda *args: chosen[name](*args))
+
+
 def test_a_backend_that_computes_is_caught(conform, monkeypatch):
     xp = pt.array_namespace(TARGETS["dask"]().array(np.ones(1)))
-    monkeypatch.setattr(xp, "where", lambda c, *others, where=xp.where: where(c.persist(), *others))
+    replace(monkeypatch, xp, "where", lambda c, *others, where=xp.where: where(c.persist(), *others))
     assert_caught(conform("--backend dask --op hardshrink"), "values", "computed during the call")
 
 
 def test_a_backend_with_a_wrong_gradient_is_caught(conform, monkeypatch):
+    pytest.importorskip("torch")
     target = TARGETS["torch"]()
     xp = pt.array_namespace(target.array(np.ones(1)))
-    monkeypatch.setattr(
-        xp, "abs", lambda x: x.abs() + 0.01 * (x - x.detach()) if x.requires_grad else x.abs()
+    replace(
+        monkeypatch, xp, "abs", lambda x: x.abs() + 0.01 * (x - x.detach()) if x.requires_grad else x.abs()
     )
     monkeypatch.setattr(target, "machinery", dict)  # The compiler has no part in this, and is slow to start.
     assert_caught(conform("--backend torch --op softsign"), "machinery", "finite differences")

@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 import textwrap
+from collections import OrderedDict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -13,10 +15,14 @@ from array_api_compat import array_namespace
 from hypothesis import strategies as st
 
 import portensor as pt
-from portensor_conformance import TARGETS, Call, Unavailable, check
+from portensor_conformance import Call, Unavailable, check
 
 pytestmark = pytest.mark.usefixtures("unshrunk")
 X = np.asarray([[0.5, 0.25, 0.0], [0.75, 0.75, 0.125]])
+
+
+def snippet_in(error):
+    return textwrap.dedent(re.search(r"to reproduce:\n((?:    .*\n?)+)", str(error))[1])
 
 
 def softmax(x, axis=-1):
@@ -48,6 +54,44 @@ def test_a_sound_function_passes(target):
 )
 def test_the_forms_of_arguments_and_results(f, args):
     assert check(f, *args, backends=["numpy", "strict"], examples=6).counts()["passed"] >= 4
+
+
+class Layer(NamedTuple):
+    w: object
+    gain: float
+
+
+SPARSE = pt.sparse.from_dense(X)
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "kwargs"),
+    [
+        (lambda p, x: p["w"] * x, ({"w": np.ones(3)}, np.ones(3)), {}),
+        (lambda p: p[0]["a"][1] * p[1], (({"a": [None, X], "b": "text"}, X[0]),), {}),
+        (lambda x, *, p: p["w"] * x, (X,), {"p": OrderedDict(w=X)}),
+        (lambda layer: layer.w * layer.gain, (Layer(X, 2.0),), {}),
+        (lambda p: p["w"] ** p["n"], ({"w": st.just(X), "n": st.integers(2, 3)},), {}),
+        (lambda p: {"b": p["w"] * 2, "a": [-p["w"]]}, ({"w": X},), {}),
+        (lambda p, x: p["a"] @ x, ({"a": SPARSE}, X.T), {}),
+    ],
+)
+def test_nested_arrays_are_cast_and_moved(f, args, kwargs):
+    run = check(f, *args, kwargs=kwargs, backends=["numpy", "strict"], examples=3)
+    assert run.counts()["passed"] == 6
+
+
+def doubling(p):
+    p["layers"][0].w[...] *= 2
+    return p["layers"][0].w
+
+
+def test_a_change_to_a_nested_array_is_caught_and_replayed():
+    nested = {"layers": (Layer(X, 2.0),), "more": OrderedDict(a=SPARSE)}
+    with pytest.raises(AssertionError, match="an input was changed") as caught:
+        check(doubling, nested, backends="numpy", checks="values")
+    with pytest.raises(AssertionError, match="an input was changed"):
+        exec(snippet_in(caught.value), {})
 
 
 def widening(x):
@@ -92,9 +136,8 @@ def cancelling(x):
 def test_a_broken_function_is_caught(f, backend, options, words):
     with pytest.raises(AssertionError, match=words) as caught:
         check(f, backends=backend, **options)
-    snippet = re.search(r"to reproduce:\n((?:    .*\n?)+)", str(caught.value))[1]
     with pytest.raises(AssertionError, match=words):
-        exec(textwrap.dedent(snippet), {"reference": options.get("reference")})
+        exec(snippet_in(caught.value), {"reference": options.get("reference")})
 
 
 def test_cancellation_can_be_accepted():
@@ -203,4 +246,4 @@ def test_a_namespace_makes_the_arrays_of_its_target(target):
     with target.as_default():
         assert type(target.namespace().ones(1)) is type(target.array(X))
     assert target.version()
-    assert bool(target.gpu()) == (target.name in ("cupy", "torch-cuda")) or target is TARGETS["jax"]()
+    assert bool(target.gpu()) == (target.name in ("cupy", "torch-cuda")) or target.name == "jax"

@@ -15,7 +15,8 @@ def main() -> int:
         return 2
     from .command import run
 
-    with tempfile.TemporaryDirectory() as folder:  # or Hypothesis would leave a cache in the current one
+    # Hypothesis would leave a cache in the current folder.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", folder)
         return run(sys.argv[1:])
 

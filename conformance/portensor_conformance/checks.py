@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import random
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +12,12 @@ import pytest
 import portensor as pt
 from portensor.fusion import forced
 
+from .applicability import NotApplicable, why_inapplicable
 from .cases import assume, dtypes_for, for_all, transforms, ways
 from .derivatives import Loss, apart, directional_difference, dot, nearby
 from .effort import Effort
-from .evidence import current, note, trying
+from .evidence import current, note, recorded_in, trying
+from .fusing import assert_fuses, assert_weights_are_inputs
 from .oracle import assert_matches, dtype_of, reference, result_dtype, rounded_to
 from .spec import Call, Expected, Result, Spec
 from .targets import TARGETS, Target
@@ -28,8 +29,12 @@ CHECKS: dict[str, Check] = {}
 def _check(function: Check) -> Check:
     @functools.wraps(function)
     def run(spec: Spec, target: Target, effort: Effort) -> None:
-        if applies(function.__name__, spec):
+        if reason := why_inapplicable(function.__name__, spec, target):
+            raise NotApplicable(reason)
+        with recorded_in(evidence := current()):
             function(spec, target, effort)
+        if not evidence.finished:
+            raise NotApplicable("it has no case in the dtypes that the backend and the spec share")
 
     CHECKS[function.__name__] = run
     return run
@@ -47,20 +52,6 @@ def _screened(check: Check) -> Check:
         return check(spec, target, effort)
 
     return run
-
-
-def applies(check: str, spec: Spec) -> bool:
-    """Whether a check has anything to ask of a spec."""
-    wanted = {
-        "lists": spec.decorated,
-        "out": spec.decorated,
-        "edges": spec.edges,
-        "refusals": spec.decorated or spec.refusals,
-        "laws": spec.laws,
-        "derivatives": spec.operands(spec.example),
-        "kinks": spec.kinks,
-    }
-    return bool(wanted.get(check, True))
 
 
 def _example(spec: Spec) -> Call:
@@ -138,10 +129,6 @@ def lists(spec: Spec, target: Target, effort: Effort) -> None:
 @_check
 def out(spec: Spec, target: Target, effort: Effort) -> None:
     """``out`` gets the result as if it had been computed first, or is refused untouched."""
-    if "out" not in inspect.signature(spec.op).parameters:
-        with trying(spec.example), pytest.raises(TypeError, match="out"):
-            spec.example.on(spec.op, spec.example.arrays(), out=None)
-        return
 
     @for_all(spec, target, effort, 0.6 if target.writable else 0)
     def _(call: Call, choose: random.Random) -> None:
@@ -283,6 +270,24 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
 
 
 @_check
+def fusion(spec: Spec, target: Target, effort: Effort) -> None:
+    """A call reaches an executor, and is not traced again when it is repeated, even with new weights."""
+
+    @for_all(spec, target, effort, 0.5, ["float32"])
+    def _(call: Call, choose: random.Random) -> None:
+        # A call on scalars or on an empty array has no work to fuse.
+        assume(any(x.ndim for x in call.arrays()) and all(x.size for x in call.arrays()))
+        with target.calling():
+            assert_fuses(spec, call, [target.array(x) for x in call.arrays()])
+
+    call = _example(spec)
+    arrays = [target.array(x) for x in call.arrays()]
+    with trying(call), target.calling():
+        assert_fuses(spec, call, arrays)
+        assert_weights_are_inputs(spec, call, arrays)
+
+
+@_check
 @_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
     """First and second derivatives match finite differences, and have their input's dtype and chunks."""
@@ -315,7 +320,7 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
                 for g, x in zip(found, arrays, strict=True):
                     _assert_native(spec, target, "a gradient", g)
                     assert (g.shape, g.dtype) == (x.shape, x.dtype), f"the gradient of {x!r} is {g!r}"
-                    assert getattr(g, "chunks", None) == getattr(x, "chunks", None), "the chunks changed"
+                    assert target.name != "dask" or g.chunks == x.chunks, "the chunks changed"
                 actual, size = dot(target, found, u)
                 note(expected=expected, actual=actual)
                 assert abs(actual - expected) <= tolerance * (scale + size), (

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .applicability import why_inapplicable
 from .checks import CHECKS
 from .effort import Effort
 from .gaps import SHIPPED, load_gaps
@@ -68,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     number("--examples", 1, Effort().examples, "examples for each property; slow backends get a share")
     number("--seed", 0, 0, "draws the examples, and the sample of slow checks")
     parser.add_argument("--full", action="store_true", help="run every check in every way, not a sample")
+    parser.add_argument("--list", action="store_true", help="list the ops and their checks, and run nothing")
     several("--report", "FILE", "write a .json, .html or .xml (JUnit) report", _report)
     parser.add_argument("--gaps", type=Path, metavar="FILE", help="known gaps, in place of those shipped")
     parser.add_argument(
@@ -94,6 +96,13 @@ def _plan(options: argparse.Namespace) -> Plan:
     )
 
 
+def _listing(plan: Plan) -> str:
+    """Return a line for each op: its name, and the checks that apply to it on some backend."""
+    specs, width = load_specs(plan.source), max(map(len, plan.ops))
+    checks = {op: [each for each in plan.checks if not why_inapplicable(each, specs[op])] for op in plan.ops}
+    return "\n".join(f"{op:{width}}  {' '.join(names)}".rstrip() for op, names in checks.items())
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = _parser()
@@ -104,6 +113,9 @@ def run(arguments: Sequence[str]) -> int:
         plan = _plan(options)
     except ValueError as error:
         parser.error(str(error))
+    if options.list:
+        print(_listing(plan))
+        return 0
     # A run that is told to end, as by a CI job's time limit, still reports what it has.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

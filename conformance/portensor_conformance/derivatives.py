@@ -76,7 +76,8 @@ class Loss:
                 if w is not None:
                     least = np.complex64 if np.iscomplexobj(w) else np.float16
                     weights = target.array(np.asarray(w, np.result_type(least, *self.inputs)))
-                    total = total + xp.real(xp.sum(xp.where(weights != 0, y, 0) * weights))
+                    term = xp.sum(xp.where(weights != 0, y, 0) * weights)
+                    total = total + (xp.real(term) if xp.isdtype(term.dtype, "complex floating") else term)
             return total
 
         return loss

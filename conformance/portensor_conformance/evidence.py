@@ -1,10 +1,13 @@
 """What a running check has seen, for whoever reports on it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import hypothesis
+import pytest
 
 from .spec import Call
 
@@ -24,6 +27,8 @@ class Evidence:
     only: Case | None = None
     #: Whether a failing case is worth making smaller.
     shrinks: bool = True
+    #: Given a case's error, whether it is a known gap. The check then goes on to its next case.
+    excuses: Callable[[BaseException], bool] = lambda error: False
     #: How many cases were tried to the end.
     finished: int = 0
     #: The largest error so far, in the unit of a spec's ``ulps``.
@@ -56,8 +61,15 @@ def trying(call: Call, **facts: Any) -> Iterator[None]:
     """Mark the block as one case."""
     evidence = current()
     evidence.latest = {"call": call, **facts}
-    yield
-    evidence.finished += 1
+    try:
+        yield
+    except hypothesis.errors.UnsatisfiedAssumption:
+        raise
+    except (Exception, pytest.fail.Exception) as error:
+        if not evidence.excuses(error):
+            raise
+    else:
+        evidence.finished += 1
     evidence.latest = {}
 
 

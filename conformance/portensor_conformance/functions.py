@@ -11,13 +11,14 @@ import numpy as np
 from hypothesis import strategies as st
 
 import portensor as pt
+from portensor.backends.trees import flattened
 
-from .checks import CHECKS, applies
+from .checks import CHECKS
 from .effort import Effort
 from .installation import require_assertions
 from .judging import describe, judge
 from .namespaces import BUILT_IN, canonical, find_target
-from .reproduction import Origin, source
+from .reproduction import Origin, imports, source
 from .results import Backend, Job, Run
 from .selection import matching
 from .spec import Call, Expected, Result, Spec, Typed
@@ -42,7 +43,9 @@ def _calls(
     """Draw calls whose floating arrays have the precision of one dtype."""
 
     def drawn(value: Any) -> st.SearchStrategy[Any]:
-        return value if isinstance(value, st.SearchStrategy) else st.just(value)
+        leaves, structure = flattened(value)
+        parts = [leaf if isinstance(leaf, st.SearchStrategy) else st.just(leaf) for leaf in leaves]
+        return st.tuples(*parts).map(structure.unflatten)
 
     def cast(x: Any) -> Any:
         kind = x.dtype.kind
@@ -76,7 +79,7 @@ def _with_magnitudes(reference: Function, scale: float, /, *args: Any, **kwargs:
 
         with pt.plain():
             found = call.on(reference, [moved(x) for x in call.arrays()])
-        return [np.asarray(y) for y in (found if isinstance(found, (tuple, list)) else (found,))]
+        return [np.asarray(y) for y in flattened(found)[0]]
 
     def largest(y: Any) -> float:
         return float(np.max(abs(y), initial=0, where=np.isfinite(y)))
@@ -115,11 +118,11 @@ def spec_of(
     Parameters
     ----------
     f : callable
-        Returns an array, or a tuple or list of them.
+        Returns an array, or arrays nested in lists, tuples, dicts and containers.
     *args, kwargs
         Its arguments: values, with NumPy arrays where it takes arrays, or Hypothesis strategies for them, or
-        one strategy for a `Call`. Floating arrays are cast to each of ``dtypes``. With no ``args``, each
-        required parameter gets normal deviates, all of one shape.
+        one strategy for a `Call`. Arrays and strategies may be nested. Floating arrays are cast to each of
+        ``dtypes``. With no ``args``, each required parameter gets normal deviates, all of one shape.
     reference : callable, optional
         The same function for NumPy arrays in 64 bits. The default is ``f`` itself.
     dtypes : sequence of str
@@ -141,8 +144,8 @@ def spec_of(
 
     @functools.wraps(f)
     def op(*args: Any, **kwargs: Any) -> Any:
-        result = f(*args, **kwargs)
-        return tuple(result) if isinstance(result, (tuple, list)) else result
+        leaves, structure = flattened(f(*args, **kwargs))
+        return leaves[0] if structure.is_leaf() else tuple(leaves)
 
     op.__name__ = getattr(getattr(f, "func", f), "__name__", type(f).__name__)
     calls = functools.partial(_calls, f, args, kwargs or {})
@@ -161,7 +164,7 @@ def spec_of(
 
 def _origin(f: Function, spec: Spec, options: Mapping[str, Any]) -> Origin:
     """Say how a snippet makes the spec of a function again."""
-    lines = []
+    lines = imports(spec.example)
 
     def named(function: Function, role: str) -> str:
         module, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
@@ -241,11 +244,10 @@ def check(
     asked = [backends] if isinstance(backends, (str, Target)) else BUILT_IN if backends is None else backends
     run, effort = Run({spec.name: spec.ulps}, []), Effort(examples, seed, full=1)
     for name, target in _targets(asked, backends is not None, run).items():
-        jobs = [Job(spec.name, name, each) for each in wanted if applies(each, spec)]
-        run.outcomes += [judge(job, spec, target, origin, effort) for job in jobs]
+        run.outcomes += [judge(Job(spec.name, name, each), spec, target, origin, effort) for each in wanted]
     run.seconds = sum(each.seconds for each in run.outcomes)
     if run.exit_code:
-        shown = run.failures or run.outcomes
-        lines = [*run.shortfalls(), *[f"{each.job} {each.status}\n{each.details()}" for each in shown]]
-        raise AssertionError("\n\n".join([f"{spec.name}: {run.summary()}", *lines]))
+        lines = [f"{group.title}\n{group.details()}" for group in run.groups()]
+        lines = lines or [f"{each.job} {each.status}: {each.reason}" for each in run.outcomes]
+        raise AssertionError("\n\n".join([f"{spec.name}: {run.summary()}", *run.shortfalls(), *lines]))
     return run

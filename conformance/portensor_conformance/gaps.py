@@ -17,22 +17,30 @@ _BY_DTYPE = ("values", "out", "edges")
 
 
 class Gap(NamedTuple):
-    """One ``[[gap]]`` of a file. Each of its checks must fail for each of its ops."""
+    """One ``[[gap]]`` of a file. If it names ops, each of its checks must fail for each of them.
+
+    One that names none is a fault of the library wherever it shows, and excuses each case that meets it.
+    """
 
     backend: str
     ops: list[str]
     checks: list[str]
     reason: str
-    #: A regular expression that the failure must contain. Any other failure is a real one.
+    #: A regular expression that the error or its cause must contain. Any other failure is a real one.
     error: str = ""
     #: The dtypes that it is confined to, if any. The check must pass in the others.
     dtypes: tuple[str, ...] = ()
 
+    @property
+    def anywhere(self) -> bool:
+        return not self.ops
+
     def covers(self, job: Job) -> bool:
-        return job.backend == self.backend and job.op in self.ops and job.check in self.checks
+        named = job.op in self.ops and job.check in self.checks
+        return job.backend == self.backend and (named or self.anywhere)
 
     def explains(self, failure: Failure) -> bool:
-        return bool(re.search(self.error, failure.error))
+        return any(re.search(self.error, text) for text in (failure.error, failure.cause))
 
 
 def _gap(entry: Any, ops: list[str]) -> Gap:
@@ -46,15 +54,16 @@ def _gap(entry: Any, ops: list[str]) -> Gap:
                 raise ValueError(f"{key} must be a list of names, got {value!r}")
         elif not isinstance(value, str):
             raise ValueError(f"{key} must be a string, got {value!r}")
-    for key in ("backend", "ops", "checks", "reason"):
+    anywhere = "error" in entry and not entry.keys() & {"ops", "checks", "dtypes"}
+    for key in ("backend", "error", "reason") if anywhere else ("backend", "ops", "checks", "reason"):
         if not str(entry.get(key, "")).strip():
             raise ValueError(f"it has no {key}")
     if "dtypes" in entry and not set(entry["checks"]) <= set(_BY_DTYPE):
         raise ValueError(f"dtypes can narrow only these checks: {', '.join(_BY_DTYPE)}")
     return Gap(
         canonical(entry["backend"]),
-        matching("op", entry["ops"], ops),
-        matching("check", entry["checks"], CHECKS),
+        [] if anywhere else matching("op", entry["ops"], ops),
+        [] if anywhere else matching("check", entry["checks"], CHECKS),
         entry["reason"].strip(),
         re.compile(entry.get("error", "")).pattern,
         tuple(matching("dtype", entry["dtypes"], (*STANDARD, "float16"))) if "dtypes" in entry else (),

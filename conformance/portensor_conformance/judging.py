@@ -1,17 +1,20 @@
 """Run one check, and turn whatever happens into an outcome."""
 
 import dataclasses
+import functools
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hypothesis
 import numpy as np
 import pytest
 
+from .applicability import NotApplicable, why_inapplicable
 from .cases import dtypes_for
+from .causes import cause_of, is_verdict, message_of
 from .checks import CHECKS
 from .effort import Effort
 from .evidence import Case, Evidence, recorded_in
@@ -34,11 +37,7 @@ def describe(name: str, required: bool) -> Backend:
     except Unavailable as reason:
         return Backend(name, required, missing=str(reason))
     except Exception as error:
-        return Backend(name, required, missing=f"loading it raised {_message(error)}")
-
-
-def _message(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+        return Backend(name, required, missing=f"loading it raised {message_of(error)}")
 
 
 def _cut(text: str) -> str:
@@ -53,13 +52,16 @@ def _shown(value: Any) -> str:
 
 
 def _failure(
-    job: Job, origin: Origin, effort: Effort, error: BaseException, facts: dict[str, Any]
+    job: Job, target: Target, origin: Origin, effort: Effort, error: BaseException, facts: dict[str, Any]
 ) -> Failure:
     case = Case(facts["call"], facts["choices"]) if "choices" in facts else None
-    call = facts.get("shown") or facts.get("call")
-    raised = "" if isinstance(error, (AssertionError, pytest.fail.Exception)) else type(error).__name__
+    call, cause = facts.get("shown") or facts.get("call"), cause_of(error, job.op, target)
+    raised = "" if is_verdict(error) else type(error).__name__
     return Failure(
-        error=_message(error),
+        error=message_of(error),
+        cause=cause.summary,
+        function=cause.function,
+        frames=cause.frames,
         input=_cut(job.op + source(call).removeprefix("Call")) if call else "",
         way=facts.get("way", ""),
         expected=_shown(facts.get("expected")),
@@ -69,56 +71,83 @@ def _failure(
     )
 
 
-def _attempt(job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort, shrinks: bool) -> Outcome:
-    evidence, status, reason, failure = Evidence(shrinks=shrinks), Status.PASSED, "", None
+def _attempt(
+    job: Job,
+    spec: Spec,
+    target: Target,
+    origin: Origin,
+    effort: Effort,
+    excused: Sequence[Gap],
+    shrinks: bool,
+) -> Outcome:
+    """Run a check once. It passes over the cases that meet one of the ``excused`` gaps."""
+    met: list[tuple[Gap, Failure]] = []
+
+    def excuses(error: BaseException) -> bool:
+        if not excused:
+            return False
+        failure = _failure(job, target, origin, effort, error, evidence.latest)
+        explaining = [(gap, failure) for gap in excused if gap.explains(failure)]
+        met.extend(explaining)
+        return bool(explaining)
+
+    evidence, status, reason, failure = Evidence(shrinks=shrinks, excuses=excuses), Status.PASSED, "", None
     with recorded_in(evidence), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             CHECKS[job.check](spec, target, effort)
+        except NotApplicable as skipped:
+            status, reason = Status.NOT_APPLICABLE, str(skipped)
         except pytest.skip.Exception as skipped:
             status, reason = Status.NOT_RUN, str(skipped)
         except hypothesis.errors.Unsatisfiable:
             status, reason = Status.NOT_RUN, "none of the drawn calls suits this check"
         except (Exception, pytest.fail.Exception) as error:
-            status, failure = Status.FAILED, _failure(job, origin, effort, error, evidence.latest)
-    if status is Status.PASSED and not evidence.finished:
-        status, reason = Status.NOT_RUN, "it has no case in the dtypes that the backend and the spec share"
+            if not excuses(error):
+                status, failure = Status.FAILED, _failure(job, target, origin, effort, error, evidence.latest)
+    if met and status is not Status.FAILED:
+        gap, failure = met[0]
+        status, reason = Status.GAP, gap.reason
     return Outcome(job, status, reason, failure, evidence.finished, evidence.worst)
 
 
-def _expecting(
-    gaps: Sequence[Gap], job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort
-) -> Outcome:
+def _expecting(gaps: Sequence[Gap], attempt: Callable[[Effort, bool], Outcome], effort: Effort) -> Outcome:
     """Run a check that must fail as one of some gaps says, or pass if there are none."""
     if not gaps:
-        return _attempt(job, spec, target, origin, effort, shrinks=True)
+        return attempt(effort, True)
     effort = effort._replace(examples=_PERSISTENCE * max(effort.examples, Effort().examples), full=1)
-    outcome = _attempt(job, spec, target, origin, effort, shrinks=False)
+    outcome = attempt(effort, False)
     if outcome.status is Status.PASSED:
         return dataclasses.replace(outcome, status=Status.GAP_CLOSED, reason=gaps[0].reason)
-    if outcome.failure is None:
+    if outcome.status is not Status.FAILED or outcome.failure is None:
         return outcome
     for gap in gaps:
         if gap.explains(outcome.failure):
             return dataclasses.replace(outcome, status=Status.GAP, reason=gap.reason)
-    return _attempt(job, spec, target, origin, effort, shrinks=True)
+    return attempt(effort, True)
 
 
 def judge(
     job: Job, spec: Spec, target: Target, origin: Origin, effort: Effort, gaps: Sequence[Gap] = ()
 ) -> Outcome:
-    """Run a job, if it is its turn. Dtypes that have a gap are tried apart from the others."""
+    """Run a job, if it applies and it is its turn. Dtypes that have a gap are tried apart from the others."""
     start = time.perf_counter()
+    if reason := why_inapplicable(job.check, spec, target):
+        return Outcome(job, Status.NOT_APPLICABLE, reason)
     if not effort.runs(job.check, spec, target):
         return Outcome(job, Status.NOT_RUN, "left out of this seed's sample; --full runs it")
-    gaps = [gap for gap in gaps if gap.covers(job)]
+    excused = [gap for gap in gaps if gap.covers(job) and gap.anywhere]
+    gaps = [gap for gap in gaps if gap.covers(job) and not gap.anywhere]
+
+    def attempt(dtypes: Sequence[str], effort: Effort, shrinks: bool) -> Outcome:
+        return _attempt(
+            job, dataclasses.replace(spec, dtypes=dtypes), target, origin, effort, excused, shrinks
+        )
+
     apart = [gap for gap in gaps if gap.dtypes]
     rest = [name for name in dtypes_for(spec, target) if not any(name in gap.dtypes for gap in apart)]
     groups = [([gap for gap in gaps if not gap.dtypes], rest), *[([gap], list(gap.dtypes)) for gap in apart]]
-    parts = [
-        _expecting(known, job, dataclasses.replace(spec, dtypes=dtypes), target, origin, effort)
-        for known, dtypes in groups
-    ]
+    parts = [_expecting(known, functools.partial(attempt, dtypes), effort) for known, dtypes in groups]
     return dataclasses.replace(
         min(parts, key=lambda part: list(Status).index(part.status)),
         cases=sum(part.cases for part in parts),

@@ -1,8 +1,11 @@
 """A failure as Python source, and the function that such source calls."""
 
+from collections import OrderedDict, defaultdict, deque
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from portensor.backends.containers import Container
 
 from .checks import CHECKS
 from .effort import Effort
@@ -53,6 +56,27 @@ def _elements(x: Any) -> str:
     return f"complex({x.real!s}, {x.imag!s})" if x.dtype.kind == "c" else str(x)
 
 
+def _fields(value: Any) -> dict[str, Any]:
+    """Return the keywords that make a container or a named tuple again."""
+    if isinstance(value, Container):
+        return value.fields()
+    return dict(value._asdict()) if isinstance(value, tuple) and hasattr(value, "_asdict") else {}
+
+
+def imports(value: Any) -> list[str]:
+    """Return the statements that import the classes in `source` of a value."""
+    if isinstance(value, Call):
+        return imports([value.args, value.kwargs])
+    if not isinstance(value, (Container, dict, list, tuple, deque)):
+        return []
+    kind = type(value)
+    items: Any = _fields(value) or value
+    lines = [] if kind.__module__ == "builtins" else [f"from {kind.__module__} import {kind.__name__}"]
+    for item in items.values() if isinstance(items, dict) else items:
+        lines += imports(item)
+    return list(dict.fromkeys(lines))
+
+
 def source(value: Any) -> str:
     """Return an expression for a call or one of its arguments, exactly, given ``np``, ``inf`` and ``nan``."""
     match value:
@@ -71,6 +95,15 @@ def source(value: Any) -> str:
             return value.__name__
         case complex() if not isinstance(value, np.generic):
             return f"complex({value.real}, {value.imag})"
+        case dict():
+            items = f"{{{', '.join(f'{key!r}: {source(each)}' for key, each in value.items())}}}"
+            if isinstance(value, defaultdict):
+                return f"defaultdict({source(value.default_factory)}, {items})"
+            return f"OrderedDict({items})" if isinstance(value, OrderedDict) else items
+        case deque():
+            return f"deque({source(list(value))})"
+        case _ if fields := _fields(value):
+            return f"{type(value).__name__}({', '.join(f'{name}={source(x)}' for name, x in fields.items())})"
         case list():
             return f"[{', '.join(map(source, value))}]"
         case tuple():
@@ -84,9 +117,10 @@ def snippet(job: Job, origin: Origin, effort: Effort, case: Case | None) -> str:
     names, lines = {"replay", *origin.names}, list(origin.lines)
     if case is not None:
         names.add("Call")
+        lines += [line for line in imports(case.call) if line not in lines]
         lines.append(f"call = {source(case.call)}")
         arguments += ["call", f"choices={case.choices}"]
     arguments += [f"seed={effort.seed}"] * bool(effort.seed) + ["full=True"] * bool(effort.full)
-    imports = ["import numpy as np", "from numpy import inf, nan"] if "Call" in names else []
-    imports.append(f"from portensor_conformance import {', '.join(sorted(names))}")
-    return "\n".join([*imports, *lines, f"replay({', '.join(arguments)})"])
+    head = ["import numpy as np", "from numpy import inf, nan"] if "Call" in names else []
+    head.append(f"from portensor_conformance import {', '.join(sorted(names))}")
+    return "\n".join([*head, *lines, f"replay({', '.join(arguments)})"])

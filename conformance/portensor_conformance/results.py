@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +17,11 @@ class Status(enum.StrEnum):
     GAP = "known gap"
     PASSED = "passed"
     NOT_RUN = "not run"
+    NOT_APPLICABLE = "not applicable"
+
+    @property
+    def ran(self) -> bool:
+        return self not in (Status.NOT_RUN, Status.NOT_APPLICABLE)
 
     @property
     def bad(self) -> bool:
@@ -37,6 +43,11 @@ class Failure(NamedTuple):
     """What went wrong, as text. A part that is not known is empty."""
 
     error: str
+    #: One line that failures with the same cause share, and the library's function in it, if any.
+    cause: str = ""
+    function: str = ""
+    #: The call into the library and the line that raised.
+    frames: str = ""
     input: str = ""
     way: str = ""
     expected: str = ""
@@ -64,19 +75,58 @@ class Outcome:
         """One line on why it did not pass."""
         if self.status is Status.GAP_CLOSED:
             return f"a known gap now passes, so remove it from the file: {self.reason}"
-        return self.reason or (self.failure.error.partition("\n")[0] if self.failure else "")
+        if self.reason or self.failure is None:
+            return self.reason
+        line = self.failure.error.partition("\n")[0]
+        return f"{self.failure.function}: {line}" if self.failure.function else line
+
+    @property
+    def cause(self) -> str:
+        return (self.failure and self.failure.cause) or self.headline
 
     def details(self) -> str:
         """Return all that a reader needs to understand and reproduce it, but the traceback."""
         if self.failure is None:
             return self.headline
-        parts = {"known gap": self.reason, **self.failure._asdict(), "traceback": ""}
-        titles = {"way": "called", "snippet": "to reproduce"}
+        parts = {"known gap": self.reason, **self.failure._asdict(), "cause": "", "traceback": ""}
+        titles = {
+            "function": "the library's function",
+            "frames": "raised at",
+            "way": "called",
+            "snippet": "to reproduce",
+        }
         return "\n".join(
             f"{titles.get(name, name)}:\n{textwrap.indent(text, '    ')}"
             for name, text in parts.items()
             if text
         )
+
+
+class Group(NamedTuple):
+    """The failures on one backend that have one cause."""
+
+    outcomes: list[Outcome]
+
+    @property
+    def title(self) -> str:
+        first, count = self.outcomes[0], len(self.outcomes)
+        return f"{count} {first.status} on {first.job.backend}: {first.cause}"
+
+    def members(self) -> str:
+        """Name each op, with its checks that failed."""
+        checks: dict[str, list[str]] = {}
+        for each in self.outcomes:
+            checks.setdefault(each.job.op, []).append(each.job.check)
+        return ", ".join(f"{op} ({', '.join(names)})" for op, names in checks.items())
+
+    def details(self) -> str:
+        """List the failures, and show the one with the smallest input."""
+        shown = min(
+            self.outcomes, key=lambda each: len(each.failure.input if each.failure else "") or math.inf
+        )
+        members = textwrap.fill(self.members(), 110, initial_indent="    ", subsequent_indent="    ")
+        one = f"one of them:\n    {shown.job}\n" if len(self.outcomes) > 1 else ""
+        return f"in:\n{members}\n{one}{shown.details()}"
 
 
 class Cell(NamedTuple):
@@ -98,14 +148,16 @@ class Cell(NamedTuple):
         return max((each.worst for each in self.outcomes if each.worst is not None), default=None)
 
     def __str__(self) -> str:
-        if self.status is Status.NOT_RUN:
-            return "not run"
+        if not self.status.ran:
+            return "not run" if self.status is Status.NOT_RUN else "n/a"
         word = {Status.PASSED: "ok" if self.complete else "part", Status.GAP: "gap"}.get(self.status, "FAIL")
-        return f"{word} {sum(each.status is Status.PASSED for each in self.outcomes)}/{len(self.outcomes)}"
+        applicable = [each.status for each in self.outcomes if each.status is not Status.NOT_APPLICABLE]
+        return f"{word} {applicable.count(Status.PASSED)}/{len(applicable)}"
 
 
 LEGEND = (
-    "n/m: n of the op's m checks passed. part: the others were not run. gap: some fail for a known reason. "
+    "n/m: n of the m checks that apply passed. part: the others were not run. n/a: none applies. "
+    "gap: some fail for a known reason. "
     "The worst error is in epsilons times the reference's magnitude, beside the most allowed."
 )
 
@@ -150,6 +202,13 @@ class Run:
     def failures(self) -> list[Outcome]:
         return [each for each in self.outcomes if each.status.bad]
 
+    def groups(self) -> list[Group]:
+        """Return the failures by cause, the commonest first."""
+        found: dict[tuple[str, str], Group] = {}
+        for each in self.failures:
+            found.setdefault((each.job.backend, each.cause), Group([])).outcomes.append(each)
+        return sorted(found.values(), key=lambda group: -len(group.outcomes))
+
     def matrix(self) -> dict[str, dict[str, Cell]]:
         """Return the outcomes by op and backend."""
         cells = {op: {name: Cell([]) for name in self.columns} for op in self.ulps}
@@ -167,7 +226,9 @@ class Run:
         found = [str(backend) for backend in self.backends if backend.required and backend.missing]
         if self.interrupted:
             return [*found, "the run was interrupted"]
-        return found or ["no check was run"] * all(each.status is Status.NOT_RUN for each in self.outcomes)
+        if found or any(each.status.ran for each in self.outcomes):
+            return found
+        return ["no check was run"]
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.counts().items() if count)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .checks import applies
 from .effort import Effort
 from .gaps import Gap
 from .judging import describe, judge
@@ -59,12 +58,11 @@ def _backends(pool: Pool, asked: list[str]) -> list[Backend]:
 def execute(plan: Plan, pool: Pool, progress: Callable[[Outcome, int], None]) -> Run:
     """Carry out a plan. ``progress`` gets each outcome, and how many there will be. Ctrl-C ends it early."""
     start, specs = time.perf_counter(), load_specs(plan.source)
-    examples, seed, full, survey = plan.effort
     settings = {
-        "examples": examples,
-        "seed": seed,
-        "full": bool(full),
-        "survey": bool(survey),
+        "examples": plan.effort.examples,
+        "seed": plan.effort.seed,
+        "full": bool(plan.effort.full),
+        "survey": bool(plan.effort.survey),
         "checks": plan.checks,
     }
     run = Run({op: specs[op].ulps for op in plan.ops}, [], settings=settings, environment=_environment())
@@ -73,15 +71,7 @@ def execute(plan: Plan, pool: Pool, progress: Callable[[Outcome, int], None]) ->
     try:
         run.backends = _backends(pool, plan.backends)
         # An op meets all its backends in one process, while the kernels that they share are still cached.
-        batches = [
-            [
-                Job(op, name, check)
-                for name in run.columns
-                for check in plan.checks
-                if applies(check, specs[op])
-            ]
-            for op in plan.ops
-        ]
+        batches = [[Job(op, name, check) for name in run.columns for check in plan.checks] for op in plan.ops]
         jobs = [job for batch in batches for job in batch]
         gaps = [gap for gap in plan.gaps if gap.backend in run.columns]
         for job, outcome in pool.map(functools.partial(_judge, plan.source, plan.effort, gaps), batches):

@@ -7,9 +7,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
+from portensor.backends.trees import tree_map
+
 
 class Call:
-    """The arguments of one call, with NumPy arrays wherever the op takes arrays."""
+    """The arguments of one call, with NumPy arrays wherever the op takes arrays.
+
+    They may be nested in lists, tuples, dicts and containers.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
@@ -18,9 +23,7 @@ class Call:
         """Return the call with ``function`` applied to each array, in order."""
 
         def visit(value: Any) -> Any:
-            if isinstance(value, list):
-                return [visit(item) for item in value]
-            return function(value) if isinstance(value, np.ndarray) else value
+            return tree_map(lambda leaf: function(leaf) if isinstance(leaf, np.ndarray) else leaf, value)
 
         args = [visit(value) for value in self.args]
         return Call(*args, **{name: visit(value) for name, value in self.kwargs.items()})

@@ -54,10 +54,16 @@ class Target:
     one_way = False
     #: Whether a failing example is worth making smaller.
     shrinks = True
+    #: Whether it has a compiler or an autograd of its own, for `machinery` and `gradients`.
+    has_machinery = False
+
+    def array_type(self) -> type:
+        """Return the class of its arrays."""
+        return type(self.array(np.zeros(1, self.default_float)))
 
     def version(self) -> str:
         """Return the library's version, if it tells."""
-        library = type(self.array(np.zeros(1, np.float32))).__module__.partition(".")[0]
+        library = self.array_type().__module__.partition(".")[0]
         modules: list[Any] = [sys.modules.get(self.name), sys.modules.get(library)]
         return next((str(each.__version__) for each in modules if hasattr(each, "__version__")), "")
 
@@ -163,7 +169,7 @@ class Strict(Target):
 
 class Torch(Target):
     name, default_float, device = "torch", "float32", "cpu"
-    one_way = True
+    one_way = has_machinery = True
 
     def __init__(self) -> None:
         import torch
@@ -257,6 +263,7 @@ class Jax(Target):
     name, default_float, default_integer = "jax", "float32", "int32"
     dtypes = ("float32", "float16", "int8", "int32", "uint8", "uint16", "bool", "complex64")
     fuses = writable = False
+    has_machinery = True
     pace = 0.125
     # The first three run the example one operation at a time, and so share what they compile.
     in_turns: ClassVar = {

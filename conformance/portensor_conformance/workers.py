@@ -105,9 +105,10 @@ class Pool:
         for place in range(self.size):
             advance(place)
         while busy := [(place, each, *each.busy) for place, each in self._workers.items() if each.busy]:
-            wait([worker.connection for _, worker, *_ in busy], 0.5)
+            # Unlike poll, this does not raise on Windows if a process has died.
+            ready = wait([worker.connection for _, worker, *_ in busy], 0.5)
             for place, worker, task, deadline in busy:
-                if worker.connection.poll():
+                if worker.connection in ready:
                     result = worker.answer()
                 elif time.monotonic() >= deadline:
                     result = Lost(f"no answer in {self.timeout:g} s; --timeout sets the limit")

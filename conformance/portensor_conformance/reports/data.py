@@ -39,6 +39,14 @@ def as_json(run: Run) -> str:
             op: {"worst_error": _number(worst_of(row.values())), "allowed_error": run.ulps[op]}
             for op, row in run.matrix().items()
         },
+        "causes": [
+            {
+                "backend": group.outcomes[0].job.backend,
+                "cause": group.outcomes[0].cause,
+                "failures": [{"op": each.job.op, "check": each.job.check} for each in group.outcomes],
+            }
+            for group in run.groups()
+        ],
         "results": [_entry(outcome) for outcome in run.outcomes],
     }
     return json.dumps(report, indent=1, allow_nan=False) + "\n"
@@ -53,7 +61,7 @@ def _add(
 
 
 def as_junit(run: Run) -> str:
-    """Return a run as JUnit XML, with a suite for each backend. Known gaps count as skipped."""
+    """Return a run as JUnit XML, with a suite for each backend. What neither passed nor failed is skipped."""
     root = ElementTree.Element("testsuites", name="portensor-conformance", time=f"{run.seconds:.3f}")
     for backend in run.backends:
         suite = _add(root, "testsuite", name=backend.name)
@@ -72,7 +80,7 @@ def as_junit(run: Run) -> str:
                     suite, "testcase", classname=f"{name}.{op}", name=check, time=f"{outcome.seconds:.3f}"
                 )
                 if outcome.status.bad:
-                    _add(case, "failure", outcome.details(), message=outcome.headline)
+                    _add(case, "failure", outcome.details(), message=outcome.headline, type=outcome.cause)
                 elif outcome.status is not Status.PASSED:
                     _add(case, "skipped", message=f"{outcome.status}: {outcome.reason}")
     if shortfalls := run.shortfalls():

@@ -12,7 +12,7 @@ from rich.text import Text
 from ..results import LEGEND, Cell, Outcome, Run, Status, error_text, worst_of
 from .text import printable
 
-_COLOURS = {Status.PASSED: "green", Status.GAP: "yellow", Status.NOT_RUN: "dim"}
+_COLOURS = {Status.PASSED: "green", Status.GAP: "yellow", Status.NOT_RUN: "dim", Status.NOT_APPLICABLE: "dim"}
 
 
 def _console(stderr: bool) -> Console:
@@ -51,11 +51,11 @@ def _cell(cell: Cell) -> Text:
 
 
 def show(run: Run) -> None:
-    """Print the table of ops by backends, each failure, and the totals."""
+    """Print the table of ops by backends, the failures by cause, and the totals."""
     console = _console(stderr=False)
 
     def say(text: str, style: str = "") -> None:
-        console.print(printable(text), style=style)
+        console.print(printable(text, console.encoding), style=style)
 
     if run.outcomes:
         table = Table("op", *map(printable, run.columns), "worst error", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -67,10 +67,14 @@ def show(run: Run) -> None:
         console.width = console.measure(table, options=console.options.update_width(10_000)).maximum
         console.print(table)
         say(LEGEND + "\n", "dim")
-    for outcome in run.failures:
-        say(f"{outcome.status.upper()}: {outcome.job}", "bold red")
-        say(outcome.details() + "\n")
-    excused = [each for each in run.outcomes if each.status in (Status.GAP, Status.NOT_RUN)]
+    groups = run.groups()
+    for group in groups:
+        say(group.title, "bold red")
+        say(group.details() + "\n")
+    if len(groups) > 1:
+        for group in groups:
+            say(group.title, "red")
+    excused = [each for each in run.outcomes if each.status is Status.GAP or not each.status.ran]
     reasons = [f"{each.status} on {each.job.backend}: {each.reason}" for each in excused]
     for reason in dict.fromkeys(reasons):
         say(f"{reasons.count(reason)} {reason}")
