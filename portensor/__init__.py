@@ -37,6 +37,8 @@ from .core.statistics import average, logsumexp, moments, standardize
 from .extras import io, nn, optim, quantize, random, signal, sparse
 from .fusion import explain, fuse, plain
 
+__version__ = "0.3.0"
+
 sys.modules.update(
     {
         f"{__name__}.nn": nn,

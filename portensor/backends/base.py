@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 from . import chains, contraction, gathering, lu, norms, ordering, sampling, sparsity, special, windowing
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
+from .numpy_internals import without_warnings
 from .openmp import OpenMp
 from .shapes import some_axes
 from .summation import BLOCK, blocked_sum
@@ -24,17 +24,6 @@ Executor: TypeAlias = Literal["cpu", "gpu", "chunks"] | None
 Backward: TypeAlias = Callable[[tuple[bool, ...], Sequence[Any], Sequence[Any]], Sequence[Any]]
 #: A call in the standard's terms: a function's name, its arguments and its keywords.
 Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
-
-
-def _error_state_that_ignores_all() -> tuple[ContextVar[Any], Any]:
-    """Return the context variable behind ``np.errstate``, which is quicker to set, and a value for it."""
-    context = Context()
-    context.run(np.seterr, all="ignore")
-    ((variable, value),) = context.items()
-    return variable, value
-
-
-_ERROR_STATE, _IGNORE_ALL = _error_state_that_ignores_all()
 
 
 def _distances(a: Any, b: Any, /) -> Any:
@@ -224,13 +213,8 @@ class Backend:
         total = blocked_sum(self.xp, self.source.sum, x, axes, dtype)
         return total if keepdims else self.xp.squeeze(total, axis=axes)
 
-    def quietly(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a function without NumPy's floating-point warnings, which kernels and other libraries lack."""
-        token = _ERROR_STATE.set(_IGNORE_ALL)
-        try:
-            return function(*args)
-        finally:
-            _ERROR_STATE.reset(token)
+    #: Calls a function as ops are run: without floating-point warnings, which kernels lack, or autocast.
+    quietly = staticmethod(without_warnings)
 
     def dtype_name(self, dtype: Any) -> str:
         """Return the name of a dtype that ops support."""

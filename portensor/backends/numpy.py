@@ -1,6 +1,5 @@
 """NumPy."""
 
-import ctypes
 import functools
 import math
 import operator
@@ -13,16 +12,13 @@ import numpy as np
 from . import gathering
 from .base import Call, Executor, MemoryBackend, check_distinct_elements
 from .dtypes import DTYPES
+from .numpy_internals import address_of
 from .shapes import some_axes
 from .spelling import numpy_call
 from .summation import BLOCK, blocked_sum, piles_up
 from .types import Axes, Namespace, Shape
 from .windowing import window_count
 
-# The data pointer is the first field after an ndarray's object header. That is part of NumPy's C ABI
-# (PyArray_DATA is an inline read of it), and reading it is ten times quicker than x.ctypes.data.
-_DATA_OFFSET = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
 _add_up: Any = np.add.reduce
 
 
@@ -165,6 +161,7 @@ class NumPy(MemoryBackend):
     scalar_results = assigns_any_view = sorts_nan = True
     size = staticmethod(operator.attrgetter("size"))  # type: ignore[assignment]
     strides = staticmethod(operator.attrgetter("strides"))  # type: ignore[assignment]
+    address = staticmethod(address_of)  # type: ignore[assignment]
 
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
@@ -258,9 +255,6 @@ class NumPy(MemoryBackend):
 
     def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         return numpy_call(name, args, kwargs)
-
-    def address(self, x: Any) -> int:
-        return _pointer_at(id(x) + _DATA_OFFSET).value
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
         return np.ndarray(shape, self.dtypes[dtype], None, 0, strides)

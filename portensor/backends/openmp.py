@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 
+from . import system
+
 _SOFT_PAUSE = 1
 # OpenMP hangs in a child that was forked while it had threads.
 _IMPORTED_BY = os.getpid()
@@ -25,7 +27,7 @@ class OpenMp:
         if not all(hasattr(self.library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
             return 0
         # Threads that only we started must not make the library hang in a child.
-        os.register_at_fork(before=lambda: self.library.omp_pause_resource_all(_SOFT_PAUSE))
+        system.at_fork(before=lambda: self.library.omp_pause_resource_all(_SOFT_PAUSE))
         return ctypes.cast(self.library.GOMP_parallel, ctypes.c_void_p).value or 0
 
     def entry(self) -> int:

@@ -12,7 +12,7 @@ from ..backends import Proxy, array_namespace, backend_of
 from ..backends.dtypes import BITS, KIND, wrap_integer
 from ..backends.registry import is_array
 from ..fusion.cache import BoundedCache
-from ..fusion.execute import Runner, largest, runner_for
+from ..fusion.execute import Runner, can_compile, largest, runner_for
 from ..fusion.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
 from ..tracing.recording import record
 from ..tracing.trace import NotRecordable, WholeOp, innermost
@@ -144,6 +144,8 @@ class Formula:
         self, key: Any, arrays: Sequence[Any], weights: Scalars, options: Scalars, settings: Settings
     ) -> tuple[Runner | None, bool]:
         backend, shapes = self.backend, tuple([tuple(x.shape) for x in arrays])
+        if not backend.lazy and not can_compile():
+            return None, False
         try:
             graph, scalars, several = record(
                 lambda *xs: self.apply(self._with_gaps(xs), weights, options), backend, arrays

@@ -1,8 +1,9 @@
 """Hands a graph to the executor that suits its arrays."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ..backends import Backend, Executor, Shape
@@ -28,7 +29,7 @@ class Runner:
         """Return the graph's outputs."""
         if settings.log is not None:
             names = dict.fromkeys(node.primitive.name for node in self.graph.nodes if node.args)
-            settings.note(f"on {self.backend.name}: {', '.join(names)}, as the arrays are small")
+            settings.note(f"on {self.backend.name}: {', '.join(names)}, as written")
         outputs: list[Any] = self.backend.quietly(self.graph.replay, self.backend, inputs, self.scalars)
         return outputs
 
@@ -41,6 +42,31 @@ def largest(graph: Graph, shapes: Sequence[Shape], inputs: bool = True) -> int:
     """Return the size of the largest array in a graph, with or without its ``inputs``."""
     pairs = zip(graph.nodes, graph.shapes(shapes), strict=True)
     return max([math.prod(shape) for node, shape in pairs if inputs or node.args], default=0)
+
+
+@cache
+def _start_jit() -> str | None:
+    """Compile the runtime. Return why that failed, if it did."""
+    try:
+        from .cpu.runtime import runtime
+
+        runtime()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+_warned = False
+
+
+def can_compile() -> bool:
+    """Whether kernels can be compiled in this process. If not, the first call warns."""
+    global _warned
+    if (failure := _start_jit()) is not None and not _warned:
+        _warned = True
+        message = f"portensor cannot compile kernels here, so ops run as written, and more slowly ({failure})"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return failure is None
 
 
 def runner_for(
@@ -58,6 +84,8 @@ def runner_for(
 
         return ChunkedRunner(backend, graph, scalars, shapes)
     if executor is None or (fuse_from and not settings.wants(largest(graph, shapes), fuse_from)):
+        return Runner(backend, graph, scalars, shapes)
+    if not can_compile():
         return Runner(backend, graph, scalars, shapes)
     from .programs.runner import ProgramRunner
 

@@ -1,15 +1,14 @@
 """How much a Dask graph may keep in memory."""
 
 import functools
-import os
-from pathlib import Path
 from typing import Any
 
 import dask
 from dask.base import get_scheduler
 from dask.utils import format_bytes, parse_bytes
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from .. import system
+
 _parsed = functools.lru_cache(parse_bytes)
 
 
@@ -25,10 +24,7 @@ def chunk_bytes() -> int:
 
 def memory_bytes() -> int:
     """Return the memory of this machine, or of its container."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = _CONTAINER_LIMIT.read_text().strip() if os.access(_CONTAINER_LIMIT, os.R_OK) else ""
-    limit = min(physical, int(container)) if container.isdecimal() else physical
-    return int(_parsed(dask.config.get("portensor.memory", limit)))
+    return int(_parsed(dask.config.get("portensor.memory", None) or system.memory_bytes()))
 
 
 def cluster() -> Any:

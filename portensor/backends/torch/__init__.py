@@ -1,16 +1,13 @@
 """PyTorch, on any device."""
 
-import ctypes
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import array_api_compat.torch as compat
 import torch
-from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from .. import gathering, ordering
+from .. import gathering, ordering, system
 from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
 from ..dtypes import BITS
 from ..gpu import KERNELS, Gpu
@@ -19,31 +16,45 @@ from ..spelling import torch_call
 from ..summation import BLOCK, piles_up
 from ..types import Shape
 from ..windowing import reach
+from . import internals
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
 _FRESH_BYTES = 4 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_ACCELERATOR = torch.accelerator.current_accelerator()
+_AUTOCAST_DEVICES = [
+    each
+    for each in ("cpu", getattr(_ACCELERATOR, "type", None))
+    if each and torch.amp.is_autocast_available(each)
+]
 
 
 def _ask_for_huge_pages(x: torch.Tensor) -> None:
     # Faulting in a fresh result 4 KiB at a time takes several times longer than computing it. NumPy
     # gives the same advice for its own arrays.
-    if x.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -x.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(x.data_ptr() + skip), ctypes.c_size_t(x.nbytes - skip)
-        ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)
+    if x.nbytes >= _FRESH_BYTES:
+        system.ask_for_huge_pages(x.data_ptr(), x.nbytes)
 
 
 def _watched() -> bool:
     """Whether some part of torch must see each operation, and so would miss a kernel of ours."""
     return bool(
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
+        internals.in_forward_mode()
+        or internals.in_functorch()
+        or internals.in_dispatch_mode()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.is_autocast_enabled("cpu")
     )
+
+
+def _without_autocast(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function outside autocast, which would round its products to half precision."""
+    for device_type in _AUTOCAST_DEVICES:
+        if torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
+                return _without_autocast(function, *args)
+    return function(*args)
 
 
 def _moving(general: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,6 +106,7 @@ class Torch(MemoryBackend):
     """torch tensors. Only ordinary tensors outside autograd reach our kernels."""
 
     element_views = sorts_nan = True
+    quietly = staticmethod(_without_autocast)
     checked_integer_ops = ("floor_divide", "remainder")
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
@@ -114,7 +126,7 @@ class Torch(MemoryBackend):
         dtype = values.dtype
         # On a GPU, torch adds duplicates in any order.
         native = reduce in ("min", "max") or (reduce == "add" and values.is_cpu)
-        if not native or dtype in WIDE_UNSIGNED or torch._C._are_functorch_transforms_active():
+        if not native or dtype in WIDE_UNSIGNED or internals.in_functorch():
             return super().scatter(start, values, indices, size, axis, reduce)
         if fresh := start is None:
             nothing = gathering.identity(compat, reduce, dtype)
@@ -131,7 +143,7 @@ class Torch(MemoryBackend):
         return (start.index_add_ if fresh else start.index_add)(axis, indices, values)
 
     def readable(self, x: Any) -> bool:
-        return not (self.compiling() or x.is_meta or torch._C._functorch.is_batchedtensor(x))
+        return not (self.compiling() or x.is_meta or internals.is_batched(x))
 
     def index_range(self, indices: Any) -> tuple[int, int]:
         low, high = map(int, torch.aminmax(indices.long()))
@@ -143,9 +155,6 @@ class Torch(MemoryBackend):
     def size(self, x: Any) -> float:
         size: int = x.numel()
         return size
-
-    def quietly(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args)
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else self.names[torch.get_default_dtype()]
@@ -216,8 +225,8 @@ class Torch(MemoryBackend):
                 or (x.requires_grad and torch.is_grad_enabled())
                 or x.is_neg()
                 or x.is_conj()
-                or x._is_zerotensor()
-                or not torch._C._has_storage(x)
+                or internals.is_zero_tensor(x)
+                or not internals.has_storage(x)
             ):
                 return None
         return "gpu" if on_gpu else "cpu"
@@ -226,7 +235,7 @@ class Torch(MemoryBackend):
         return x.clone()
 
     def is_view(self, x: Any) -> bool:
-        return x._base is not None
+        return internals.base_of(x) is not None
 
     def autograd_enabled(self) -> bool:
         return torch.is_grad_enabled()
@@ -291,8 +300,7 @@ class TorchGpu(Gpu):
         return torch.cuda.device(device)
 
     def stream(self, device: int) -> int:
-        # What torch's own compiler calls. The public way builds an object, which takes some microseconds.
-        return torch._C._cuda_getCurrentRawStream(device)
+        return internals.raw_stream(device)
 
     def strides(self, x: Any) -> Shape:
         return BACKEND.strides(x)
@@ -305,5 +313,5 @@ class TorchGpu(Gpu):
 
 
 BACKEND = Torch("torch", compat)
-BACKEND.openmp = OpenMp(torch._C.__file__, torch.get_num_threads)
+BACKEND.openmp = OpenMp(internals.EXTENSION_PATH, torch.get_num_threads) if internals.EXTENSION_PATH else None
 BACKEND.gpu = TorchGpu() if KERNELS else None

@@ -1,16 +1,16 @@
 """Replaces a file in one step, so that a reader finds the old one or the new one, whole."""
 
 import errno
-import fcntl
 import os
 import shutil
-import stat
-import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX = ".portensor-saving-"
+from ...backends import system
+
+_PREFIX, _CLAIM = ".portensor-saving-", "lock"
 
 
 def _check_writable(target: Path) -> None:
@@ -26,12 +26,35 @@ def _check_writable(target: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    """Remove what killed processes left. A live one takes its lock before it writes anything else."""
+    """Remove the staging folders that killed processes left. A live one claims its own before it writes."""
     for staging in folder.glob(f"{_PREFIX}*"):
-        with suppress(OSError), open(staging / "lock", "r+b") as lock:
-            if len(os.listdir(staging)) > 1:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(staging)
+        with suppress(OSError):
+            names = [] if staging.is_symlink() else os.listdir(staging)
+            if _CLAIM in names:
+                system.remove_unclaimed(staging / _CLAIM)
+            for name in names:
+                if name != _CLAIM:
+                    (staging / name).unlink()
+            staging.rmdir()
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """Give a new folder that no sweep removes. One can until it is claimed, and then another is made."""
+    while True:
+        staging = folder / f"{_PREFIX}{uuid.uuid4().hex}"
+        system.make_staging_folder(staging)
+        try:
+            try:
+                claim = system.claim(staging / _CLAIM)
+            except FileNotFoundError:
+                continue
+            with claim:
+                if (staging / _CLAIM).exists():
+                    yield staging
+                    return
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
@@ -42,20 +65,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     _check_writable(target)
     _sweep(target.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as staging,
-        open(Path(staging, "lock"), "wb") as lock,
-    ):
-        with suppress(OSError):  # Where there are no locks, nothing is swept either.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        new = Path(staging, "new")
+    with _staging(target.parent) as staging:
+        new = staging / "new"
         yield new
-        # safetensors makes its files private. The lock has the permissions of any new file.
-        wanted = os.stat(target if target.exists() else lock.name)
         with open(new, "r+b") as file:
-            with suppress(OSError):  # Not every user may, and not every file system can.
-                os.fchmod(file.fileno(), stat.S_IMODE(wanted.st_mode))
-                os.fchown(file.fileno(), -1, wanted.st_gid)
-                os.fchown(file.fileno(), wanted.st_uid, -1)
+            # safetensors makes its files private. The claim has the permissions of any new file.
+            system.copy_permissions(target if target.exists() else staging / _CLAIM, file)
             os.fsync(file.fileno())
         os.replace(new, target)

@@ -10,7 +10,7 @@ from ...backends.dask.chunks import on_chunks
 from ...tracing.graph import Graph
 from ...tracing.primitives import INPUT
 from ...tracing.windowed import PRODUCTS
-from ..blas import one_blas_thread
+from ..blas import with_one_blas_thread
 from ..execute import runner_for
 from ..recorded import run_fused
 from ..settings import LARGE, Settings, changed
@@ -51,9 +51,9 @@ class Task:
         runner = runner_for(
             backend.executor(inputs), backend, self.graph, self.scalars, shapes, self.settings
         )
-        with one_blas_thread(
-            not self.settings.threaded and any(n.primitive in PRODUCTS for n in self.graph.nodes)
-        ):
+        if not self.settings.threaded and any(node.primitive in PRODUCTS for node in self.graph.nodes):
+            results = with_one_blas_thread(runner.run, inputs, self.settings)
+        else:
             results = runner.run(inputs, self.settings)
         return Results(results) if self.several else results[0]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 
-from ...backends import special
+from ...backends import special, system
 from ...backends.dtypes import BITS, HALVES, KIND, integer_range
 from ...backends.threefry import threefry
 from . import elementary
-from .builder import Value
+from .builder import Value, suffix_of
 
 Emitter = Callable[..., Value]
 
@@ -79,8 +79,12 @@ def _to_half(x: Value, dtype: str) -> Value:
 
 
 def _to_integer(x: Value, dtype: str) -> Value:
-    # The standard leaves values out of range open. This gives what NumPy and torch give on x86.
+    # The standard leaves values out of range open. Like NumPy, this takes the processor's answer: Arm
+    # saturates, and x86 gives the least integer.
     wide = "int64" if BITS[dtype] == 64 else "int32"
+    if system.ARM:
+        cast = f"llvm.fptosi.sat.{suffix_of(wide, x.lanes)}.{suffix_of(x.dtype, x.lanes)}"
+        return astype(x.code.call(cast, [x], wide, x.lanes), dtype)
     low = integer_range(wide)[0]
     fitting = x.code.where(_abs(x) < -float(low), x, float(low))
     return astype(fitting.convert("fptosi", wide), dtype)

@@ -1,7 +1,8 @@
 """The lock around every use of LLVM. A fork holds it, so that no child inherits LLVM in mid-call."""
 
-import os
 import threading
+
+from ...backends import system
 
 _lock = threading.RLock()
 
@@ -16,7 +17,4 @@ def _renew() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew
-    )
+system.at_fork(before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew)

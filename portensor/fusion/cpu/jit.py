@@ -6,19 +6,25 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from ...backends import system
 from ..codegen.builder import Function, Value
 from ..codegen.locking import llvm_lock
 
+llvm.check_jit_execution()  # which raises where the system refuses executable memory
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+for _name, _address in system.native_symbols().items():
+    llvm.add_symbol(_name, _address)
 
 _TRIPLE: str = llvm.get_process_triple()
-_FEATURES = llvm.get_host_cpu_features()
-_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
+try:
+    _FEATURES = llvm.get_host_cpu_features()
+except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name.
+    _FEATURES = llvm.FeatureMap()
 #: The width of a vector register.
 VECTOR_BYTES = 64 if _FEATURES.get("avx512bw") else 32 if _FEATURES.get("avx2") else 16
 #: Without instructions for float16, LLVM would call helpers that the process may lack.
-CONVERTS_FLOAT16 = _ARM or bool(_FEATURES.get("f16c"))
+CONVERTS_FLOAT16 = system.ARM or bool(_FEATURES.get("f16c"))
 
 
 def _dispose(*resources: Any) -> None:

@@ -36,7 +36,7 @@ class Tiles:
         self.useful_threads = max(1, min(tiles, tiles * work // _WORK_PER_THREAD))
         self.batch = max(1, _WORK_PER_CALL // work)
         self.address = table.buffer_info()[0]
-        self.alone = _pack_call(self.address, 0, 0, 0, tiles, 1)
+        self.alone = _pack_call(self.address, 0, 0, 0, 0, tiles, 1)
         self.native = runtime().launch
 
     def run(self, arguments: bytes, threaded: bool) -> None:
@@ -46,11 +46,13 @@ class Tiles:
                 raise MemoryError
             return
         threads = min(self.useful_threads, thread_count(self.openmp)) if threaded else 1
-        team = self.openmp.entry() if self.openmp and threads > 1 else 0
+        # OpenMP ends the threads that a smaller team leaves out, so ask for them all, and let some do
+        # nothing.
+        entry, team = (self.openmp.entry(), self.openmp.threads()) if self.openmp and threads > 1 else (0, 0)
         for first in range(0, self.tiles, self.batch * threads):
-            pool = wake(threads - 1) if threads > 1 and not team else 0
+            pool = wake(threads - 1) if threads > 1 and not entry else 0
             stop = min(self.tiles, first + self.batch * threads)
-            if not self.native(_pack_call(self.address, pool, team, first, stop, threads) + arguments):
+            if not self.native(_pack_call(self.address, pool, entry, team, first, stop, threads) + arguments):
                 raise MemoryError
 
 

@@ -10,7 +10,7 @@ from ...backends.dtypes import KIND
 from ...backends.numpy import BACKEND as NUMPY
 from ...tracing.graph import Node
 from ...tracing.windowed import CONTRACT
-from ..blas import one_blas_thread
+from ..blas import with_one_blas_thread
 from ..programs.machine import Machine
 from ..programs.nest import Nest
 from ..settings import Settings
@@ -78,24 +78,25 @@ class Cpu(Machine):
         waiting = list(reversed(range(count)))
         errors: list[BaseException] = []
 
-        def work() -> int:
+        def work() -> None:
+            while not errors:
+                try:
+                    number = waiting.pop()
+                except IndexError:
+                    break
+                run(number, False)
+
+        def guarded() -> int:
             try:
-                while not errors:
-                    try:
-                        number = waiting.pop()
-                    except IndexError:
-                        break
-                    run(number, False)
+                with_one_blas_thread(work)
             except BaseException as error:  # It cannot pass through native code.
                 errors.append(error)
             return 0
 
-        part = _Part(work)
-        with one_blas_thread(True):
-            parts_of(
-                ctypes.cast(part, ctypes.c_void_p).value or 0, threads, 1 << 24, self.backend.openmp
-            ).run(b"", True)
-            work()  # in case Ctrl-C kept the caller's part from starting
+        part = _Part(guarded)
+        parts = parts_of(ctypes.cast(part, ctypes.c_void_p).value or 0, threads, 1 << 24, self.backend.openmp)
+        with_one_blas_thread(parts.run, b"", True)
+        work()  # in case Ctrl-C kept the caller's part from starting
         if errors:
             raise errors[0]
 

@@ -5,6 +5,7 @@ import os
 import threading
 from queue import SimpleQueue
 
+from ...backends import system
 from ...backends.openmp import OpenMp
 from .runtime import MAX_THREADS, Pool, runtime
 
@@ -15,8 +16,7 @@ _LIMIT = min(MAX_THREADS, (int(_ASKED) if _ASKED.isdecimal() else 0) or MAX_THRE
 
 def thread_count(openmp: OpenMp | None = None) -> int:
     """Return how many threads to use: the processors this thread may run on, within OpenMP's limit."""
-    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(_LIMIT, processors, openmp.threads() if openmp else processors)
+    return min(_LIMIT, system.processors(), openmp.threads() if openmp else _LIMIT)
 
 
 class _Workers:
@@ -54,8 +54,7 @@ def _forget_workers() -> None:
     _workers = _Workers()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+system.at_fork(after_in_child=_forget_workers)
 
 
 def wake(helpers: int) -> int:

@@ -18,12 +18,12 @@ _PATIENCE = 600
 
 
 class Call(IntEnum):
-    """One call: the launch, our pool or OpenMP's entry, the range of tiles and the threads.
+    """One call: the launch, our pool or OpenMP's entry and team size, the range of tiles and the threads.
 
     The arrays' addresses follow.
     """
 
-    LAUNCH, POOL, OPENMP, FIRST, STOP, THREADS, ARRAYS = range(7)
+    LAUNCH, POOL, OPENMP, TEAM, FIRST, STOP, THREADS, ARRAYS = range(8)
 
 
 class Head(IntEnum):
@@ -157,7 +157,7 @@ def _work() -> tuple[Function, Value]:
     call = job.load("ptr")
     launch, threads = _field(call, Call.LAUNCH, "ptr"), _field(call, Call.THREADS)
     count, grain = _field(launch, Head.OPERANDS), _field(launch, Head.GRAIN)
-    memory = code.call("malloc", [_field(launch, Head.SCRATCH) + 64], "ptr")
+    memory = code.call("portensor_malloc", [_field(launch, Head.SCRATCH) + 64], "ptr")
     address = memory.convert("ptrtoint", "int64")
     with code.when(address.differs(0)):
         scratch = memory + (-address & 63)
@@ -171,7 +171,7 @@ def _work() -> tuple[Function, Value]:
                 with code.loop(first, code.at_most(first + grain, stop)) as number:
                     code.call("run_tile", [call, scratch, number], "int64")
                 more.set(first + grain < stop)
-        code.call("free", [memory])
+        code.call("portensor_free", [memory])
     return code, address
 
 
@@ -180,7 +180,8 @@ def _member() -> Function:
     code = Function("member", ["ptr"])
     (job,) = code.args
     thread = _atomic("add", job + 16, 1)
-    _atomic("or", job + 8, code.call("work", [job, thread], "int64"))
+    with code.when(thread < _field(job.load("ptr"), Call.THREADS)):
+        _atomic("or", job + 8, code.call("work", [job, thread], "int64"))
     return code
 
 
@@ -200,7 +201,7 @@ def _launch() -> tuple[Function, Value]:
     (job + 8).store(code.constant(0))
     with code.when(team.differs(0)):
         (job + 16).store(code.constant(0))
-        entry, count = team.convert("inttoptr", "ptr"), threads.convert("trunc", "int32")
+        entry, count = team.convert("inttoptr", "ptr"), _field(call, Call.TEAM).convert("trunc", "int32")
         code.emit(f"call i64 {entry.ref}(ptr @member, {job}, {count}, i32 0)", "int64")
     # A caller that finds the pool taken works alone.
     with (
@@ -216,7 +217,7 @@ def _launch() -> tuple[Function, Value]:
         _atomic("xchg", pool + 8 * Pool.JOB, 0)
         waiting = Variable(_observe(pool + 8 * Pool.HELPERS) > 0)
         with code.repeat(waiting):
-            code.call("sched_yield", [], "int32")
+            code.call("portensor_yield", [], "int32")
             waiting.set(_observe(pool + 8 * Pool.HELPERS) > 0)
         _atomic("xchg", pool + 8 * Pool.TAKEN, 0)
     return code, (job + 8).load()
@@ -240,7 +241,7 @@ def _serve() -> Function:
                     code.call("work", [job, thread], "int64")
                     idle.set(0)
             _atomic("sub", pool + 8 * Pool.HELPERS, 1)
-        code.call("sched_yield", [], "int32")
+        code.call("portensor_yield", [], "int32")
         idle.set(idle.get() + 1)
         patient.set(idle.get() < _PATIENCE)
     return code

@@ -1,0 +1,46 @@
+"""The details of NumPy that we use for speed. Each is probed once, and has a public way behind it."""
+
+import ctypes
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+import numpy as np
+
+
+def _with_errstate(function: Callable[..., Any], *args: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return function(*args)
+
+
+def _find_without_warnings() -> Callable[..., Any]:
+    """Look for the context variable behind ``np.errstate``, which is several times quicker to set."""
+    context, before = Context(), np.geterr()
+    context.run(np.seterr, all="ignore")
+    if len(context) != 1:
+        np.seterr(**before)
+        return _with_errstate
+    ((state, ignore_all),) = context.items()
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        token = state.set(ignore_all)
+        try:
+            return function(*args)
+        finally:
+            state.reset(token)
+
+    return call if set(call(np.geterr).values()) == {"ignore"} else _with_errstate
+
+
+def _find_address() -> Callable[[Any], int]:
+    """Look for the data pointer just after an array's header. Reading it is ten times quicker than asking."""
+    pointer_at, offset, sample = ctypes.c_size_t.from_address, object.__basicsize__, np.empty(1)
+    if pointer_at(id(sample) + offset).value == sample.ctypes.data:
+        return lambda x: pointer_at(id(x) + offset).value
+    return lambda x: int(x.ctypes.data)
+
+
+#: Calls a function with its arguments, without NumPy's floating-point warnings.
+without_warnings = _find_without_warnings()
+#: Returns the address of an array's first element.
+address_of = _find_address()
