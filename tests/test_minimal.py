@@ -3,6 +3,7 @@
 import minimal
 import numpy as np
 import pytest
+from examples_on import assert_as_on_numpy, results_and_gradients
 from minimal import xp
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -28,32 +29,9 @@ def test_the_library_is_as_spare_as_it_claims():
 
 @pytest.mark.parametrize("name", SPECS)
 def test_op_and_gradient(name):
-    call = SPECS[name].example
-    arrays = call.arrays()
-    places = [place for place, x in enumerate(arrays) if x.dtype.kind in "fc"]
-
-    def results(arrays):
-        result = call.on(SPECS[name].op, arrays)
-        return result if isinstance(result, tuple) else (result,)
-
-    def loss(operands, arrays):
-        given = dict(zip(places, operands, strict=True))
-        ys = results([given.get(place, x) for place, x in enumerate(arrays)])
-        space = pt.array_namespace(*ys)
-        inexact = [
-            y for y in (*operands, *ys) if space.isdtype(y.dtype, ("real floating", "complex floating"))
-        ]
-        return space.sum(space.sin(space.abs(inexact[-1])))
-
-    def both(arrays):
-        gradients = pt.grad(loss)([arrays[place] for place in places], arrays) if places else []
-        return [*results(arrays), *gradients]
-
-    found = both(moved(arrays))
+    found = results_and_gradients(SPECS[name], moved(SPECS[name].example.arrays()))
     assert all(type(y) is minimal.Array for y in found)
-    for actual, expected in zip(pt.to_numpy(found), both(arrays), strict=True):
-        assert actual.dtype == expected.dtype
-        assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+    assert_as_on_numpy(SPECS[name], found)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float32", "complex128"])

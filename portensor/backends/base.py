@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -264,6 +265,10 @@ class Backend:
                     "move one with pt.convert(x, like=other)"
                 )
 
+    def selecting(self, x: Any) -> AbstractContextManager[Any] | None:
+        """Return the context in which to work on ``x``, if the library works on another device by default."""
+        return None
+
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
         """Make an array beside ``like`` from a Python scalar or a nested list."""
         return self.xp.asarray(value, dtype=self.dtypes[dtype], device=self.device(like))
@@ -275,6 +280,14 @@ class Backend:
     def receive(self, x: Any, source: "Backend", like: Any) -> Any:
         """Return an array of ``source`` as one of this library, on the device of ``like``."""
         return self.xp.asarray(x if source is self else source.to_host(x), device=self.device(like))
+
+    def together(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """Return a call's operands with chunks of one library, if they are lazy."""
+        return operands
+
+    def guarded(self, x: Any) -> Any:
+        """Return a lazy operand whose tasks check each chunk, as `adopt` checks an array."""
+        return x
 
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Return a call's operands, such that no large lazy one is held while the call waits for another."""

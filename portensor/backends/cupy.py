@@ -1,7 +1,9 @@
 """CuPy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar
 
 import array_api_compat.cupy as compat
@@ -9,27 +11,63 @@ import cupy
 from cupyx.scipy import special
 
 from .base import Backend, Call, Executor, check_distinct_elements
+from .clipping import clip
 from .gpu import KERNELS, Gpu
 from .numpy import numpy_dtypes, window_layout
 from .spelling import numpy_call
 from .types import Shape
+
+_CREATORS = "arange empty empty_like eye full full_like linspace ones ones_like zeros zeros_like".split()
 
 
 def _windows(x: Any, *geometry: int) -> Any:
     return cupy.lib.stride_tricks.as_strided(x, *window_layout(x, *geometry))
 
 
+def _on_device(create: Callable[..., Any], *args: Any, device: Any = None, **options: Any) -> Any:
+    # array-api-compat ignores the device, and CuPy uses the current one.
+    if device is None and args and isinstance(args[0], cupy.ndarray):
+        device = args[0].device
+    with cupy.cuda.Device(device):
+        return create(*args, **options)
+
+
+def _remainder(a: Any, b: Any, /) -> Any:
+    # CuPy's is a - floor(a / b) * b, which is 4 for 1e17 and 3. Its fmod is exact for floats.
+    rest = cupy.fmod(a, b)
+    if rest.dtype.kind != "f":
+        return cupy.remainder(a, b)
+    opposed = (rest != 0) & ((rest < 0) != (b < 0))
+    return cupy.copysign(cupy.where(opposed, rest + b, rest), b)
+
+
+def _keeping_dtype(function: Callable[[Any], Any], x: Any, /) -> Any:
+    # cupyx widens float16 to float64.
+    return function(x).astype(x.dtype) if x.dtype == cupy.float16 else function(x)
+
+
 class CuPy(Backend):
     """CuPy arrays."""
 
     sorts_nan = True
-    natives: ClassVar[dict[str, Any]] = {"erf": special.erf, "erfc": special.erfc}
+    natives: ClassVar[dict[str, Any]] = {
+        name: partial(_keeping_dtype, getattr(special, name)) for name in ("erf", "erfc")
+    }
 
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
 
     def repairs(self) -> dict[str, Any]:
-        return {"take": self._take, "take_along_axis": self._take_along_axis, "windows": _windows}
+        return super().repairs() | {
+            **{name: partial(_on_device, getattr(compat, name)) for name in _CREATORS},
+            # array-api-compat's assign through a mask, which waits for the device.
+            "clip": partial(clip, compat),
+            "sign": cupy.sign,
+            "remainder": _remainder,
+            "take": self._take,
+            "take_along_axis": self._take_along_axis,
+            "windows": _windows,
+        }
 
     # CuPy wraps indices that are out of range.
 
@@ -46,6 +84,9 @@ class CuPy(Backend):
 
     def default_dtype(self, kind: str, like: Any) -> str:
         return "int64" if kind == "i" else "float64"
+
+    def selecting(self, x: Any) -> AbstractContextManager[Any] | None:
+        return None if x.device.id == cupy.cuda.runtime.getDevice() else cupy.cuda.Device(x.device)
 
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
         if isinstance(value, list):

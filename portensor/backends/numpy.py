@@ -143,7 +143,8 @@ def check_plain_array(x: Any) -> None:
     if type(x) not in (np.ndarray, np.memmap):
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError(
-                "masked arrays are not supported, as the mask would be lost; pass x.filled(value)"
+                "masked arrays are not supported, as the mask would be lost; pass x.filled(value), or on "
+                "Dask, dask.array.ma.filled(x, value)"
             )
         raise TypeError(
             f"{type(x).__name__} is a subclass of ndarray, whose meaning would be lost; pass np.asarray(x)"

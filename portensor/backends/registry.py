@@ -1,6 +1,8 @@
 """Find the backend of an array, and the namespace that several arrays share."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import array_api_compat as compat
@@ -119,6 +121,15 @@ def common_backend(arrays: list[Any]) -> Backend:
             )
         chosen = chosen if chosen.lazy else other
     return chosen
+
+
+def selecting(values: Iterable[Any]) -> AbstractContextManager[Any] | None:
+    """Return the context in which to work on some arguments, if they are not on the current device."""
+    if "cupy" in sys.modules:  # No other library has one.
+        for x in values:
+            if is_array(x):
+                return backend_of(x).selecting(x)
+    return None
 
 
 def array_namespace(first: Array, /, *others: object) -> Namespace[Array]:

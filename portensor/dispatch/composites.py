@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from ..backends import Proxy, array_namespace
+from ..backends.registry import selecting
 from ..backends.shapes import AxisError
 from .operands import Domain, resolve
 
@@ -25,6 +26,9 @@ def named(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
+            if (elsewhere := selecting((*args, *kwargs.values()))) is not None:
+                with elsewhere:
+                    return function(*args, **kwargs)
             return function(*args, **kwargs)
         except (TypeError, ValueError, IndexError) as error:
             put_name(name, error)

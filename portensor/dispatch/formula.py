@@ -97,6 +97,9 @@ class Formula:
             return self._hand_to_trace(arrays, weights, options, out)
         if not self.numpy:
             backend.check(arrays)
+            if (elsewhere := backend.selecting(arrays[0])) is not None:
+                with elsewhere:
+                    return self.run(operands, weights, options, out)
         if out is not None:
             self._check_out(out, arrays[0])
         if not self.compiling:
@@ -133,6 +136,8 @@ class Formula:
                 return in_host_autograd(backend, self._whole(weights, options, True), arrays)
             if settings.log is not None:
                 settings.note(f"on {backend.name}: {self.op.name}, as written")
+            if backend.lazy:  # The executor's tasks would have checked their chunks.
+                operands = list(map(backend.guarded, operands))
         result = backend.quietly(self.apply, operands, weights, options)
         if out is None:
             return tuple(map(backend.finish, result)) if type(result) is tuple else backend.finish(result)

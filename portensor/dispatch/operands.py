@@ -115,4 +115,6 @@ def resolve(
                     raise IndexError(f"{name} holds an index that is out of range for {held}")
                 raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
         arrays[name] = backend.quietly(backend.asarray, x.tolist(), casts[name], like)
+    if backend.lazy:
+        arrays = dict(zip(arrays, backend.together(list(arrays.values())), strict=True))
     return Typing(backend, tuple(casts.values()), working, result, by_default), arrays

@@ -25,10 +25,12 @@ from . import (
     windowing,
 )
 from .chunks import (
+    beside,
     check_known,
     chunk_like,
     concat,
     elementwise,
+    from_memory,
     grid,
     known,
     lazy,
@@ -37,10 +39,16 @@ from .chunks import (
     without_empty_chunks,
 )
 from .computing import compute
+from .operands import taking_operands, together, with_plain_chunks
 
 
 def _checked(x: Any, valid: Any, message: str, /) -> Any:
     return da.map_blocks(partial(on_chunks, "checked", 2), lazy(x), lazy(valid), message, meta=lazy(x)._meta)
+
+
+def _is_matrix(x: Any) -> bool:
+    """Whether ``x`` is a NumPy array that Dask may confuse with its transpose, and is no index."""
+    return type(x) is np.ndarray and x.ndim > 1 and x.dtype.kind in "fc"
 
 
 class Dask(Backend):
@@ -48,6 +56,15 @@ class Dask(Backend):
 
     writable = False
     lazy = True
+
+    def __init__(self, name: str, source: Any) -> None:
+        super().__init__(name, source)
+        ours = self.primitives() | self.repairs()
+        for namespace in (self.xp, self.xp.linalg, self.xp.fft):
+            for key, function in list(vars(namespace).items()):
+                if callable(function) and not isinstance(function, type):
+                    own = namespace is self.xp and key not in ours
+                    vars(namespace)[key] = taking_operands(function, own)
 
     def find_dtypes(self) -> dict[str, Any]:
         return numpy_dtypes()
@@ -90,7 +107,7 @@ class Dask(Backend):
     def adopt(self, x: Any) -> Any:
         if isinstance(x, np.ndarray):
             check_plain_array(x)
-            x = da.from_array(np.asarray(x), chunks=-1)
+            x = from_memory(np.asarray(x))
         elif isinstance(x._meta, np.ndarray):
             check_plain_array(x._meta)
         check_known(x)
@@ -101,7 +118,7 @@ class Dask(Backend):
             raise TypeError("Dask's array-expression mode lacks functions that ops need; turn it off")
 
     def asarray(self, value: Any, dtype: str, like: Any) -> Any:
-        return lazy(np.asarray(value, dtype=dtype, like=like._meta if isinstance(like, da.Array) else None))
+        return beside(like, value, dtype)
 
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
         x = backend_of(like._meta).receive(x, source, like._meta)
@@ -111,7 +128,10 @@ class Dask(Backend):
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(arrays)]
 
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return passes.in_one_pass(operands)
+        return passes.in_one_pass([from_memory(x) if _is_matrix(x) else x for x in together(operands)])
+
+    together = staticmethod(together)  # type: ignore[assignment]
+    guarded = staticmethod(with_plain_chunks)  # type: ignore[assignment]
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:

@@ -9,13 +9,24 @@ import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 
+from ..clipping import clip
 from ..contraction import Labels, groups_of, sizes_of
-from ..dtypes import integer_range
 from ..gathering import identity
 from ..registry import Proxy, array_namespace
 from ..shapes import broadcast, some_axes
 from ..types import Axes, Shape
-from .chunks import check_known, filled, known, lazy, meta, on_chunks, without_empty_chunks
+from .chunks import (
+    beside,
+    check_known,
+    chunk_namespace,
+    filled,
+    from_memory,
+    known,
+    lazy,
+    meta,
+    on_chunks,
+    without_empty_chunks,
+)
 
 
 def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
@@ -38,7 +49,7 @@ def _count(x: Any, axis: Axes, keepdims: bool) -> Any:
 
 
 def _chunk_extreme(name: str, x: Any, axis: Shape, keepdims: bool) -> Any:
-    xp = array_namespace(x)
+    xp = chunk_namespace(x)
     if all(x.shape[each] for each in axis):
         return getattr(xp, name)(x, axis=axis, keepdims=keepdims)
     return xp.full_like(xp.sum(x, axis=axis, keepdims=keepdims), identity(xp, name, x.dtype), dtype=x.dtype)
@@ -56,7 +67,7 @@ def _extreme(name: str, x: Any, /, *, axis: Axes = None, keepdims: bool = False)
 
 
 def _chunk_product(a: Any, b: Any) -> Any:
-    return array_namespace(a, b).matmul(a, b)[..., None, :]
+    return chunk_namespace(a, b).matmul(a, b)[..., None, :]
 
 
 def _matmul(a: Any, b: Any, /) -> Any:
@@ -83,7 +94,7 @@ def _matmul(a: Any, b: Any, /) -> Any:
 
 
 def _chunk_contraction(a: Any, b: Any, labels: Labels, terms: int) -> Any:
-    return array_namespace(a, b).contract(a, b, labels)[(..., *[None] * terms)]
+    return chunk_namespace(a, b).contract(a, b, labels)[(..., *[None] * terms)]
 
 
 def _contract(a: Any, b: Any, labels: Labels, /) -> Any:
@@ -147,12 +158,7 @@ def _position(function: Any, x: Any, /, *, axis: int | None = None, keepdims: bo
 
 def _clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     # array-api-compat makes int64 arrays of the bounds, which takes uint64 through float64.
-    result = x = lazy(x)
-    for function, bound in ((da.maximum, min), (da.minimum, max)):
-        if type(bound) is int and x.dtype.kind in "iu":
-            bound = sorted([bound, *integer_range(x.dtype.name)])[1]
-        result = result if bound is None else function(result, bound).astype(x.dtype)
-    return result.copy()
+    return clip(array_namespace(x := lazy(x)), x, min, max).copy()
 
 
 def _tensordot(a: Any, b: Any, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Any:
@@ -182,7 +188,10 @@ def _diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append:
     x = lazy(x)
     edge = tuple([1 if each == axis % x.ndim else size for each, size in enumerate(x.shape)])
     ends = [
-        each if each is None or np.ndim(each) else da.broadcast_to(each, edge) for each in (prepend, append)
+        each
+        if each is None or np.ndim(each)
+        else da.broadcast_to(each if isinstance(each, da.Array) else beside(x, each), edge)
+        for each in (prepend, append)
     ]
     joined = da.concatenate([lazy(each) for each in (ends[0], x, ends[1]) if each is not None], axis=axis)
     return da.diff(joined, n=n, axis=axis)
@@ -195,12 +204,12 @@ def _asarray(x: Any, /, **options: Any) -> Any:
 
     if isinstance(x, (list, tuple)) and holds_lazy(x):
         return da.stack([_asarray(item, dtype=options.get("dtype")) for item in x])
-    return compat.asarray(x, **options)
+    return compat.asarray(from_memory(x, "auto") if type(x) is np.ndarray else x, **options)
 
 
 def _from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     # Dask has none.
-    return compat.asarray(x if isinstance(x, da.Array) else np.from_dlpack(x), device=device, copy=copy)
+    return _asarray(x if isinstance(x, da.Array) else np.from_dlpack(x), device=device, copy=copy)
 
 
 def refuse_lazy(what: str, *values: Any) -> None:
@@ -235,7 +244,7 @@ def _searchsorted(x: Any, values: Any, /, *, side: str = "left", sorter: Any = N
     # Dask's takes no sorter and no scalar.
     x = lazy(x)
     x = x if sorter is None else array_namespace(x).take(x, sorter)
-    values = values if hasattr(values, "dtype") else np.asarray(values, np.result_type(x.dtype, values))
+    values = values if hasattr(values, "dtype") else beside(x, values, np.result_type(x.dtype, values))
     found = da.searchsorted(x, da.atleast_1d(lazy(values)), side=side)
     return found if values.ndim else found[0]
 

@@ -15,15 +15,28 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
 from ..gathering import resized
-from ..registry import array_namespace
+from ..numpy import check_plain_array
+from ..registry import array_namespace, backend_of, is_array
 from ..shapes import one_axis
 from ..types import Shape
 from .memory import chunk_bytes, memory_bytes
 
 
+def plain_chunk(x: Any) -> Any:
+    """Return a chunk, or raise if it is a masked array or the like. An array's ``meta`` need not tell."""
+    if isinstance(x, np.ndarray):
+        check_plain_array(x)
+    return x
+
+
+def chunk_namespace(*chunks: Any) -> Any:
+    """Return the namespace of the chunks that a task was given."""
+    return array_namespace(*map(plain_chunk, chunks))
+
+
 def on_chunks(name: str, count: int, /, *args: Any, **options: Any) -> Any:
     """Call a function of the namespace of some chunks, which are the first ``count`` arguments."""
-    return attrgetter(name)(array_namespace(*args[:count]))(*args, **options)
+    return attrgetter(name)(chunk_namespace(*args[:count]))(*args, **options)
 
 
 def elementwise(name: str, x: Any, /) -> Any:
@@ -43,16 +56,44 @@ def check_known(x: Any) -> None:
         raise ValueError(f"a Dask array of shape {x.shape} has unknown sizes; call compute_chunk_sizes()")
 
 
+def from_memory(x: Any, chunks: Any = -1) -> Any:
+    """Return a Dask array for an array in memory, with a name that tells it from its transpose.
+
+    Dask's own token hashes the bytes in their order in memory, so a square ``w`` and ``w.T`` get the same
+    one.
+    """
+    name = f"array-{tokenize(x, chunks, getattr(x, 'strides', None))}"
+    return da.from_array(x, chunks=chunks if x.size else -1, name=name, asarray=False)
+
+
 def lazy(x: Any) -> Any:
-    """Return a Dask array with no empty chunks, from one or from an array in memory."""
+    """Return a Dask array with no empty chunks, from one, or from a scalar or an array in memory."""
     if isinstance(x, da.Array):
         return without_empty_chunks(x)
-    return da.from_array(x if getattr(x, "ndim", 0) else np.asarray(x), chunks=-1, asarray=False)
+    return from_memory(x if is_array(x) and not isinstance(x, np.generic) else np.asarray(x))
 
 
 def meta(like: Any, rank: int, dtype: Any) -> Any:
     """Return the ``meta`` of a result whose chunks are of the same library as those of ``like``."""
     return np.empty_like(like._meta, dtype=dtype, shape=(0,) * rank)
+
+
+def _moved_chunk(chunk: Any, like: Any) -> Any:
+    chunk = np.asarray(plain_chunk(chunk))
+    return backend_of(like).receive(chunk, backend_of(chunk), like)
+
+
+def moved(x: Any, chunk: Any) -> Any:
+    """Return a Dask array with chunks of the library of ``chunk``, from NumPy's array or chunks."""
+    if isinstance(chunk, (np.ndarray, np.generic)):
+        return lazy(x)
+    move = partial(_moved_chunk, like=chunk)
+    return da.map_blocks(move, x := lazy(x), meta=move(x._meta), token="move")
+
+
+def beside(like: Any, value: Any, dtype: Any = None) -> Any:
+    """Return NumPy's or Python's values as a Dask array, with the same kind of chunks as ``like``."""
+    return lazy(np.asarray(value, dtype=dtype, like=like._meta if isinstance(like, da.Array) else None))
 
 
 def filled(like: Any, shape: Shape, dtype: Any, value: Any) -> Any:
@@ -89,8 +130,9 @@ def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
     if chunks is None:
         chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
     chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
+    # With arange's own ``like``, Dask would give the same name to the arrays of two libraries.
     return [
-        da.arange(size, chunks=(sizes,), dtype=dtype, like=meta(like, 1, dtype))
+        moved(da.arange(size, chunks=(sizes,), dtype=dtype), like._meta)
         for size, sizes in zip(shape, chunks, strict=True)
     ]
 
@@ -136,6 +178,7 @@ def combined(parts: Any, name: str) -> Any:
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
     """Join arrays. Where their chunks already agree, skip Dask's checks, which take most of its time."""
+    arrays = [from_memory(x, "auto") if isinstance(x, np.ndarray) else x for x in arrays]
     if axis is None or not all(isinstance(x, da.Array) and x.size > 0 for x in arrays) or len(arrays) < 16:
         return compat.concat(arrays, axis=axis)
     first, axis = arrays[0], one_axis(axis, arrays[0].shape)

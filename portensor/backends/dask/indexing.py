@@ -16,7 +16,19 @@ from ..shapes import broadcast, one_axis
 from ..types import Shape
 from .arithmetic import REPAIRS as ARITHMETIC
 from .arithmetic import refuse_lazy
-from .chunks import check_known, combined, filled, known, lazy, meta, on_chunks, spans
+from .chunks import (
+    beside,
+    check_known,
+    chunk_namespace,
+    combined,
+    filled,
+    grid,
+    known,
+    lazy,
+    meta,
+    on_chunks,
+    spans,
+)
 from .exchange import exchanged
 from .memory import chunk_bytes, held_bytes
 from .passes import is_large
@@ -53,7 +65,8 @@ def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
 
 def _found_here(indices: Any, x: Any, span: Any, axis: int) -> Any:
     """Return where in ``indices`` this chunk's slices are wanted, and those slices."""
-    xp, local = array_namespace(x), indices - int(span[0])
+    xp = chunk_namespace(x)
+    local = xp.asarray(indices) - int(span[0])
     (places,) = xp.nonzero((local >= 0) & (local < x.shape[axis]))
     return places, xp.take(x, local[places], axis=axis)
 
@@ -102,7 +115,7 @@ def _streams(x: Any, indices: Any, axis: int) -> bool:
 
 def _picked_here(x: Any, indices: Any, span: Any, axis: int) -> Any:
     """Take what lies in this chunk. Elsewhere give what adds nothing, even to a negative zero."""
-    xp, local = array_namespace(x), indices - int(span[0])
+    xp, local = chunk_namespace(x), indices - int(span[0])
     inside = (local >= 0) & (local < x.shape[axis])
     picked = xp.take_along_axis(x, xp.where(inside, local, 0), axis=axis)
     nothing = xp.zeros((), dtype=x.dtype)
@@ -255,7 +268,7 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
     # Dask's own assignment passes over a lazy index that is out of range. It fails on several arrays of
     # indices, on a 0-d one, on None, and on a key that selects nothing.
     x, items, xp = lazy(x), _items(key), array_namespace(lazy(x))
-    value = lazy(value).astype(x.dtype) if hasattr(value, "dtype") else lazy(np.asarray(value, x.dtype))
+    value = lazy(value).astype(x.dtype) if hasattr(value, "dtype") else beside(x, value, x.dtype)
     if found := _on_one_axis(x, items):
         merged, flat, axis = found
         if _kind(flat) == "b":
@@ -277,7 +290,7 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
         if scalars:
             old, value = x[key], da.expand_dims(value, tuple(scalars)) if value.ndim else value
             for axis, index in scalars.items():
-                places = da.arange(selected[axis], chunks=(old.chunks[axis],))
+                (places,) = grid(x, (selected[axis],), np.intp, (old.chunks[axis],))
                 value = da.where(laid_along(xp, places, axis, old.ndim) == index, value, old)
         value = _reshape(value, tuple(map(len, taken))) if value.ndim else value
         key = tuple(map(slicing.as_slice, taken))
@@ -308,9 +321,9 @@ def _repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 def _triangle(lower: bool, x: Any, /, *, k: int = 0) -> Any:
     # Dask's own go through the dtype of x for their indices.
     check_known(x := lazy(x))
-    rows, columns = (da.arange(x.shape[axis], chunks=(x.chunks[axis],)) for axis in (-2, -1))
+    rows, columns = grid(x, x.shape[-2:], np.intp, x.chunks[-2:])
     kept = columns <= rows[:, None] + k if lower else columns >= rows[:, None] + k
-    return x if 0 in x.shape else da.where(kept, x, np.zeros((), x.dtype))
+    return x if 0 in x.shape else da.where(kept, x, x.dtype.type(0))
 
 
 def _eye(

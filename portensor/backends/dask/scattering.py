@@ -14,7 +14,7 @@ import dask.array as da
 from .. import gathering
 from ..gathering import resized
 from ..registry import array_namespace
-from .chunks import chunk_like, combined, filled, lazy, meta, on_chunks, spans
+from .chunks import chunk_like, chunk_namespace, combined, filled, lazy, meta, on_chunks, spans
 from .exchange import exchanged
 from .memory import chunk_bytes
 from .passes import is_large, read_after
@@ -68,7 +68,7 @@ def scatter_reduce(
 
 def _bound_here(span: Any, values: Any, indices: Any, axis: int) -> Any:
     """Return where values fall in one chunk of the result, and those slices. Elements come flattened."""
-    xp, places, size = array_namespace(values), indices - int(span[0]), int(span[1])
+    xp, places, size = chunk_namespace(values), indices - int(span[0]), int(span[1])
     inside = (places >= 0) & (places < size)
     if indices.ndim > 1:
         return gathering.flat_indices(xp, places, size, axis)[xp.reshape(inside, (-1,))], values[inside]
@@ -89,7 +89,7 @@ def _batches(found: Iterable[Any], limit: int) -> Iterator[list[Any]]:
 
 
 def _applied(x: Any, found: Iterable[Any], axis: int, reduce: str, local: Local) -> Any:
-    xp, shape = array_namespace(x), x.shape
+    xp, shape = chunk_namespace(x), x.shape
     for batch in _batches(found, max(x.nbytes // 2, _LEAST_BATCH)):
         places, values = zip(*batch, strict=True)
         if values[0].ndim < x.ndim:

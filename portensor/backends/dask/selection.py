@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 from ..gathering import resized
-from .chunks import combined, lazy, meta, on_chunks
+from .chunks import combined, lazy, meta, on_chunks, plain_chunk
 from .memory import held_bytes
 from .passes import end_of_pass, in_one_pass
 
@@ -27,7 +27,7 @@ def _counts(x: Any, known: Any, *, axis: int, done: int, bits: int, dtype: Any) 
 
     Lines run along ``axis``. The result has the axes (1, lines..., middle, bits).
     """
-    x = np.moveaxis(x, axis, -1)
+    x = np.moveaxis(plain_chunk(x), axis, -1)
     lines, rest = math.prod(x.shape[:-1]), 8 * x.itemsize - done - bits
     counts, step = np.zeros_like(x, dtype, shape=(2, lines << bits)), max(1, _BATCH // lines)
     prefixes = known[..., 0].reshape(lines, 2).astype(f"u{x.itemsize}")

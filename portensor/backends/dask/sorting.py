@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from ..shapes import one_axis
-from .chunks import check_known, lazy, meta, on_chunks, whole_axes
+from .chunks import check_known, lazy, meta, on_chunks, plain_chunk, whole_axes
 from .memory import check_fits, chunk_bytes
 from .passes import shuffled
 
@@ -20,6 +20,7 @@ _OVERSAMPLING = 2
 
 def _run(chunk: Any, start: int, indexed: bool) -> tuple[Any, Any]:
     """Return a chunk in order, and if they are wanted, the indices that its values had."""
+    chunk = plain_chunk(chunk)
     if not indexed:
         return np.sort(chunk), None
     order = np.argsort(chunk, kind="stable")

@@ -9,6 +9,7 @@ import array_api_compat.torch as compat
 import torch
 
 from .. import slicing
+from ..clipping import clip
 from ..dtypes import DTYPES, KIND, RANK, integer_range, promote, wrap_integer
 from ..registry import array_namespace
 from ..types import Namespace
@@ -156,12 +157,7 @@ def _fold(general: Function) -> Function:
 def _clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     if x.dtype not in WIDE_UNSIGNED:  # which torch cannot clamp
         return compat.clip(x, min, max)
-    result = x
-    for name, bound in (("maximum", min), ("minimum", max)):
-        if type(bound) is int:
-            bound = sorted([bound, *integer_range(_NAMES[x.dtype])])[1]
-        result = result if bound is None else REPAIRS[name](result, bound)
-    return result.to(x.dtype, copy=result is x)
+    return clip(array_namespace(x), x, min, max)
 
 
 def _diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:

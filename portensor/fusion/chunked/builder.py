@@ -49,6 +49,7 @@ class Builder:
     def __init__(self, runner: Runner, inputs: Sequence[Any], settings: Settings) -> None:
         self.backend: Backend = runner.backend
         self.graph, self.scalars, self.settings = runner.graph, tuple(runner.scalars), settings
+        inputs = self.backend.together(inputs)
         self.shapes = self.graph.shapes([x.shape for x in inputs])
         self.like = max(inputs, key=lambda x: x.npartitions)
         chunked = [x for x in inputs if x.npartitions > 1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...backends import backend_of, common_backend
-from ...backends.dask.chunks import on_chunks
+from ...backends.dask.chunks import on_chunks, plain_chunk
 from ...tracing.graph import Graph
 from ...tracing.primitives import INPUT
 from ...tracing.windowed import PRODUCTS
@@ -40,7 +40,7 @@ class Task:
         return repr(self)
 
     def __call__(self, *blocks: Any) -> Any:
-        chunks = list(_chunks(list(blocks[:-1])))
+        chunks = list(map(plain_chunk, _chunks(list(blocks[:-1]))))
         backend = common_backend(chunks)
         # A Dask array's dtype is only a promise about its chunks, and a kernel must be sure.
         dtypes = [node.dtype for node in self.graph.nodes if node.primitive is INPUT]
