@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench docs check-install check-models gpu
+.PHONY: test test-portable test-lowest lint demo bench docs check-install check-models gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,18 @@ $(BIN)/python:
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# For any system. It uses PYTHON, which needs the conformance, dask, safetensors and scipy extras.
+test-portable:
+	$(PYTHON) -m pytest -q $(ARGS)
+
+# The same on the oldest versions that pyproject.toml allows. Add torch to EXTRAS to test that too.
+EXTRAS ?= conformance dask safetensors scipy
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tools/lowest_versions.py $(EXTRAS) > .venv-lowest/requirements.txt
+	.venv-lowest/bin/python -m pip install --quiet --requirement .venv-lowest/requirements.txt --editable .
+	$(MAKE) test-portable PYTHON=.venv-lowest/bin/python
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -47,8 +47,9 @@ def test_op_and_gradient(name):
     assert_as_on_numpy(SPECS[name], found)
 
 
-@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.decorated or "window" in name])
+@pytest.mark.parametrize("name", [name for name in SPECS if "matmul" not in name and "stft" not in name])
 def test_op_on_another_device(name):
+    """The specs that are left out make arrays of their own, on the current device."""
     call = SPECS[name].example
     with Device(1):
         arrays = list(map(cupy.asarray, call.arrays()))

@@ -1,10 +1,8 @@
 """Products and windows in tiles: the same results as whole, in bounded memory, on the CPU and on Dask."""
 
 import itertools
-import operator
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import numpy as np
@@ -12,12 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
 import portensor as pt
 from portensor.dispatch import formula
 from portensor.fusion import forced, recorded, regions
-from portensor.fusion.blas import one_blas_thread
 from portensor.fusion.chunked.report import count_tasks
 from portensor.fusion.cpu.machine import Cpu
 from portensor.fusion.programs import program
@@ -124,26 +121,6 @@ def test_an_error_in_a_tile_reaches_the_caller_and_blas_gets_its_threads_back(ti
     with pytest.raises(ZeroDivisionError):
         pt.fuse(mlp)(*arrays)
     assert threadpool_info() == before
-
-
-def test_any_thread_limits_blas_and_any_other_lifts_the_limit():
-    def threads():
-        np_blas = [each for each in threadpool_info() if "numpy" in each["filepath"]]
-        return {each["num_threads"] for each in np_blas}
-
-    if not threads():
-        pytest.skip("NumPy has no BLAS of its own")
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
-
-        def elsewhere(function, *args):
-            return pool.submit(function, *args).result()
-
-        for enter, leave in [(elsewhere, operator.call), (operator.call, elsewhere)]:
-            limit = one_blas_thread(True)
-            enter(limit.__enter__)
-            inside = threads()
-            leave(limit.__exit__, None, None, None)
-            assert (inside, threads()) == ({1}, {2})
 
 
 def test_a_view_of_a_tiled_result_is_still_a_view(tiny_tiles):

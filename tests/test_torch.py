@@ -6,10 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from examples_on import results_and_gradients
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import portensor as pt
+from portensor.backends.torch import integer_products
 from portensor_conformance import SPECS
 
 close = torch.testing.assert_close
@@ -125,5 +127,64 @@ f = torch.compile(pt.fuse(lambda x: pt.nn.softmax(pt.add_dim(x, x[0], 1))), back
 for rows in (5, 6, 7):
     x = torch.randn(rows, 4)
     torch.testing.assert_close(f(x), torch.softmax(x + x[0], -1))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_autocast_does_not_reach_inside_an_op(name):
+    arrays = [
+        torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None)
+        for x in SPECS[name].example.arrays()
+    ]
+    with torch.autocast("cpu"):
+        found = results_and_gradients(SPECS[name], arrays)
+    close(found, results_and_gradients(SPECS[name], arrays), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [
+        ("matmul", [(2, 1, 3, 5), (4, 5, 2)], {}),
+        ("matmul", [(5,), (2, 5, 3)], {}),
+        ("matmul", [(5,), (5,)], {}),
+        ("matmul", [(3, 0), (0, 2)], {}),
+        ("tensordot", [(2, 3, 4), (3, 4, 5)], {}),
+        ("tensordot", [(2, 3, 4), (4, 2)], {"axes": ((-1, 0), (0, 1))}),
+        ("vecdot", [(5, 3), (5, 1)], {"axis": -2}),
+    ],
+)
+def test_integer_products_as_on_a_device_that_lacks_them(monkeypatch, name, shapes, options, dtype):
+    monkeypatch.setattr(integer_products, "needed", lambda x: True)
+    monkeypatch.setattr(integer_products, "_TERMS", 8)
+    monkeypatch.setattr(torch, "matmul", None)
+    a, b = (np.random.default_rng(0).integers(0, 2**62, shape).astype(dtype) for shape in shapes)
+    found = getattr(pt.array_namespace(torch.ones(1)), name)(torch.tensor(a), torch.tensor(b), **options)
+    np.testing.assert_array_equal(found.numpy(), getattr(np, name)(a, b, **options), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_wide_unsigned_integers_are_sorted_as_signed_ones(dtype):
+    class NoUnsignedSort(torch.overrides.TorchFunctionMode):  # as on CUDA
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            assert "sort" not in function.__name__ or args[0].dtype.is_signed
+            return function(*args, **kwargs or {})
+
+    values = np.asarray([5, np.iinfo(dtype).max, 0, np.iinfo(dtype).max // 2 + 1], dtype)
+    x = torch.from_numpy(values)
+    xp = pt.array_namespace(x)
+    with NoUnsignedSort():
+        found = [xp.sort(x), xp.argsort(x, descending=True), pt.top_k(x, 2)[1]]
+    assert [y.tolist() for y in found] == [sorted(values.tolist()), [1, 3, 0, 2], [1, 3]]
+
+
+def test_ops_still_work_without_torchs_private_names():
+    script = """
+import torch, torch.autograd.forward_ad as forward_ad, portensor as pt
+del torch._C._has_storage, torch._C._len_torch_dispatch_stack, forward_ad._current_level
+torch._C._functorch.is_batchedtensor = lambda: None
+x = torch.randn(300, 300)
+torch.testing.assert_close(pt.take(pt.nn.softmax(x), [1], axis=0), x.softmax(-1)[1:2])
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,12 +9,24 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import chains, contraction, gathering, lu, norms, ordering, sampling, sparsity, special, windowing
+from . import (
+    chains,
+    contraction,
+    gathering,
+    lu,
+    norms,
+    ordering,
+    sampling,
+    scalars,
+    sparsity,
+    special,
+    windowing,
+)
 from .dtypes import BITS, DTYPES, HALVES, KIND
 from .gpu import Gpu
 from .numpy_internals import without_warnings
 from .openmp import OpenMp
-from .shapes import some_axes
+from .shapes import one_axis, some_axes
 from .summation import BLOCK, blocked_sum
 from .threefry import threefry
 from .types import Axes, Namespace, Shape
@@ -48,6 +60,8 @@ class Backend:
     element_views = False
     #: Whether assignment takes every key that gives a view, None and negative steps included.
     assigns_any_view = False
+    #: The functions that may wrap a Python integer that does not fit the dtype of the array beside it.
+    wrap_scalars: tuple[str, ...] = scalars.TAKE_SCALARS
     #: Whether sorting puts NaN above everything.
     sorts_nan = False
     #: Integer functions that raise on some values, which a kernel would not.
@@ -66,6 +80,7 @@ class Backend:
         self.xp: Namespace[Any] = Namespace(source, self.primitives() | self.repairs() | self.natives)
         self.dtypes: dict[str, Any] = self.find_dtypes()
         self.names = self.index_dtypes()
+        vars(self.xp).update(scalars.repairs(self))
         for name in ("linalg", "fft"):
             if (extension := self.extension(name)) is not None:
                 vars(self.xp)[name] = extension
@@ -125,11 +140,15 @@ class Backend:
 
     def repairs(self) -> dict[str, Any]:
         """Return the functions that our namespace has in place of the library's, or of `primitives`."""
-        return {"sum": self._sum}
+        return {"permute_dims": self._permute_dims, "sum": self._sum}
 
     def function(self, name: str) -> Any:
         """Return a function of the namespace by a name such as ``"linalg.solve"``."""
         return getattr(self.xp, name) if "." not in name else operator.attrgetter(name)(self.xp)
+
+    def _permute_dims(self, x: Any, /, axes: Shape) -> Any:
+        # The standard has negative axes here only since 2025.12.
+        return self.source.permute_dims(x, tuple([one_axis(axis, x.shape) for axis in axes]))
 
     def _with_item(self, x: Any, key: Any, value: Any, /) -> Any:
         result = self.snapshot(self.finish(x))

@@ -10,6 +10,7 @@ import numpy as np
 from . import gathering
 from .base import Backend, Backward, Call
 from .chains import Turn
+from .clipping import clip
 from .containers import KINDS
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
@@ -47,10 +48,16 @@ class Jax(Backend):
         return {
             "stop_gradient": jax.lax.stop_gradient,
             "with_item": lambda x, key, value: x.at[key].set(value),
+            "clip": self._clip,
             "gather": _gather,
+            "permute_dims": self._permute_dims,
             "take": _take,
             "take_along_axis": _take_along_axis,
         }
+
+    def _clip(self, x: Any, /, min: Any = None, max: Any = None) -> Any:
+        # JAX wraps an integer bound that the dtype cannot hold.
+        return clip(jnp, x, min, max) if jnp.isdtype(x.dtype, "integral") else jnp.clip(x, min, max)
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
         # JAX adds one value after another, and cannot differentiate a product with duplicates.

@@ -160,6 +160,7 @@ class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
     scalar_results = assigns_any_view = sorts_nan = True
+    wrap_scalars = ("where",)
     size = staticmethod(operator.attrgetter("size"))  # type: ignore[assignment]
     strides = staticmethod(operator.attrgetter("strides"))  # type: ignore[assignment]
     address = staticmethod(address_of)  # type: ignore[assignment]

@@ -1,8 +1,10 @@
 """An op for operands of particular dtypes: its casts, its ``out``, and the choice of who runs it."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..fusion.cache import BoundedCache
 from ..fusion.execute import Runner, can_compile, largest, runner_for
 from ..fusion.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
 from ..tracing.recording import record
-from ..tracing.trace import NotRecordable, WholeOp, innermost
+from ..tracing.trace import NotRecordable, Scalar, WholeOp, innermost
 from .operands import Domain, Typing
 
 Scalars = tuple[Any, ...]
@@ -23,7 +25,7 @@ Scalars = tuple[Any, ...]
 #: What ran each recent large call, and whether it gave a tuple. None stands for the body as written.
 _runners: BoundedCache[Any, tuple[Runner | None, bool]] = BoundedCache(1024)
 _shape_of = operator.attrgetter("shape")
-_PLAIN_OPTIONS = (bool, int, float, str, tuple, list, type(None), type, np.dtype, np.number)
+_CONSTANTS = (bool, int, float, complex, str, range, type(None), type, np.dtype, np.number, np.bool_)
 
 
 class Definition(NamedTuple):
@@ -62,8 +64,10 @@ class Formula:
         self.fuse_from = 0 if backend.lazy else 1 if lacking else op.fuse_from
         if op.domain == "any":  # what counts in a copy is bytes
             self.fuse_from *= 32 / BITS[typing.result]
+        #: The places of the options that may be -0.0, which a key would take for 0.0.
+        self.floats = [place for place, x in enumerate(options) if isinstance(x, (float, np.floating))]
         self.identity = None
-        if remember and all(isinstance(option, _PLAIN_OPTIONS) for option in options):
+        if remember:
             self.identity = repr((backend.name, typing.result, self.places, self.dtypes, *map(type, options)))
 
     def still_holds(self, like: Any) -> bool:
@@ -76,7 +80,7 @@ class Formula:
         for place, dtype in self.casts:
             operands[place] = array_namespace(operands[place]).astype(operands[place], dtype)
         if self.wraps:  # so that beta=-1 subtracts unsigned integers too
-            weights = tuple([w if w in (0, 1) else wrap_integer(w, typing.working) for w in weights])
+            weights = tuple([wrap_integer(w, typing.working) if type(w) is int else w for w in weights])
         result = self.op.body(operands, weights, options)
         if typing.result == typing.working:
             return result
@@ -116,8 +120,11 @@ class Formula:
                     self.identity,
                     executor,
                     settings.fuse,
-                    weights,
+                    key_weights := weights and tuple([w if w in (0, 1) else None for w in weights]),
                     options,
+                    tuple([str(options[place]) for place in self.floats if not options[place]])
+                    if self.floats
+                    else (),
                     *map(_shape_of, arrays),
                 )
                 try:
@@ -126,6 +133,8 @@ class Formula:
                     found = _runners.get(key := _hashable(key))
                 runner, several = found or self._plan(key, arrays, weights, options, settings)
                 if runner is not None:
+                    if None in key_weights:
+                        runner = runner.with_scalars([x.value for x in self._run_time(weights)])
                     if out is None:
                         results = runner.run(arrays, settings)
                         return tuple(results) if several else results[0]
@@ -151,24 +160,38 @@ class Formula:
         backend, shapes = self.backend, tuple([tuple(x.shape) for x in arrays])
         if not backend.lazy and not can_compile():
             return None, False
-        try:
-            graph, scalars, several = record(
-                lambda *xs: self.apply(self._with_gaps(xs), weights, options), backend, arrays
-            )
-        except NotRecordable:
-            return None, False
-        runner = None
-        if (
-            backend.lazy
-            or not self.op.expands
-            or settings.wants(largest(graph, shapes, False), self.fuse_from)
-        ):
-            runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
-        return (
-            (runner, several)
-            if key is None or self.identity is None
-            else _runners.keep(key, (runner, several))
-        )
+
+        def body(*tracers: Any) -> Any:
+            general = iter(tracers[len(arrays) :])
+            given = tuple([w if w in (0, 1) else next(general) for w in weights])
+            return self.apply(self._with_gaps(tracers[: len(arrays)]), given, options)
+
+        runner, several = None, False
+        with suppress(NotRecordable):
+            graph, scalars, several = record(body, backend, arrays, self._run_time(weights))
+            if (
+                backend.lazy
+                or not self.op.expands
+                or settings.wants(largest(graph, shapes, False), self.fuse_from)
+            ):
+                runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
+        if key is not None and self.identity is not None and self._is_constant(options):
+            _runners.keep(key, (runner, several))
+        return runner, several
+
+    def _is_constant(self, option: Any) -> bool:
+        """Whether an option's value cannot change. A 0-d tensor keeps its hash, whatever is written to it."""
+        if isinstance(option, (list, tuple)):
+            return all(map(self._is_constant, option))
+        if dataclasses.is_dataclass(option) and isinstance(option, Hashable):
+            return self._is_constant(list(vars(option).values()))
+        return isinstance(option, _CONSTANTS) or any(option is each for each in self.backend.dtypes.values())
+
+    def _run_time(self, weights: Scalars) -> list[Scalar]:
+        """Return the weights that a plan takes when it runs. The others, 0 and 1, change the formula."""
+        dtype = self.typing.working
+        convert = {"f": float, "c": complex}.get(KIND[dtype]) or (lambda w: wrap_integer(w, dtype))
+        return [Scalar(convert(w), dtype) for w in weights if w not in (0, 1)]
 
     def _whole(self, weights: Scalars, options: Scalars, large: bool) -> WholeOp:
         def direct(*values: Any, out: Any = None) -> Any:
@@ -182,7 +205,8 @@ class Formula:
             return self.apply(self._with_gaps(tracers), weights, options)
 
         direct.__name__ = self.op.name
-        key = self.identity and (self.op.body, self.identity, repr((weights, options)))
+        known = self.identity is not None and self._is_constant(options)
+        key = (self.op.body, self.identity, repr((weights, options))) if known else None
         return WholeOp(self.op.name, formula, direct, key, large, self.op.expands)
 
     def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:

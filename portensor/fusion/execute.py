@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 from ..backends import Backend, Executor, Shape
 from ..tracing.graph import Graph
@@ -24,6 +24,15 @@ class Runner:
     def result_shape(self) -> Shape:
         """The shape of the first output."""
         return self.graph.shapes(self.input_shapes)[self.graph.outputs[0]]
+
+    def with_scalars(self, first: list[Any]) -> Self:
+        """Return a runner of the same graph, with other values for its first few scalars."""
+        if self.scalars[: len(first)] == first:
+            return self
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), scalars=[*first, *self.scalars[len(first) :]])
+        vars(other).pop("packed", None)
+        return other
 
     def run(self, inputs: Sequence[Any], settings: Settings) -> list[Any]:
         """Return the graph's outputs."""

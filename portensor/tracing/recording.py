@@ -97,6 +97,17 @@ class GraphTracer(Tracer):
             self.sharing = "shared"
 
 
+class _Weight(GraphTracer):
+    """A run-time scalar that is neither 0 nor 1, which are the values that an op's body asks about."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        if other not in (0, 1):
+            raise NotRecordable("a weight's value")
+        return False
+
+
 def value_of(x: Any) -> Any:
     """Return what an evaluated tracer stands for, and anything else as it is."""
     if not isinstance(x, GraphTracer):
@@ -203,17 +214,19 @@ class GraphTrace(PrimitiveTrace):
 
 
 def record(
-    function: Callable[..., Any], backend: Backend, arrays: Sequence[Any]
+    function: Callable[..., Any], backend: Backend, arrays: Sequence[Any], weights: Sequence[Scalar] = ()
 ) -> tuple[Graph, list[Any], bool]:
-    """Trace ``function(*arrays)`` without reading the arrays, which become the graph's inputs in order.
+    """Trace ``function(*arrays, *weights)`` without reading them.
 
-    Return the graph, its scalars, and whether the function returned a tuple.
+    They become the graph's inputs and its first scalars, in order. Return the graph, its scalars, and whether
+    the function returned a tuple.
     """
     trace = GraphTrace(backend, arrays[0])
     leaves = [Term(INPUT, tuple(x.shape), backend.names[x.dtype]) for x in arrays]
+    leaves += [Term(SCALAR, (), x.dtype, x.value) for x in weights]
     token = ACTIVE.set(trace)
     try:
-        result = function(*[GraphTracer(trace, leaf) for leaf in leaves])
+        result = function(*[(GraphTracer if x.primitive is INPUT else _Weight)(trace, x) for x in leaves])
     finally:
         ACTIVE.reset(token)
     roots = [trace.lift(x).term for x in (result if isinstance(result, tuple) else (result,))]  # type: ignore[attr-defined]

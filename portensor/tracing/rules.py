@@ -86,6 +86,8 @@ def _positive(trace: Trace, host: Function, x: Any, /) -> Traced:
 @_rule
 def _pow(trace: Trace, host: Function, x: Any, exponent: Any, /) -> Traced:
     x, exponent = operand(trace, x), operand(trace, exponent)
+    if getattr(x, "dtype_name", None) == "bool":
+        raise NotRecordable  # In NumPy the dtype of the result depends on the exponent's value.
     dtype = _computable(result_dtype(trace, host, (x, exponent)))
     if isinstance(x, Traced) and type(exponent) in (int, float) and KIND[dtype] in "iuf":
         base = cast(trace, x, dtype)
@@ -379,8 +381,9 @@ def _stack(trace: Trace, host: Function, arrays: Sequence[Any], /, *, axis: int 
 def _matmul(trace: Trace, host: Function, a: Any, b: Any, /) -> Traced:
     a, b = trace.lift(a), trace.lift(b)
     dtype, ranks = result_dtype(trace, host, (a, b)), (len(a.shape), len(b.shape))
-    # In memory, BLAS's own routines for vectors are quicker, and a product of two is a NumPy scalar.
-    if min(ranks) < (1 if trace.backend.lazy else 2):
+    if not min(ranks) or (
+        max(ranks) == 1 and not trace.backend.lazy
+    ):  # NumPy gives a scalar for two vectors.
         raise NotRecordable
     a = _arrange(trace, a, (None, 0)) if ranks[0] == 1 else a
     b = _arrange(trace, b, (0, None)) if ranks[1] == 1 else b

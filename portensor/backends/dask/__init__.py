@@ -55,6 +55,7 @@ class Dask(Backend):
     """Dask arrays. NumPy arrays may stand beside them."""
 
     writable = False
+    wrap_scalars = ("where",)
     lazy = True
 
     def __init__(self, name: str, source: Any) -> None:
@@ -130,8 +131,8 @@ class Dask(Backend):
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
         return passes.in_one_pass([from_memory(x) if _is_matrix(x) else x for x in together(operands)])
 
-    together = staticmethod(together)  # type: ignore[assignment]
-    guarded = staticmethod(with_plain_chunks)  # type: ignore[assignment]
+    together = staticmethod(together)
+    guarded = staticmethod(with_plain_chunks)
 
     def executor(self, arrays: Sequence[Any]) -> Executor:
         for x in arrays:

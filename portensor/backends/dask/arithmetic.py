@@ -249,6 +249,12 @@ def _searchsorted(x: Any, values: Any, /, *, side: str = "left", sorter: Any = N
     return found if values.ndim else found[0]
 
 
+def _round(x: Any, /, **options: Any) -> Any:
+    # Dask declares that booleans stay booleans, but NumPy makes each chunk float16.
+    x = lazy(x)
+    return da.round(x.astype(np.float16) if x.dtype.kind == "b" else x, **options)
+
+
 def _roll(x: Any, /, shift: Any, *, axis: Axes = None) -> Any:
     check_known(x)  # Dask's error is "cannot convert float NaN to integer".
     return da.roll(lazy(x), shift, axis)
@@ -274,6 +280,7 @@ REPAIRS: dict[str, Any] = {
     "min": partial(_extreme, "min"),
     "reshape": _reshape,
     "roll": _roll,
+    "round": _round,
     "searchsorted": _searchsorted,
     "std": partial(_accumulating, compat.std),
     "sum": _sum,

@@ -13,6 +13,7 @@ from ..clipping import clip
 from ..dtypes import DTYPES, KIND, RANK, integer_range, promote, wrap_integer
 from ..registry import array_namespace
 from ..types import Namespace
+from . import integer_products
 
 Function = Callable[..., Any]
 _NAMES = {getattr(torch, name): name for name in DTYPES}
@@ -119,9 +120,11 @@ _ON_UINT64: dict[str, Function] = {
     "remainder": lambda a, b: a - _quotient(a, b) * b,
     "sign": lambda a: (a != 0).long(),
 }
-_ORDERED = "argmax argmin greater greater_equal less less_equal max maximum min minimum searchsorted".split()
+_ORDERED = (
+    "argmax argmin argsort greater greater_equal less less_equal max maximum min minimum searchsorted sort"
+).split()
 #: The functions that give positions or counts.
-_NOT_VALUES = "argmax argmin count_nonzero nonzero searchsorted".split()
+_NOT_VALUES = "argmax argmin argsort count_nonzero nonzero searchsorted".split()
 _WRAPPING = (
     "add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_xor equal flip isin multiply "
     "negative not_equal square subtract tril triu"
@@ -130,7 +133,14 @@ _WRAPPING = (
 
 def _product(name: str, source: Any) -> Function:
     # torch multiplies matrices of one dtype only. array-api-compat leaves out the half and unsigned ones.
-    general = _unsigned(name, getattr(source, name))
+    own = getattr(source, name)
+
+    def of_one_dtype(a: Any, b: Any, /, **options: Any) -> Any:
+        if name in _PRODUCTS and integer_products.needed(a):
+            return integer_products.product(name, a, b, **options)
+        return own(a, b, **options)
+
+    general = _unsigned(name, of_one_dtype)
 
     def product(a: Any, b: Any, /, **options: Any) -> Any:
         if a.dtype != b.dtype and a.dtype in _NAMES and b.dtype in _NAMES:

@@ -23,12 +23,16 @@ class ProgramRunner(Runner):
     ) -> None:
         super().__init__(machine.backend, graph, scalars, shapes)
         self.machine, self.program = machine, tiled_program_for(machine, graph, shapes)
-        self.packed = Scalars(graph, scalars)
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
         steps = self.program.steps
         alone = len(steps) == 1 and tuple(steps[0].results) == self.program.graph.outputs
         self.kernel = steps[0] if alone and isinstance(steps[0], KernelStep) else None
         self.reads = [self.program.inputs.index(node) for node in self.kernel.reads] if self.kernel else []
+
+    @cached_property
+    def packed(self) -> Scalars:
+        """The scalars as kernels read them."""
+        return Scalars(self.graph, self.scalars)
 
     def run(self, inputs: Sequence[Any], settings: Settings) -> list[Any]:
         if inputs and (elsewhere := self.machine.selecting(inputs[0])) is not None:
