@@ -13,16 +13,17 @@ import tracemalloc
 from pathlib import Path
 
 import dask.array as da
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 from numpy.testing import assert_array_equal
+from optional import optional
 
 import portensor as pt
 from portensor.backends import storage
+
+jnp, torch, for_torch = optional("jax.numpy"), optional("torch"), optional("safetensors.torch")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or signals")
 
 ROOT = Path(__file__).parent.parent
 ONE = np.ones(1)
@@ -101,6 +102,7 @@ def test_any_layout(path):
     x = np.arange(24.0).reshape(4, 6)
     record = np.asarray([(1, 2.0), (3, 4.0)], "i1,f8")
     views = [x.T, x[::-1, ::2], x.astype(">f4").T, np.broadcast_to(x[0], (2, 6)), record["f1"], (x * 1j).T]
+    assert [each.tolist() for each in again(path, views)] == [each.tolist() for each in views]
     t = torch.tensor(x, requires_grad=True)
     tensors = [t.T, t[1:, 2], t.bfloat16().T, (t * 1j).conj(), t[0].expand(2, 6), t.bfloat16()[1, 1]]
     loaded = again(path, [*views, *tensors])
@@ -115,12 +117,12 @@ def test_dask_arrays_are_computed_together(path):
     assert len(reads) == 2
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_torchs_halves_load_exactly(path, dtype, target):
-    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    safetensors.torch.save_file({"a.weight": every, "count": torch.tensor(5)}, path)
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(getattr(torch, dtype))
+    for_torch.save_file({"a.weight": every, "count": torch.tensor(5)}, path)
     loaded = pt.io.load(path, like=target.array(np.ones(1, "float32")))
-    xp, name = pt.array_namespace(loaded["count"]), str(dtype).removeprefix("torch.")
+    xp, name = pt.array_namespace(loaded["count"]), dtype
     kept = name in target.dtypes or target.name in ("jax", "torch")
     assert str(loaded["a.weight"].dtype).rpartition(".")[2] == (name if kept else "float32")
     with np.errstate(invalid="ignore"):
@@ -138,7 +140,7 @@ def test_torch_loads_ours_under_dotted_names(path):
     shared = np.ones((2, 2), "float32")
     pt.io.save(path, [{"weight": shared, "bias": torch.ones(2, dtype=torch.bfloat16)}, {"weight": shared}])
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, bias=False))
-    model.load_state_dict(safetensors.torch.load_file(path))
+    model.load_state_dict(for_torch.load_file(path))
     assert model(torch.ones(2)).tolist() == [6, 6]
 
 
@@ -185,6 +187,7 @@ def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(path, monkeypa
     assert (pt.io.load(path), os.listdir(path.parent)) == ("old", [path.name])
 
 
+@posix
 def test_a_full_disk_and_a_killed_process(path):
     pt.io.save(path, "old")
     done = python(
@@ -217,6 +220,7 @@ def test_a_save_does_not_disturb_another_in_progress(path, monkeypatch):
     assert again(path, "outer") == "outer"
 
 
+@posix
 def test_permissions_are_those_of_any_file(path):
     before = os.umask(0o027)
     try:
@@ -229,6 +233,7 @@ def test_permissions_are_those_of_any_file(path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o664
 
 
+@posix
 def test_a_link_is_written_through(path):
     link = path.with_name("latest")
     link.symlink_to(path.name)
@@ -241,15 +246,19 @@ def test_bad_paths(path):
     for call in (pt.io.load, lambda path: pt.io.save(path, 1)):
         with pytest.raises(FileNotFoundError, match=path.name):
             call(path / "inside")
-        with pytest.raises(IsADirectoryError):
+        with pytest.raises((IsADirectoryError, PermissionError) if os.name == "nt" else IsADirectoryError):
             call(path.parent)
     with pytest.raises(IsADirectoryError):
         pt.io.save(f"{path}/", 1)
+    with pytest.raises(TypeError, match="path comes first"):
+        pt.io.save({"w": ONE}, path)
+
+
+@posix
+def test_a_pipe_is_not_replaced(path):
     os.mkfifo(path)
     with pytest.raises(OSError, match="Not a regular file"):
         pt.io.save(path, 1)
-    with pytest.raises(TypeError, match="path comes first"):
-        pt.io.save({"w": ONE}, path)
 
 
 def test_a_file_that_is_cut_anywhere(path):
@@ -296,7 +305,7 @@ def test_metadata_that_cannot_be_trusted(path, version, tree, message):
 
 
 def test_a_dtype_that_we_lack(path):
-    safetensors.torch.save_file({"w": torch.ones(1).to(torch.float8_e4m3fn)}, path)
+    for_torch.save_file({"w": torch.ones(1).to(torch.float8_e4m3fn)}, path)
     with pytest.raises(TypeError, match="'w' has dtype F8_E4M3"):
         pt.io.load(path)
 

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
+from optional import optional
 
 import portensor as pt
 from portensor.fusion import forced
+
+torch, F = optional("torch"), optional("torch.nn.functional")
 
 ACTIVATIONS = (
     "relu relu6 leaky_relu elu celu selu sigmoid logsigmoid silu mish softplus softsign tanhshrink hardtanh "
@@ -136,11 +137,10 @@ def test_reduced_losses_and_their_gradients_are_torchs(name, options):
     np.testing.assert_allclose(gradients(ours, x, target), torch_gradients(theirs, x, target), 1e-11, 1e-16)
 
 
-def test_batch_norm_with_the_batchs_moments_trains_as_torchs_does():
+@pytest.mark.parametrize("given", [lambda x: (None, None), lambda x: pt.moments(x, (0, 2, 3))])
+def test_batch_norm_trains_as_torchs_does(given):
     x, (weight, bias) = RNG.standard_normal((8, 3, 20, 20)), RNG.standard_normal((2, 3))
-    found = gradients(
-        lambda x, *rest: pt.nn.batch_norm(x, *pt.moments(x, (0, 2, 3)), *rest) ** 3, x, weight, bias
-    )
+    found = gradients(lambda x, *rest: pt.nn.batch_norm(x, *given(x), *rest) ** 3, x, weight, bias)
     expected = torch_gradients(
         lambda x, *rest: F.batch_norm(x, None, None, *rest, True) ** 3, x, weight, bias
     )

@@ -1,14 +1,14 @@
 """Dropout, and what the specs of the other layers do not reach."""
 
 import dask.array as da
-import jax
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
+from optional import optional
 
 import portensor as pt
 from portensor.fusion import forced
+
+jax, torch, F = optional("jax"), optional("torch"), optional("torch.nn.functional")
 
 X = np.random.default_rng(0).uniform(1, 2, (6, 50)).astype(np.float32)
 

@@ -4,27 +4,29 @@ import copy
 import math
 import re
 
+import array_api_strict as strict
 import dask.array as da
-import jax
 import numpy as np
 import optree
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from optional import optional
 
 import portensor as pt
 from portensor.dispatch import formula
 from portensor.fusion.cpu import tile
 
+jax, torch = optional("jax"), optional("torch")
+
 #: Ours from a learning rate, and torch's class with the same settings.
 PAIRS = {
-    "sgd": (pt.optim.sgd, torch.optim.SGD, {}),
-    "momentum": (lambda r: pt.optim.sgd(r, 0.8), torch.optim.SGD, {"momentum": 0.8}),
-    "nesterov": (lambda r: pt.optim.sgd(r, 0.8, True), torch.optim.SGD, {"momentum": 0.8, "nesterov": True}),
-    "adam": (pt.optim.adam, torch.optim.Adam, {}),
+    "sgd": (pt.optim.sgd, "SGD", {}),
+    "momentum": (lambda r: pt.optim.sgd(r, 0.8), "SGD", {"momentum": 0.8}),
+    "nesterov": (lambda r: pt.optim.sgd(r, 0.8, True), "SGD", {"momentum": 0.8, "nesterov": True}),
+    "adam": (pt.optim.adam, "Adam", {}),
     "adamw": (
         lambda r: pt.optim.adamw(r, 0.7, 0.9, 1e-3, 0.3),
-        torch.optim.AdamW,
+        "AdamW",
         {"betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.3},
     ),
 }
@@ -46,7 +48,7 @@ def test_steps_are_torchs_on_every_backend(name, target):
     dtype = "float64" if "float64" in target.dtypes else "float32"
     rate = pt.optim.cosine_schedule(0.1, 8, 2)
     tensors = optree.tree_map(torch.tensor, tree(0, dtype))
-    reference = theirs(optree.tree_leaves(tensors), **settings)
+    reference = getattr(torch.optim, theirs)(optree.tree_leaves(tensors), **settings)
     optimizer, params = ours(rate), optree.tree_map(target.array, tree(0, dtype))
     with target.calling():
         state = optimizer.init(params)
@@ -84,11 +86,12 @@ def test_nothing_is_changed_in_place():
     assert_trees_close(given, before, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_half_precision_follows_float32_exactly(name, dtype):
     # Each step is far below the parameter's rounding, and in float16 the square and eps would be 0.
     optimizer, gradient = PAIRS[name][0](1e-4), torch.tensor([0.5, 2**-14, 0.0])
+    dtype = getattr(torch, dtype)
     params = {"half": torch.ones(3, dtype=dtype), "full": torch.ones(3)}
     state = optimizer.init(params)
     for _ in range(100):
@@ -127,7 +130,7 @@ def test_numpy_parameters_with_dask_gradients_stay_lazy():
 @pytest.mark.parametrize(
     "schedule", [pt.optim.cosine_schedule(0.1, 5, 2), pt.optim.inverse_sqrt_schedule(0.1, 2)]
 )
-@pytest.mark.parametrize("transform", [pt.fuse, jax.jit])
+@pytest.mark.parametrize("transform", [pt.fuse, lambda f: jax.jit(f)], ids=["fuse", "jit"])
 def test_a_whole_step_under_a_transform(transform, schedule):
     optimizer = pt.optim.adamw(schedule)
 
@@ -167,7 +170,7 @@ ONE = np.ones(1)
             TypeError,
             "gradients['a'][1] must be a real floating array, got complex128",
         ),
-        ({"a": [ONE, torch.ones(1)]}, TypeError, "at params['a'][1], adam: cannot mix numpy and torch"),
+        ({"a": [ONE, strict.ones(1)]}, TypeError, "at params['a'][1], adam: cannot mix numpy and "),
     ],
 )
 def test_a_mismatch_gives_its_path(gradients, error, message):

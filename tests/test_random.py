@@ -8,15 +8,16 @@ import pickle
 from collections import Counter
 
 import dask.array as da
-import jax
 import numpy as np
 import pytest
-import torch
+from optional import optional
 from scipy import special, stats
 
 import portensor as pt
 from portensor.backends.threefry import threefry
 from portensor_conformance import TARGETS
+
+jax, torch = optional("jax"), optional("torch")
 
 default_rng = pt.random.default_rng
 WORD = 2**32 - 1
@@ -181,9 +182,8 @@ def test_normals_are_box_and_mullers():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
-@pytest.mark.parametrize("name", ["numpy", "strict", "torch"])
-def test_integers_are_exact(name, dtype):
-    target = TARGETS[name]()
+@pytest.mark.parametrize("target", ["numpy", "strict", "torch"], indirect=True)
+def test_integers_are_exact(target, dtype):
     least, end = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
     ranges = [(least, end), (least + 1, end), (end - 1, end), (least + 3, end // 3)]
     for low, high in ranges:
