@@ -13,7 +13,7 @@ from ...core.statistics import average, log_sum_of_shifted
 from ...dispatch import ALWAYS, op
 from . import scalars
 from .activations import softplus_excess
-from .parameters import weighed
+from .parameters import cancelled, weighed
 from .probabilities import below_maximum
 
 Reduction: TypeAlias = Literal["none", "mean", "sum"]
@@ -251,7 +251,7 @@ def binary_cross_entropy_with_logits(
     _check_fit(logits.shape, "logits", target=target, weight=weight, pos_weight=pos_weight)
     xp = array_namespace(logits, target)
     positive, negative = target if pos_weight is None else target * pos_weight, 1 - target
-    straight = weighed(logits, xp.where(logits < 0, -positive, negative))
+    straight = weighed(cancelled(logits, weight), xp.where(logits < 0, -positive, negative))
     losses = straight + softplus_excess(logits) * (1 if pos_weight is None else positive + negative)
     return reduced(losses if weight is None else weighed(losses, weight), reduction)
 
@@ -284,7 +284,7 @@ def mse_loss(
     array(5.)
     """
     _check_fit(x.shape, "x", target=target, weight=weight)
-    squares: Array = array_namespace(x, target).square(x - target)
+    squares: Array = array_namespace(x, target).square(cancelled(x - target, weight))
     return _weighted(squares, weight, reduction)
 
 
@@ -322,7 +322,7 @@ def huber_loss(
     array([0.125, 2.5  ])
     """
     _check_fit(x.shape, "x", target=target, weight=weight)
-    delta, error = scalars.positive(delta, "delta"), x - target
+    delta, error = scalars.positive(delta, "delta"), cancelled(x - target, weight)
     slope = array_namespace(error).clip(error, -delta, delta)
     losses: Array = (error - slope * 0.5) * slope
     return reduced(losses if weight is None else weighed(losses, weight), reduction)

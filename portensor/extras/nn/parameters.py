@@ -18,7 +18,14 @@ def laid_over(name: str, parameter: Array, x: Array, axes: tuple[int, ...], what
     return array_namespace(parameter).reshape(parameter, laid)
 
 
+def cancelled(x: Array, weight: Array | None) -> Array:
+    """Return ``x`` with 0 for each infinity whose weight is 0, so that the two never meet."""
+    if weight is None:
+        return x
+    xp = array_namespace(x, weight)
+    return xp.where(xp.equal(weight, 0.0) & xp.isinf(x), 0.0, x)
+
+
 def weighed(x: Array, weight: Array) -> Array:
     """Return ``weight * x``, in which a weight of 0 cancels an infinity."""
-    xp = array_namespace(x, weight)
-    return weight * xp.where(xp.equal(weight, 0.0) & xp.isinf(x), 0.0, x)
+    return weight * cancelled(x, weight)

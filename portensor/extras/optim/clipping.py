@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...backends import Array, Operand, array_namespace, backend_of
 from ...backends.dtypes import HALVES
-from ...backends.scaling import SCALE_LIMIT, rescaled
+from ...backends.scaling import SCALE_LIMIT, rescaled, root
 from ...dispatch import ALWAYS, named, op
 from .leaves import dtype_of, floating_leaves
 from .settings import in_range
@@ -31,8 +31,8 @@ def _squares(x: Array) -> tuple[Array, ...]:
 
 
 @op("ordered", fuse_from=ALWAYS)
-def _shrunk(x: Array, root: Operand, dtype: str) -> Array:
-    return array_namespace(x).astype(x * root * root, backend_of(x).dtypes[dtype], copy=False)
+def _shrunk(x: Array, factor: Operand, dtype: str) -> Array:
+    return array_namespace(x).astype(x * factor * factor, backend_of(x).dtypes[dtype], copy=False)
 
 
 @op("real")
@@ -44,11 +44,13 @@ def _norm_and_root(squares: Array, scales: Operand | None = None, *, max_norm: f
         scales = xp.where(xp.equal(squares, 0.0), SCALE_LIMIT[xp.finfo(squares.dtype).bits], scales)
         least = xp.min(scales)
         squares = squares * (least / scales) ** 2
-    scaled = xp.sqrt(xp.sum(squares))
+    scaled = root(xp, xp.sum(squares))
     norm = scaled / least
     within = xp.less_equal(norm, max_norm)
-    root = math.sqrt(max_norm) * least**0.5 / xp.sqrt(xp.where(within, 1.0, scaled))
-    return norm, xp.where(within, 1.0, root)
+    bound = min(max_norm, float(xp.finfo(squares.dtype).max))  # An infinity would meet a cotangent of 0.
+    factor = math.sqrt(bound) * least**0.5 / xp.sqrt(xp.where(within, 1.0, scaled))
+    # With a bound of 0 the result is 0 everywhere, so it has no slope at 0 either.
+    return norm, xp.where(within, 1.0 if max_norm else 0.0, factor)
 
 
 @named
@@ -78,10 +80,10 @@ def clip_by_global_norm(gradients: Tree, max_norm: float) -> tuple[Tree, Any]:
     xp, scales = array_namespace(*[part[0] for part in parts]), None
     if any(len(part) > 1 for part in parts):
         scales = xp.stack([part[1] if len(part) > 1 else xp.ones_like(part[0]) for part in parts])
-    norm, root = _norm_and_root(xp.stack([part[0] for part in parts]), scales, max_norm=max_norm)
+    norm, factor = _norm_and_root(xp.stack([part[0] for part in parts]), scales, max_norm=max_norm)
     dtypes = [dtype_of(x) for x in leaves.values()]
     roots = {
-        dtype: xp.astype(root, xp.float64 if dtype == "float64" else xp.float32) for dtype in set(dtypes)
+        dtype: xp.astype(factor, xp.float64 if dtype == "float64" else xp.float32) for dtype in set(dtypes)
     }
     clipped = [_shrunk(x, roots[dtype], dtype) for x, dtype in zip(leaves.values(), dtypes, strict=True)]
     return structure.unflatten(clipped), norm

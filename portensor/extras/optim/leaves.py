@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...backends import backend_of
+from ...backends import array_namespace, backend_of
 from ...backends.dtypes import KIND
 from ...backends.registry import is_array_or_tracer, plain_like
 from ...backends.trees import VARYING, library
@@ -20,6 +20,14 @@ def leaves_of(tree: Any) -> tuple[Leaves, Any]:
 def dtype_of(x: Any) -> str:
     """Return the name of an array's dtype."""
     return backend_of(x).dtype_name(x.dtype)
+
+
+def real_count(step: Any) -> Any:
+    """Return a count of steps as a number or a floating array, since the standard divides no integers."""
+    if not is_array_or_tracer(step) or KIND[dtype_of(step)] == "f":
+        return step
+    backend = backend_of(step)
+    return array_namespace(step).astype(step, backend.dtypes[backend.default_dtype("f", step)])
 
 
 def floating_leaves(name: str, tree: Any) -> tuple[Leaves, Any]:

@@ -11,7 +11,7 @@ from ...backends.dtypes import HALVES
 from ...backends.registry import is_array_or_tracer
 from ...dispatch import named
 from ..paths import spelled
-from .leaves import Leaves, check_places, dtype_of, floating_leaves, leaves_of, matching
+from .leaves import Leaves, check_places, dtype_of, floating_leaves, leaves_of, matching, real_count
 from .settings import in_range
 
 Tree = TypeVar("Tree")
@@ -97,20 +97,23 @@ class Optimizer:
         rate = _checked_rate(self._rate(state["step"])) if callable(self._rate) else self._rate
 
         factors: dict[Any, dict[str, Any]] = {}
+        devices: list[Any] = []  # The standard gives them == but no hash.
         rows = []
         for place, param in leaves.items():
             backend, dtype, gradient = backend_of(param), dtype_of(param), slopes[place]
             working, remainder = _working_dtype(dtype), remainders.get(place)
-            key = (backend, backend.device(param), working, marked[place])
+            if (device := backend.device(param)) not in devices:
+                devices.append(device)
+            key = (backend, devices.index(device), working, marked[place])
             if key not in factors:
-                given = self._factors(rate, step, marked[place])
+                given = self._factors(rate, real_count(step), marked[place])
                 factors[key] = {name: _beside(param, factor, working) for name, factor in given.items()}
             if remainder is not None or dtype in HALVES:
                 remainder = _zeros(param) if remainder is None else _cast(remainder, working)
             try:
                 row = self._rule(
                     param,
-                    gradient if gradient.dtype == param.dtype else _cast(gradient, working),
+                    gradient if dtype_of(gradient) == dtype else _cast(gradient, working),
                     remainder=remainder,
                     **{name: _cast(each[place], working) for name, each in averages.items()},
                     **factors[key],
@@ -129,6 +132,8 @@ class Optimizer:
         if not isinstance(state, dict) or state.keys() - {"remainder"} != set(wanted):
             got = f"the keys {list(state)!r:.80}" if isinstance(state, dict) else type(state).__name__
             raise ValueError(f"state must come from this optimiser's init, with the keys {wanted}, got {got}")
+        if not is_array_or_tracer(state["step"]):
+            in_range("state['step']", state["step"])
 
     def _marked(self, params: Any, leaves: Leaves) -> Leaves:
         if self._mask is None:

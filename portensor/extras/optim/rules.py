@@ -62,7 +62,11 @@ def _adam(
     xp, new = array_namespace(param), _whole(param, remainder)
     mean = mean * b1 + gradient * (1 - b1)
     mean_square = mean_square * b2 + gradient * (1 - b2) * gradient
-    change = rate * (mean / (xp.sqrt(mean_square) * unbias + eps))
+    # The root has no slope at 0, but the quotient has, as the mean is 0 there too. Without eps it is a sign.
+    flat, has_eps = xp.equal(mean_square, 0.0), eps >= float(xp.finfo(new.dtype).smallest_normal)
+    flat = flat if has_eps else flat & xp.equal(mean, 0.0)
+    quotient = mean / (xp.sqrt(xp.where(flat, 1.0, mean_square)) * unbias + eps)
+    change = rate * xp.where(flat, mean * (1 / eps) if has_eps else 0.0, quotient)
     # In float32 a factor of 1 - decay is often exactly 1, so the decay joins the step.
     new = new - (change if decay is None else change + decay * new)
     return _results(new, [mean, mean_square], remainder, dtype)
@@ -127,7 +131,7 @@ def adam(learning_rate: Rate, b1: float = 0.9, b2: float = 0.999, eps: float = 1
     b1, b2 : float
         The share of each average that a step keeps. From 0 up to 1.
     eps : float
-        Not negative.
+        Not negative. Even with 0, an element whose gradients have all been 0 stays where it is.
 
     Examples
     --------

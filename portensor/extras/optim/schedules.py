@@ -9,6 +9,7 @@ from typing import Any
 from ...backends import array_namespace
 from ...backends.shapes import integer
 from ...dispatch import named
+from .leaves import real_count
 from .settings import in_range
 
 _ON_NUMBERS = SimpleNamespace(minimum=min, maximum=max, cos=math.cos)
@@ -20,12 +21,12 @@ def _functions_for(step: Any) -> Any:
 
 
 def _inverse_sqrt(peak: float, warmup_steps: int, step: Any) -> Any:
-    share = (step + 1) / warmup_steps
+    share = (real_count(step) + 1) / warmup_steps
     return peak * _functions_for(step).minimum(share, share**-0.5)
 
 
 def _cosine(peak: float, total_steps: int, warmup_steps: int, end: float, step: Any) -> Any:
-    xp = _functions_for(step)
+    xp, step = _functions_for(step), real_count(step)
     rise = xp.minimum((step + 1) / max(warmup_steps, 1), 1.0)
     fall = xp.minimum(xp.maximum((step - warmup_steps) / (total_steps - warmup_steps), 0.0), 1.0)
     return rise * (end + (peak - end) * (1 + xp.cos(math.pi * fall)) / 2)
