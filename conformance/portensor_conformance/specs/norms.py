@@ -69,10 +69,19 @@ def _group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, eps: 
 
 
 def _batch_norm(
-    x: Any, mean: Any, var: Any, weight: Any = None, bias: Any = None, axis: int = 1, eps: float = 1e-5
+    x: Any,
+    mean: Any = None,
+    var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    axis: int = 1,
+    eps: float = 1e-5,
 ) -> Expected:
     if not x.size:
         return Expected(x, 0)
+    if mean is None:  # The whole batch is one sample, with a group for each channel.
+        found = _group_norm(np.moveaxis(x, axis, 0)[None], x.shape[axis], weight, bias, eps)
+        return Expected(*(np.moveaxis(each[0], 0, axis) for each in found))
     # torch scales x and the mean before it subtracts them, which cancels. It also refuses an eps of 0.
     centred = np.moveaxis(x - _laid(mean, 0, x, [axis % x.ndim]), axis, 0)[None]
     found = by_torch(
@@ -107,6 +116,11 @@ def _groups(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
 def _channels(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     shape = draw(some.shapes(1, 4))
     axis = draw(some.axis_of(shape))
+    if draw(st.booleans()):
+        parameters = draw(_parameters(dtypes, (shape[axis],), "weight", "bias"))
+        return Call(
+            draw(some.arrays(dtypes, shape, extreme=True)), **parameters, axis=axis, eps=draw(_EPSILONS)
+        )
     mean, var = (draw(moderate(dtypes, (shape[axis],), finite=True)) for _ in range(2))
     return Call(
         draw(moderate(dtypes, shape)),
@@ -133,6 +147,11 @@ def _one_group_is_layer_norm(run: Callable[..., Any], call: Call) -> tuple[Any, 
 
 
 def _mean_takes_a_shift_off(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    """With the batch's own statistics, it is a layer norm over the other axes."""
+    if len(call.args) == 1:
+        x, axis = call.args[0], call.kwargs["axis"]
+        others = tuple(each for each in range(x.ndim) if each != axis % x.ndim)
+        return run(pt.nn.batch_norm, x, axis=axis), run(pt.nn.layer_norm, x, axis=others)
     x, mean, var = call.args
     return run(pt.nn.batch_norm, shifted(x), shifted(mean), var, **call.kwargs), run(
         pt.nn.batch_norm, *call.args, **call.kwargs
@@ -202,11 +221,22 @@ SPECS = [
                 f32([[8 / 3, INF, NAN]]),
             ),
             Edge(Call(f32([[3, 4]]), f32([3, 3]), f32([0, 0]), eps=0.25), f32([[0, 2]])),
+            Edge(Call(np.array([[300], [-300]], "float16")), np.array([[1], [-1]], "float16")),
+            Edge(
+                Call(f32([[3e38, 1e8, 5, NAN], [-3e38, 1e8 + 1024, 5, 1]])),
+                f32([[1, -1, 0, NAN], [-1, 1, 0, NAN]]),
+            ),
+            Edge(Call(f32([[7, 8]]), bias=f32([1, 2])), f32([[1, 2]])),
         ],
         refusals=[
             _bad_eps(ones(2, 3), ones(3), ones(3)),
             Refusal(Call(ones(3), ones(3), ones(3)), ValueError, "axis 1 is out of range"),
             Refusal(Call(ones(2, 3), ones(3), ones(2)), ValueError, r"var is \(2,\), but the channels of x"),
+            Refusal(
+                Call(ones(2, 3), ones(3)), TypeError, "give both mean and var, or neither; got only mean"
+            ),
+            Refusal(Call(ones(2, 3), var=ones(3)), TypeError, "got only var"),
         ],
+        kinks=[Edge(Call(f32([[5, 3e38], [5, -3e38]]), eps=0.25), [[-2, 0], [2, 0]])],
     ),
 ]

@@ -140,24 +140,25 @@ def group_norm(
 @op("real", fuse_from=ALWAYS)
 def batch_norm(
     x: Array,
-    mean: Operand,
-    var: Operand,
+    mean: Operand | None = None,
+    var: Operand | None = None,
     weight: Operand | None = None,
     bias: Operand | None = None,
     axis: int = 1,
     eps: float = 1e-5,
 ) -> Array:
-    """Normalise each channel with the statistics given, then scale and shift.
+    """Normalise each channel, with the batch's own statistics or with those given, then scale and shift.
 
-    Computes ``(x - mean) / sqrt(var + eps) * weight + bias``. To train, pass the batch's own statistics from
-    `pt.moments`, through which gradients flow. Running averages are the caller's to keep.
+    Computes ``(x - mean) / sqrt(var + eps) * weight + bias``. To train, give no statistics: they are then the
+    mean and the biased variance over all the other axes, as accurate as `layer_norm`'s, in float32 for half
+    dtypes, and gradients flow through them. The [guide](nn.md#batch-normalisation) shows running averages.
 
     Parameters
     ----------
     x : array
         Real input.
-    mean, var : array
-        Of shape ``(channels,)``.
+    mean, var : array, optional
+        Of shape ``(channels,)``. Give both or neither.
     weight, bias : array, optional
         Of shape ``(channels,)``.
     axis : int
@@ -167,13 +168,21 @@ def batch_norm(
 
     Examples
     --------
-    >>> x = np.asarray([[1.0, 10.0], [3.0, 50.0]])
-    >>> pt.nn.batch_norm(x, *pt.moments(x, axis=0), eps=0)
-    array([[-1., -1.],
-           [ 1.,  1.]])
+    >>> x = np.asarray([[1, 300], [3, -300]], "float16")
+    >>> pt.nn.batch_norm(x)
+    array([[-1.,  1.],
+           [ 1., -1.]], dtype=float16)
+    >>> pt.nn.batch_norm(x, mean=[1, 0], var=[4, 90000])
+    array([[ 0.,  1.],
+           [ 1., -1.]], dtype=float16)
     """
     xp, axis, eps = array_namespace(x), one_axis(axis, x.shape), scalars.not_negative(eps, "eps")
     mean, var, weight, bias = _laid(x, (axis,), _CHANNELS, mean=mean, var=var, weight=weight, bias=bias)
+    if (mean is None) != (var is None):
+        raise TypeError(f"give both mean and var, or neither; got only {'var' if mean is None else 'mean'}")
+    if mean is None:
+        others = tuple([each for each in range(x.ndim) if each != axis])
+        return _affine(_standardized(x, others, eps), weight, bias)
     inverse = xp.reciprocal(xp.sqrt(var + eps))
     result: Array = _affine(x - mean, inverse if weight is None else inverse * weight, bias)
     return result
