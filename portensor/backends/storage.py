@@ -1,6 +1,8 @@
 """Arrays of any backend, to and from safetensors files. Importing this needs the safetensors extra."""
 
+import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +16,18 @@ from .base import Backend
 from .dtypes import HALVES, integer_range
 from .registry import backend_of
 
-_READABLE = "BOOL U8 U16 U32 U64 I8 I16 I32 I64 F16 BF16 F32 F64 C64".split()
+#: The format's codes for the dtypes that we have.
+_READABLE = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+}
+_CHECKSUM_KEY = "portensor.checksum"
+#: The dtype, or None for one that we lack, and the shape of each stored array.
+Types = dict[str, tuple[str | None, tuple[int, ...]]]
 _FROM_TORCH = "portensor unpickles nothing; if you trust the file, read it with torch.load and save it again"
 #: How the files that are most often taken for safetensors begin.
 _OTHER_FORMATS = {
@@ -34,12 +47,20 @@ def _on_host(x: Any) -> Any:
     return x.reshape(-1).view(np.float64).reshape(*x.shape, 2) if x.dtype == np.complex128 else x
 
 
-def write(path: os.PathLike[str], arrays: Mapping[str, Any], metadata: dict[str, str], label: str) -> None:
+def _checksum(description: str, types: Types) -> str:
+    return f"{zlib.crc32(json.dumps([description, sorted(types.items())]).encode()):08x}"
+
+
+def write(
+    path: os.PathLike[str], arrays: Mapping[str, Any], metadata: dict[str, str], description: str, label: str
+) -> None:
     """Write concrete arrays. complex128, which the format lacks, is stored as pairs of float64."""
     distinct = {id(x): x for x in arrays.values()}
     on_host = {key: _on_host(x) for key, x in distinct.items()}
+    stored = {name: on_host[id(x)] for name, x in arrays.items()}
+    checksum = _checksum(description, {name: (x.dtype.name, x.shape) for name, x in stored.items()})
     try:
-        save_file({name: on_host[id(x)] for name, x in arrays.items()}, path, metadata)
+        save_file(stored, path, metadata | {_CHECKSUM_KEY: checksum})
     except SafetensorError as error:
         raise OSError(f"could not write {label}: {error}") from None
 
@@ -77,13 +98,37 @@ def _held_as(x: Any, target: Backend, like: Any) -> str:
     return dtype
 
 
-def read(file: Any, name: str, like: Any, pairs: bool = False) -> Any:
-    """Return one array of an open file, beside ``like``."""
+def types_of(file: Any) -> Types:
+    """Return what the header of an open file says of its arrays."""
+    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {name: (_READABLE.get(x.get_dtype()), tuple(x.get_shape())) for name, x in slices.items()}
+
+
+def check_header(path: str, metadata: Mapping[str, str], description: str, types: Types) -> None:
+    """Raise if a file has a checksum, and it is not the one that `write` would give it."""
+    if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(description, types):
+        raise ValueError(
+            f"{path} is damaged: its description, or the dtype or shape of an array, does not match its "
+            f"checksum. If they were changed on purpose, remove {_CHECKSUM_KEY} from its metadata"
+        )
+
+
+def read(file: Any, path: str, name: str, pairs: bool = False) -> Any:
+    """Return one array of an open file, as NumPy's."""
     if (code := file.get_slice(name).get_dtype()) not in _READABLE:
         raise TypeError(f"{name!r} has dtype {code}, which portensor lacks; it reads {', '.join(_READABLE)}")
-    x, target = file.get_tensor(name), backend_of(like)
-    if pairs:
-        x = x.view(np.complex128).reshape(x.shape[:-1])
+    try:
+        x = file.get_tensor(name)
+    except (ValueError, OverflowError, TypeError) as error:  # The format allows shapes that NumPy does not.
+        raise ValueError(
+            f"{path} is damaged: {name!r} has a shape that no array can have ({error})"
+        ) from None
+    return x.view(np.complex128).reshape(x.shape[:-1]) if pairs else x
+
+
+def placed(x: Any, name: str, like: Any) -> Any:
+    """Return an array from `read` beside ``like``."""
+    target = backend_of(like)
     x = x.astype(_held_as(x, target, like), copy=False)
     try:
         target.arithmetic_dtype(x.dtype.name)  # which raises if the backend would narrow it

@@ -1,14 +1,18 @@
 """``save`` and ``load``."""
 
+import functools
 import json
 import os
+import re
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ...backends import backend_of
 from ...backends.moving import compute
 from ...backends.registry import plain_like
 from ...dispatch import named
-from .nesting import Description, built
+from .nesting import Damage, Description, built
 
 #: The newest version of the format. Every earlier one must go on loading.
 VERSION = 1
@@ -53,31 +57,62 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path comes first, and must be a string or a path, got {type(path).__name__}")
-    storage, description = _storage(), Description(tree)
+    storage = _storage()
+    try:
+        description = Description(tree)
+        text = json.dumps(description.root)
+    except RecursionError:
+        raise ValueError("tree is nested too deeply to be stored") from None
     # transformers goes by "format" to tell how weights are laid out, and ours are laid out as torch's.
-    metadata = {"format": "pt", _VERSION_KEY: str(VERSION), _TREE_KEY: json.dumps(description.root)}
+    metadata = {"format": "pt", _VERSION_KEY: str(VERSION), _TREE_KEY: text}
     with replacing(path) as new:
-        storage.write(new, compute(description.arrays), metadata, os.fspath(path))
+        storage.write(new, compute(description.arrays), metadata, text, os.fspath(path))
 
 
-def _check_version(path: str, version: str) -> None:
-    if not version.isdecimal() or int(version) > VERSION:
+def _check_metadata(path: str, metadata: dict[str, str]) -> None:
+    version = metadata.get(_VERSION_KEY)
+    if version is None or not re.fullmatch("[1-9][0-9]{0,8}", version):
+        raise ValueError(f"{path} has damaged metadata: {_VERSION_KEY} must be a number, got {version!r:.40}")
+    if int(version) > VERSION:
         raise ValueError(
             f"{path} has version {version} of portensor's format, and this release reads up to version "
             f"{VERSION}; upgrade portensor"
         )
+    if _TREE_KEY not in metadata:
+        raise ValueError(f"{path} has damaged metadata: {_TREE_KEY} is missing")
 
 
-def _checked_description(path: str, text: str, stored: list[str]) -> Any:
-    names: dict[str, str] = {}
+def _checked_description(text: str, types: dict[str, Any]) -> Any:
+    """Return the root of a description, if it is well formed and fits the stored arrays."""
+    uses: list[tuple[str, str, bool]] = []
     try:
         root = json.loads(text)
-        built(root, lambda name, first, pairs: names.setdefault(name, first), checked=False)
-        if strays := sorted({*names, *names.values()} ^ set(stored)):
-            raise ValueError(f"it and the arrays disagree about {strays[0]!r}")
+        built(root, lambda *use: uses.append(use), checked=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} has a damaged description of its tree: {error}") from None
+        raise Damage(str(error)) from None
+    if strays := sorted({name for use in uses for name in use[:2]} ^ types.keys()):
+        raise Damage(f"it and the arrays disagree about {strays[0]!r}")
+    seen: dict[str, tuple[str, bool]] = {}
+    for name, first, pairs in uses:
+        dtype, shape = types[name]
+        if name in seen:
+            raise Damage(f"it names {name!r} twice")
+        if dtype is None:
+            raise Damage(f"{name!r} has a dtype that portensor never stores")
+        if pairs and (dtype, shape[-1:]) != ("float64", (2,)):
+            raise Damage(f"{name!r} should be pairs of float64, but is {shape} of {dtype}")
+        seen[name] = first, pairs
+        if seen.get(first) != (first, pairs) or types[first] != types[name]:
+            raise Damage(f"{name!r} cannot be the same array as {first!r}")
     return root
+
+
+def _tree(root: Any, read: Callable[[str, bool], Any], like: Any) -> Any:
+    if backend_of(like).lazy:  # A lazy container would check its values only when it is computed.
+        read = functools.cache(read)
+        _tree(root, read, plain_like(None))
+    array = functools.cache(lambda first, pairs: _storage().placed(read(first, pairs), first, like))
+    return built(root, lambda name, first, pairs: array(first, pairs))
 
 
 @named
@@ -86,7 +121,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 
     A file from `save` gives its tree back, and any other a flat dict by name. Dtypes are kept. Where the
     backend lacks float16 or bfloat16 they become float32, which is exact, and where it lacks 64-bit integers
-    those that fit become 32-bit. A truncated or foreign file is a ``ValueError``. Nothing is unpickled.
+    those that fit become 32-bit. A damaged or foreign file is a ``ValueError``. Nothing is unpickled.
 
     Examples
     --------
@@ -99,15 +134,18 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """
     storage, path, like = _storage(), os.fspath(path), plain_like(like)
     with storage.opened(path) as file:
-        metadata, names = file.metadata() or {}, file.keys()
-        if _VERSION_KEY not in metadata:
-            return {name: storage.read(file, name, like) for name in names}
-        _check_version(path, metadata[_VERSION_KEY])
-        arrays: dict[str, Any] = {}
-
-        def array(name: str, first: str, pairs: bool) -> Any:
-            if first not in arrays:
-                arrays[first] = storage.read(file, first, like, pairs)
-            return arrays[first]
-
-        return built(_checked_description(path, metadata.get(_TREE_KEY, ""), names), array)
+        metadata, read = file.metadata() or {}, functools.partial(storage.read, file, path)
+        if _VERSION_KEY not in metadata and _TREE_KEY not in metadata:
+            return {name: storage.placed(read(name), name, like) for name in file.keys()}  # noqa: SIM118
+        _check_metadata(path, metadata)
+        text, types = metadata[_TREE_KEY], storage.types_of(file)
+        # The checksum comes last, since the other checks can say what is wrong.
+        try:
+            tree = _tree(_checked_description(text, types), read, like)
+        except (Damage, RecursionError) as error:
+            raise ValueError(f"{path} has a damaged description of its tree: {error}") from None
+        except TypeError:  # The backend lacks a dtype, which may not be the one that was saved.
+            storage.check_header(path, metadata, text, types)
+            raise
+        storage.check_header(path, metadata, text, types)
+        return tree

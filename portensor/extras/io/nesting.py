@@ -5,7 +5,6 @@ Files that users keep hold this description. docs/training.md specifies it, and 
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from ...backends import backend_of
@@ -14,6 +13,8 @@ from ...backends.registry import is_array
 from ..paths import Place, spelled
 
 _RESERVED = "__metadata__"
+#: From an array's name, the first name of the same array, and whether it is stored as pairs, to the array.
+Reader = Callable[[str, str, bool], Any]
 
 
 class Description:
@@ -22,20 +23,27 @@ class Description:
     def __init__(self, tree: Any) -> None:
         self.arrays: dict[str, Any] = {}
         self._first_names: dict[int, str] = {}
+        self._enclosing: dict[int, Place] = {}
         self.root = self._node(tree, ())
 
     def _node(self, x: Any, place: Place) -> Any:
         if is_array(x):
             return self._array(x, place)
+        if not isinstance(x, (Container, Mapping, list, tuple)):
+            return _scalar(x, place, "")
+        if (outer := self._enclosing.setdefault(id(x), place)) != place:
+            raise ValueError(f"{spelled('tree', outer)} contains itself, at {spelled('tree', place)}")
+        node: dict[str, Any]
         if isinstance(x, Container):
             fields = {name: self._node(field, (*place, name)) for name, field in x.fields().items()}
-            return {"container": x.kind, "fields": fields}
-        if isinstance(x, Mapping):
-            return {"dict": [[_scalar(key, place), self._node(x[key], (*place, key))] for key in x]}
-        if isinstance(x, (list, tuple)):
+            node = {"container": x.kind, "fields": fields}
+        elif isinstance(x, Mapping):
+            node = {"dict": [[_scalar(key, place), self._node(x[key], (*place, key))] for key in x]}
+        else:
             kind = "list" if isinstance(x, list) else "tuple"
-            return {kind: [self._node(item, (*place, index)) for index, item in enumerate(x)]}
-        return _scalar(x, place, "")
+            node = {kind: [self._node(item, (*place, index)) for index, item in enumerate(x)]}
+        del self._enclosing[id(x)]
+        return node
 
     def _array(self, x: Any, place: Place) -> dict[str, Any]:
         try:
@@ -69,29 +77,54 @@ def _scalar(x: Any, place: Place, role: str = "a key of ") -> Any:
     )
 
 
-def built(node: Any, array: Callable[[str, str, bool], Any], checked: bool = True) -> Any:
-    """Return the tree for a description.
+class Damage(ValueError):
+    """What is wrong with a file, to follow its name."""
 
-    ``array`` gets a name, its first name, and whether it is pairs. Unless it gives arrays, containers cannot
-    be ``checked``.
-    """
-    inner = partial(built, array=array, checked=checked)
+
+def _no_array(name: str, first: str, pairs: bool) -> Any:
+    raise Damage(f"the array {name!r} stands where a key or a setting belongs")
+
+
+def _container(kind: type[Container], fields: dict[str, Any], array: Reader, checked: bool) -> Container:
+    arrays = (*kind.varying, *kind.fixed)
+    if fields.keys() != {*arrays, *kind.settings}:
+        raise Damage(
+            f"a {kind.__name__} has the fields {[*arrays, *kind.settings]}, got {list(fields)!r:.80}"
+        )
+    for name in arrays:
+        if not isinstance(fields[name], dict) or "array" not in fields[name]:
+            raise Damage(f"the {name} of a {kind.__name__} must be an array, got {fields[name]!r:.60}")
+    given = {name: built(node, array if name in arrays else _no_array) for name, node in fields.items()}
+    try:
+        return kind(**given) if checked else kind.unchecked(**given)
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
+        raise Damage(f"the fields beside {fields[arrays[0]]['array']!r} do not fit: {error}") from None
+
+
+def built(node: Any, array: Reader, checked: bool = True) -> Any:
+    """Return the tree for a description. Unless ``array`` gives arrays, containers cannot be ``checked``."""
     match node:
         case None | int() | float() | str():
             return node
-        case {"array": str(name)}:
-            return array(name, node.get("same", name), node.get("pairs", False))
-        case {"container": str(kind), "fields": dict(fields)} if kind in KINDS:
-            make = KINDS[kind] if checked else KINDS[kind].unchecked
-            return make(**{name: inner(field) for name, field in fields.items()})
-        case {"dict": list(items)}:
-            return {inner(key): inner(value) for key, value in items}
+        case {"array": str(name), **rest} if rest.keys() <= {"same", "pairs"}:
+            first, pairs = rest.get("same", name), rest.get("pairs", False)
+            if isinstance(first, str) and isinstance(pairs, bool):
+                return array(name, first, pairs)
+        case {"container": str(kind), "fields": dict(fields), **rest} if kind in KINDS and not rest:
+            return _container(KINDS[kind], fields, array, checked)
+        case dict() if len(node) != 1:
+            pass
+        case {"dict": list(items)} if all(isinstance(item, list) and len(item) == 2 for item in items):
+            tree = {built(key, _no_array): built(value, array, checked) for key, value in items}
+            if len(tree) != len(items):
+                raise Damage(f"a dict with the keys {list(tree)!r:.60} has one of them twice")
+            return tree
         case {"list": list(items)}:
-            return list(map(inner, items))
+            return [built(item, array, checked) for item in items]
         case {"tuple": list(items)}:
-            return tuple(map(inner, items))
+            return tuple([built(item, array, checked) for item in items])
         case {"float": str(text)}:
             return float(text)
         case {"complex": str(text)}:
             return complex(text)
-    raise ValueError(f"{node!r:.60} is no part of the format")
+    raise Damage(f"{node!r:.60} is no part of the format")
