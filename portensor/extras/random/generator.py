@@ -22,11 +22,16 @@ from ...core.gather import take
 from ...dispatch import named
 from .choosing import by_logits, in_order_of
 from .samplers import sample
+from .staging import Stage, current_stage
 
 Size: TypeAlias = int | Sequence[int] | None
+#: Two words: integers, or after a traced number was folded in, int32 arrays of one element.
+Key: TypeAlias = tuple[Any, Any]
 
 # An array in memory is made in rows of this length, so that no array of positions is as large as it.
 _ROW = 1 << 12
+# The second word of `fold_in`'s counter, which no count of calls reaches.
+_FOLDED = -1
 _counting = threading.Lock()
 
 
@@ -39,9 +44,28 @@ def shape_of(size: Size) -> Shape:
     return shape
 
 
-def _derived(key: tuple[int, int], first: int, second: int) -> tuple[int, int]:
-    a, b = threefry(*key, first, second)
-    return a & 0xFFFFFFFF, b & 0xFFFFFFFF
+def _derived(key: Key, first: Any, second: int) -> Key:
+    words = (*key, first, second)
+    if isinstance(key[0], int) and isinstance(first, int):
+        a, b = threefry(*words)
+        return a & 0xFFFFFFFF, b & 0xFFFFFFFF
+    like = key[0] if isinstance(first, int) else first
+    xp = array_namespace(like)
+    a, b = xp.threefry(
+        *[xp.full_like(like, wrap_integer(x, "int32")) if isinstance(x, int) else x for x in words]
+    )
+    return a, b
+
+
+def _packed(keys: Sequence[Key], parameters: Sequence[int], dtype: str, like: Any) -> Any:
+    """Return the words of some keys and then the parameters, as one vector beside ``like``."""
+    backend, words = backend_of(like), [word for key in keys for word in key]
+    if isinstance(words[0], int):
+        return backend.asarray([wrap_integer(word, "int32") for word in (*words, *parameters)], dtype, like)
+    parts = [backend.astype(backend.receive(word, backend_of(word), like), dtype) for word in words]
+    if parameters:
+        parts.append(backend.asarray([wrap_integer(word, "int32") for word in parameters], dtype, like))
+    return backend.xp.concat(parts)
 
 
 class Generator:
@@ -61,8 +85,11 @@ class Generator:
     True
     """
 
-    def __init__(self, key: tuple[int, int], like: Any) -> None:
-        self._key, self._calls, self._like = key, 0, plain_like(like)
+    #: The run of ``jax.jit`` or the like in which its key was chosen. It can draw in no other.
+    _stage: Stage | None = None
+
+    def __init__(self, key: Key, like: Any) -> None:
+        self._key, self._calls, self._like, self._stage = key, 0, plain_like(like), current_stage()
 
     @property
     def state(self) -> dict[str, int]:
@@ -74,10 +101,18 @@ class Generator:
         if not isinstance(state, dict) or state.keys() != self.state.keys():
             raise ValueError(f"state must have the keys {', '.join(self.state)}, got {state!r:.80}")
         first, second, calls = (integer(state[name], name) for name in self.state)
-        self._key, self._calls = (first, second), calls
+        if calls < 0:
+            raise ValueError(f"calls must not be negative, got {calls}")
+        self._key, self._calls, self._stage = (first, second), calls, current_stage()
 
-    def _keys(self) -> list[tuple[int, int]]:
+    def _keys(self) -> list[Key]:
         """Use up one call, and return its two keys."""
+        if (stage := current_stage()) is not None and stage != self._stage:
+            raise TypeError(
+                f"this generator was made outside {stage.transform}, or without a seed, so every run of the "
+                "code inside would repeat one draw. Pass in an integer array that differs for each run, such "
+                "as the step, and draw from rng.fold_in(step); or draw outside, and pass the numbers in"
+            )
         with _counting:
             number, self._calls = self._calls, self._calls + 1
         return [_derived(self._key, number, number >> 32 << 1 | which) for which in range(2)]
@@ -93,10 +128,8 @@ class Generator:
         if not backend.lazy:
             layout = (-(-size // _ROW), _ROW) if size > 4 * _ROW else (size,)
         axes = backend.xp.grid(like, layout, backend.dtypes[counted], chunks if shape else None)
-        words = [wrap_integer(word, "int32") for each in (*self._keys(), parameters) for word in each]
-        values = sample(
-            [backend.asarray(words, counted, like), *axes], layout, sampler, backend.dtypes[dtype]
-        )
+        words = _packed(self._keys(), parameters, counted, like)
+        values = sample([words, *axes], layout, sampler, backend.dtypes[dtype])
         if math.prod(layout) != size:
             values = backend.xp.reshape(values, (-1,))[:size]
         return values if layout == shape else backend.xp.reshape(values, shape)
@@ -239,6 +272,26 @@ class Generator:
         (count,), key = shape_of(integer(n_children, "n_children")), self._keys()[0]
         return [Generator(_derived(key, child, 0), self._like) for child in range(count)]
 
+    @named
+    def fold_in(self, number: Any) -> Generator:
+        """Return the generator for an integer, which may be traced. This one does not move on.
+
+        The result depends on this one's key and on the low 32 bits of ``number`` alone. That is the way to
+        draw inside ``jax.jit``, ``jax.lax.scan``, ``vmap`` and ``torch.export``. If ``number`` is an array of
+        another library than this generator's or NumPy, the result draws arrays of that library.
+        """
+        if not _is_array(number):
+            return Generator(_derived(self._key, integer(number, "number"), _FOLDED), self._like)
+        backend = backend_of(number)
+        dtype = backend.dtype_name(number.dtype)
+        if number.ndim or KIND[dtype] not in "iu":
+            raise TypeError(f"number must be one integer, but is {tuple(number.shape)} of {dtype}")
+        if backend is backend_of(plain_like(None)):
+            return self.fold_in(int(number))
+        word = backend.xp.reshape(backend.astype(number, "int32"), (1,))
+        key = _derived(self._key, int(number) if current_stage() is None else word, _FOLDED)
+        return Generator(key, self._like if backend is backend_of(self._like) else word)
+
 
 def _is_array(x: Any) -> bool:
     return hasattr(x, "shape") and not isinstance(x, Real)
@@ -270,4 +323,7 @@ def default_rng(seed: int | Sequence[int] | None = None, *, like: Any = None) ->
     given = [secrets.randbits(64)] if seed is None else seed if isinstance(seed, Sequence) else [seed]
     numbers = [integer(each, "seed") for each in given]
     digest = hashlib.sha256(",".join(map(str, numbers)).encode()).digest()
-    return Generator((int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")), like)
+    rng = Generator((int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")), like)
+    if seed is None:  # Inside a staged function, the system would be asked only once.
+        rng._stage = None
+    return rng
