@@ -73,7 +73,7 @@ def test_jax_grad_draws_anew_on_each_call():
 
 
 def test_jit_is_still_noticed_without_jaxs_private_names(monkeypatch):
-    monkeypatch.setattr(staging, "_jax_trace", lambda jax: jax.no_such_name)
+    monkeypatch.setattr(staging, "_jax_trace", lambda: jax.no_such_name)
     x, rng = jax.numpy.asarray(X), default_rng(0)
     with refused():
         IN_JAX["jit"](lambda row: pt.nn.dropout(row, rng=rng), x)

@@ -15,6 +15,7 @@ from .containers import KINDS
 from .dtypes import DTYPES, KIND
 from .spelling import numpy_call
 from .summation import BLOCK
+from .threefry import threefry
 
 
 def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
@@ -32,6 +33,17 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
             gathering.gather(np, np.empty(x.shape, x.dtype), np.zeros(indices.shape, int), axis)
         )
     return gathering.gather(jnp, x, indices, axis)
+
+
+def _threefry(*words: Any) -> tuple[Any, Any]:
+    # Keys are derived from keys, and XLA is slow to compile such a chain unrolled. JAX's own is a loop.
+    if any(getattr(word, "shape", None) != (1,) for word in words):
+        return threefry(*words)
+    from jax.extend.random import threefry_2x32
+
+    key0, key1, *counter = (word.astype(jnp.uint32) for word in words)
+    both = threefry_2x32((key0[0], key1[0]), jnp.concat(counter)).astype(jnp.int32)
+    return both[:1], both[1:]
 
 
 class Jax(Backend):
@@ -52,6 +64,7 @@ class Jax(Backend):
             "gather": _gather,
             "permute_dims": self._permute_dims,
             "take": _take,
+            "threefry": _threefry,
             "take_along_axis": _take_along_axis,
         }
 

@@ -117,6 +117,11 @@ class Generator:
             number, self._calls = self._calls, self._calls + 1
         return [_derived(self._key, number, number >> 32 << 1 | which) for which in range(2)]
 
+    def _folded(self, number: Any) -> Key:
+        # The lock also keeps torch.compile out, which would take minutes over Threefry of a symbolic integer.
+        with _counting:
+            return _derived(self._key, number, _FOLDED)
+
     def _draw(
         self, sampler: str, shape: Shape, dtype: str, chunks: Any, parameters: Sequence[int] = ()
     ) -> Any:
@@ -281,15 +286,16 @@ class Generator:
         another library than this generator's or NumPy, the result draws arrays of that library.
         """
         if not _is_array(number):
-            return Generator(_derived(self._key, integer(number, "number"), _FOLDED), self._like)
+            return Generator(self._folded(integer(number, "number")), self._like)
         backend = backend_of(number)
         dtype = backend.dtype_name(number.dtype)
         if number.ndim or KIND[dtype] not in "iu":
             raise TypeError(f"number must be one integer, but is {tuple(number.shape)} of {dtype}")
         if backend is backend_of(plain_like(None)):
             return self.fold_in(int(number))
-        word = backend.xp.reshape(backend.astype(number, "int32"), (1,))
-        key = _derived(self._key, int(number) if current_stage() is None else word, _FOLDED)
+        xp = array_namespace(number)
+        word = xp.reshape(xp.astype(number, xp.int32), (1,))
+        key = self._folded(int(number) if current_stage() is None else word)
         return Generator(key, self._like if backend is backend_of(self._like) else word)
 
 

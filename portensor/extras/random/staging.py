@@ -3,6 +3,7 @@
 A draw of any library's arrays is repeated there, so this asks each library that is loaded, and imports none.
 """
 
+import importlib
 import itertools
 import sys
 import weakref
@@ -29,9 +30,10 @@ _numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _next_number = itertools.count(1)
 
 
-def _jax_trace(jax: Any) -> Any:
-    """Return the innermost trace that does more than differentiate. All of this is private to JAX."""
-    trace = jax._src.core.trace_ctx.trace
+def _jax_trace() -> Any:
+    """Return the innermost trace that does more than differentiate. The chain of traces is private to JAX."""
+    core = sys.modules.get("jax.extend.core") or importlib.import_module("jax.extend.core")
+    trace = core.find_top_trace(())
     while type(trace).__name__ in _JAX_DIFFERENTIATING:
         trace = trace.parent_trace
     return trace
@@ -39,11 +41,11 @@ def _jax_trace(jax: Any) -> Any:
 
 def _jax_stage(jax: Any) -> Stage | None:
     try:
-        trace = _jax_trace(jax)
+        trace = _jax_trace()
         if (kind := type(trace).__name__) == "EvalTrace":
             return None
         return Stage(_JAX_REPEATING[kind], _numbers.setdefault(trace, next(_next_number)))
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, ImportError, KeyError, TypeError):
         # Even a constant is traced in a staged body. That does not show vmap, or one body inside another.
         return Stage(_JAX_STAGED) if isinstance(jax.lax.iota("int32", 1), jax.core.Tracer) else None
 
