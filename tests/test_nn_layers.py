@@ -109,6 +109,18 @@ def test_layers_keep_leading_chunks():
     assert pt.nn.embedding(ids, X).chunks[:2] == ids.chunks
 
 
+def test_batch_norm_of_float16_on_dask_agrees_with_float64():
+    x = (np.random.default_rng(0).standard_normal((12, 3, 5)) * 2000).astype("float16")
+
+    def result_and_gradient(x):
+        return pt.nn.batch_norm(x), pt.grad(lambda x: pt.nn.softplus(pt.nn.batch_norm(x)).sum())(x)
+
+    found = pt.compute(result_and_gradient(da.from_array(x, chunks=(5, 2, 3))))
+    for actual, expected in zip(found, result_and_gradient(x.astype(float)), strict=True):
+        assert actual.dtype == x.dtype
+        np.testing.assert_allclose(actual, expected, atol=3e-3 * abs(expected).max())
+
+
 @pytest.mark.parametrize("padding_idx", [None, 0, -2])
 def test_a_large_embedding_has_torchs_gradient(padding_idx):
     rng = np.random.default_rng(0)

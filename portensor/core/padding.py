@@ -18,7 +18,9 @@ Margin = tuple[int, int, int]
 
 def _margins(pad_width: Any, rank: int) -> list[Margin]:
     def plain(x: Any) -> Any:
-        return x.tolist() if hasattr(x, "tolist") else x
+        if hasattr(x, "tolist"):
+            return x.tolist()
+        return [plain(x[place, ...]) for place in range(x.shape[0])] if getattr(x, "shape", None) else x
 
     def items(x: Any) -> list[Any]:
         x = plain(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ..backends import Array, array_namespace
 from ..backends.shapes import integer, one_axis
@@ -105,8 +106,11 @@ def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     """
     index = one_axis(axis, x.shape)
     size = x.shape[index]
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "shape", None):
-        cuts = [integer(cut, "each of indices_or_sections") for cut in indices_or_sections]  # type: ignore[union-attr]
+    given: Any = indices_or_sections
+    if getattr(given, "shape", None):  # The standard does not promise that an array can be iterated.
+        given = [given[place, ...] for place in range(given.shape[0])]
+    if isinstance(given, Sequence):
+        cuts = [integer(cut, "each of indices_or_sections") for cut in given]
     else:
         count = integer(indices_or_sections, "indices_or_sections")
         if count < 1 or size % count:

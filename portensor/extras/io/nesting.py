@@ -110,7 +110,7 @@ def built(node: Any, array: Reader, checked: bool = True) -> Any:
             first, pairs = rest.get("same", name), rest.get("pairs", False)
             if isinstance(first, str) and isinstance(pairs, bool):
                 return array(name, first, pairs)
-        case {"container": str(kind), "fields": dict(fields), **rest} if kind in KINDS and not rest:
+        case {"container": str(kind), "fields": dict(fields)} if kind in KINDS:
             return _container(KINDS[kind], fields, array, checked)
         case dict() if len(node) != 1:
             pass

@@ -88,9 +88,9 @@ def _max_pool(
     step = kernel_size if stride is None else stride
     windows = _pooled(windows_over(lengths, kernel_size, step, padding, dilation), ceil_mode)
     name, taps = backend_of(x).dtype_name(dtype), tuple(range(x.ndim - rank, x.ndim))
-    values = xp.patches(
-        xp.astype(x, xp.float32) if name in HALVES else x, windows, identity(xp, "max", dtype)
-    )
+    # The standard takes no maximum of booleans.
+    x = xp.astype(x, xp.float32 if name in HALVES else xp.uint8) if name in (*HALVES, "bool") else x
+    values = xp.patches(x, windows, identity(xp, "max", x.dtype))
     fixed = xp.stop_gradient(values)
     best = xp.max(fixed, axis=taps, keepdims=True)
     beyond = math.prod(lengths)

@@ -26,6 +26,14 @@ def _first_marked(marks: Any, count: int) -> Index:
     return xp.scatter_reduce(places + 1, slots, count + 1, 0, "add")[:count] - 1
 
 
+def _marked(marks: Any) -> Index:
+    """Return the places of the true elements of a vector. A library need not have ``nonzero``."""
+    xp = array_namespace(marks)
+    if backend_of(marks).data_dependent_shapes:
+        return xp.nonzero(marks)[0]
+    return _first_marked(marks, int(xp.sum(xp.astype(marks, xp.positions(marks, 0).dtype))))
+
+
 @named
 def from_dense(x: Operand, *, count: int | None = None) -> SparseMatrix:
     """Keep the elements of a matrix that are not zero, NaN among them, sorted by row.
@@ -62,7 +70,7 @@ def from_dense(x: Operand, *, count: int | None = None) -> SparseMatrix:
     elif backend_of(x).lazy:
         raise ValueError("the number of non-zeros of a lazy x is not known; pass count, or pt.compute(x)")
     else:
-        (places,) = xp.nonzero(marks)
+        places = _marked(marks)
         values = take(flat, places)
     width = max(shape[1], 1)
     return entries(values, narrowed(places // width, shape[0]), narrowed(places % width, shape[1]), shape)
@@ -93,7 +101,7 @@ def sum_duplicates(a: SparseMatrix) -> SparseMatrix:
     order = take(order, xp.argsort(take(a.rows, order), stable=True))
     rows, columns = take(a.rows, order), take(a.columns, order)
     changes = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
-    (firsts,) = xp.nonzero(xp.concat([xp.ones_like(rows[:1], dtype=xp.bool), changes]))
+    firsts = _marked(xp.concat([xp.ones_like(rows[:1], dtype=xp.bool), changes]))
     ids = xp.cumulative_sum(xp.astype(changes, order.dtype), include_initial=True)
     values = segment_sum(take(a.values, order), ids, firsts.shape[0])
     return entries(values, take(rows, firsts), take(columns, firsts), a.shape)
