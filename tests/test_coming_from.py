@@ -271,6 +271,16 @@ def test_calls_give_the_results_of_the_originals(start, like):
             )
 
 
+@pytest.mark.parametrize("start", ["ReduceVariance", "var,", "cov"])
+def test_statistics_that_fit_float16_do_not_overflow(start):
+    x = np.tile(np.float16([[100], [-100]]), (500, 1))
+    names = {"pt": pt, "xp": pt.array_namespace(x), "x": x, "d": 0, "correction": 0}
+    call = CALLS[row_of(start)][0]
+    exec(call if ";" in call else f"y = {call}", names)
+    assert names["y"].dtype == np.float16
+    assert names["y"].item() == (10008 if start == "var," else 10000)  # which has a correction of 1
+
+
 @pytest.mark.parametrize(
     ("ours", "expected"),
     [
