@@ -15,6 +15,7 @@ nav:
   - fusion.md
   - dask.md
   - gpu.md
+  - systems.md
   - nn.md
   - training.md
   - signal.md

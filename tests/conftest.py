@@ -2,7 +2,9 @@
 
 import pytest
 
-_OPTIONAL = ("array_api_extra", "autograd", "jax", "marray", "torch", "transformers", "xarray")
+_OPTIONAL = (
+    "PIL array_api_extra autograd huggingface_hub jax marray tokenizers torch transformers xarray".split()
+)
 
 
 def _skip_if_optional(error):

@@ -75,8 +75,8 @@ def test_a_stored_file_opens():
     ("change", "error", "message"),
     [
         ({"container": "other"}, ValueError, "damaged description"),
-        ({"shape": {"tuple": [1, 2]}}, IndexError, "^load: SparseMatrix: index 1 is out of range"),
-        ({"shape": None}, TypeError, "shape must be a tuple"),
+        ({"shape": {"tuple": [1, 2]}}, ValueError, "index 1 is out of range"),
+        ({"shape": None}, ValueError, "shape must be a tuple"),
     ],
 )
 def test_a_stored_container_is_checked(tmp_path, change, error, message):

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from optional import optional
 
 import portensor as pt
-from portensor.extras.random import staging
+from portensor.backends import staging
 
 jax, torch = optional("jax"), optional("torch")
 X = np.ones((2, 32), "float32")

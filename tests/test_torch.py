@@ -188,3 +188,10 @@ x = torch.randn(300, 300)
 torch.testing.assert_close(pt.take(pt.nn.softmax(x), [1], axis=0), x.softmax(-1)[1:2])
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_second_derivative_of_a_remainder_is_finite():
+    b = torch.ones(2, requires_grad=True)
+    y = pt.fmod(torch.full((2, 2), 2.5), b)
+    (slope,) = torch.autograd.grad((y * y).sum(), b, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), b)[0].tolist() == [16, 16]

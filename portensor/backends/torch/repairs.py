@@ -271,7 +271,8 @@ def _remainder(a: Any, b: Any, /) -> Any:
     dtype = getattr(a, "dtype", None)
     if dtype in (torch.float32, torch.float64) and getattr(b, "dtype", None) == dtype:
         step = 2.0 ** (100 if dtype == torch.float32 else 900)
-        a = torch.fmod(torch.fmod(a, b * step * step), b * step)
+        multiple = b.detach() * step  # It may be infinite, and would then make a second derivative NaN.
+        a = torch.fmod(torch.fmod(a, multiple * step), multiple)
     return compat.remainder(a, b)
 
 

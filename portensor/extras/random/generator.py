@@ -16,13 +16,13 @@ from ...backends import Shape, array_namespace, backend_of
 from ...backends.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
 from ...backends.registry import is_array, plain_like
 from ...backends.shapes import broadcast, check_expands, integer, one_axis
+from ...backends.staging import Stage, current_stage
 from ...backends.threefry import threefry
 from ...core.along_axis import multiply_broadcast
 from ...core.gather import take
 from ...dispatch import named
 from .choosing import by_logits, in_order_of
 from .samplers import sample
-from .staging import Stage, current_stage
 
 Size: TypeAlias = int | Sequence[int] | None
 #: Two words: integers, or after a traced number was folded in, int32 arrays of one element.
