@@ -1,5 +1,6 @@
 """The seeds of this repository's own pytest run."""
 
+import importlib
 import os
 import re
 import runpy
@@ -58,12 +59,21 @@ def test_git_is_not_needed(monkeypatch, tmp_path):
     assert effort_for(tmp_path).sample == 0
 
 
-def test_the_sample_moves_the_turns_and_not_the_examples():
-    def drawn(effort):
-        calls = []
-        for_all(spec, target, effort, 0.2)(lambda call, _: calls.append(repr(call)))
-        return calls
+def drawn(effort):
+    calls = []
+    for_all(SPECS["erf"], TARGETS["numpy"](), effort, 1)(lambda call, _: calls.append(repr(call)))
+    return calls
 
+
+def test_the_examples_do_not_depend_on_what_has_been_imported(monkeypatch, tmp_path):
+    before = drawn(Effort(examples=60))
+    (tmp_path / "many_constants.py").write_text(f"NUMBERS = {list(range(1000, 2000))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("many_constants")
+    assert drawn(Effort(examples=60)) == before
+
+
+def test_the_sample_moves_the_turns_and_not_the_examples():
     spec, target = SPECS["erf"], TARGETS["numpy"]()
     assert drawn(Effort(sample=1)) == drawn(Effort(sample=2)) != drawn(Effort(seed=1))
     assert sum(Effort(survey=1, sample=each).runs("derivatives", spec, target) for each in range(5)) == 1

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -72,6 +73,18 @@ def for_all(
     return run
 
 
+def _by_seed_alone() -> contextlib.AbstractContextManager[Any]:
+    """Stop Hypothesis from drawing the constants that it finds in the source of whatever has been imported.
+
+    With them, a seed's examples depend on the tests that ran before. There is no public switch.
+    """
+    try:
+        from hypothesis.internal.conjecture.providers import HypothesisProvider
+    except ImportError:
+        return contextlib.nullcontext()
+    return mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
+
+
 def _search(
     attempt: Callable[[Case], None], calls: st.SearchStrategy[Call], examples: int, seed: int, shrinks: bool
 ) -> None:
@@ -100,7 +113,7 @@ def _search(
             failures.append((time.monotonic(), Case(call, choices)))
             raise
 
-    with contextlib.suppress(_SmallEnough):
+    with contextlib.suppress(_SmallEnough), _by_seed_alone():
         return case()
     with contextlib.suppress(hypothesis.errors.UnsatisfiedAssumption):
         attempt(failures[-1][1])
