@@ -38,14 +38,9 @@ def test_every_public_op_has_a_spec():
 
 #: Calls that should fuse, and do not yet.
 NOT_YET_FUSED = {
-    **dict.fromkeys(
-        ["multiply_dim", "div_dim", "add_dim", "multiply_broadcast", "matrix_mul", "mul_and_shift"],
-        ("each new weight is traced", ("numpy", "torch", "dask")),
-    ),
-    **dict.fromkeys(["gather_nd", "scatter_nd"], ("one coordinate tuple", ("numpy", "torch", "dask"))),
-    **dict.fromkeys(["linear", "quantized_matmul"], ("a product with a vector", ("numpy", "torch"))),
-    "einsum": ("a repeated index", ("numpy", "torch", "dask")),
-    "one_hot": ("a torch dtype as an option is traced on each call", ("torch",)),
+    "gather_nd": "a single tuple of coordinates runs as written",
+    "scatter_nd": "a single tuple of coordinates runs as written",
+    "einsum": "an index that is repeated in one operand runs as written",
 }
 
 
@@ -58,7 +53,6 @@ def test_op(op, check, target, effort, request):
         raise NotApplicable(reason)
     if not effort.runs(check, SPECS[op], target):
         pytest.skip(f"not this op's turn on {target.name}; CONFORMANCE_FULL=1 runs every check")
-    reason, targets = NOT_YET_FUSED.get(op, ("", ()))
-    if check == "fusion" and target.name in targets:
+    if check == "fusion" and (reason := NOT_YET_FUSED.get(op)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     CHECKS[check](SPECS[op], target, effort)

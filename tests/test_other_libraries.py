@@ -1,5 +1,6 @@
-"""Other people's array API code runs under grad and fuse unchanged."""
+"""Other people's array API code runs under grad and fuse unchanged, and their arrays under our ops."""
 
+import json
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from test_grad import numerically
 
 import portensor as pt
 from portensor.fusion import forced
+from portensor_conformance import SPECS, command
 
 X = np.random.default_rng(0).uniform(0.5, 2, (3, 4))
 
@@ -78,3 +80,29 @@ def test_scipy(monkeypatch, request):
         [sys.executable, "-c", SCIPY], cwd=request.path.parent, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def conform(tmp_path, backend, ops):
+    """Run the conformance command, and return how many checks ended in each way."""
+    report = tmp_path / "report.json"
+    options = [f"--backend={backend}", "--examples=3", "--jobs=0", f"--report={report}"]
+    assert command.run([*options, *[f"--op={op}" for op in ops]]) == 0
+    return json.loads(report.read_text("utf-8"))["counts"]
+
+
+def test_marray_conforms_but_for_its_gaps(tmp_path):
+    pytest.importorskip("marray")
+    counts = conform(tmp_path, "marray.numpy", [op for op in SPECS if op != "stft"])
+    assert counts["passed"] > 10 * counts["known gap"]
+
+
+@pytest.mark.xfail(reason="the portable FFT gives 5e-16 for an exact 0", raises=AssertionError)
+def test_stft_on_marray(tmp_path):
+    pytest.importorskip("marray")
+    conform(tmp_path, "marray.numpy", ["stft"])
+
+
+def test_the_harness_needs_no_more_than_the_standard(tmp_path):
+    counts = conform(tmp_path, "minimal.xp", ["add_dim", "softmax", "take"])
+    assert counts["passed"] > 20
+    assert counts["not run"] == counts["known gap"] == 0

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import linecache
 import re
+import textwrap
 import traceback
 from collections.abc import Iterator
 from types import FrameType, TracebackType
@@ -17,7 +18,14 @@ from .targets import STANDARD, Target
 
 #: The parts of a message that change from one case to the next: shapes, values and dtypes.
 _DETAIL = re.compile(
-    rf"\([^()A-Za-z]*\d[^()A-Za-z]*\)|\[[^][]*\]+|(?<![\w.])-?\d[\w.+-]*|\b(?:float16|{'|'.join(STANDARD)})\b"
+    "|".join(
+        [
+            r"(?<!\w)\([^()A-Za-z]*\)",
+            r"\[(?:[^][]|\[[^][]*\])*\]",
+            r"(?<![\w.])-?(?:\d(?:[\w.+-]*\w)?|inf\b|nan\b|True\b|False\b)",
+            rf"\b(?:float16|{'|'.join(STANDARD)})\b",
+        ]
+    )
 )
 #: The prefix of the names of an array's methods.
 _ARRAY = "array."
@@ -48,9 +56,9 @@ def is_verdict(error: BaseException) -> bool:
 def cause_of(error: BaseException, op: str, target: Target) -> Cause:
     """Trace an error back to the target's library, or else to the line that raised it."""
     for each in _chain(error):
-        if cause := _in_library(each, op, target):
+        if cause := _in_library(each, target):
             return cause
-    gist = _gist(error, op)
+    gist = _gist(error)
     if is_verdict(error) or not (entries := _entries(error)):
         # Two ops that give wrong values need not do so for one reason.
         return Cause(f"{op}: {gist.partition(': ')[2] or gist}")
@@ -79,12 +87,13 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _gist(error: BaseException, op: str) -> str:
-    text = message_of(error).partition("\n")[0].replace(f": {op}: ", ": ", 1)
-    return _DETAIL.sub("_", text)[:200]
+def _gist(error: BaseException) -> str:
+    """Return the first line of an error, without its details and the names that ops put in front."""
+    text = re.sub(r"^(\w+: )(?:\w+: )+", r"\1", message_of(error)[:1000])
+    return textwrap.shorten(_DETAIL.sub("_", text).partition("\n")[0], 140, placeholder=" ...")
 
 
-def _in_library(error: BaseException, op: str, target: Target) -> Cause | None:
+def _in_library(error: BaseException, target: Target) -> Cause | None:
     entries, scopes = _entries(error), _scopes(target)
     if not entries:
         return None
@@ -92,13 +101,20 @@ def _in_library(error: BaseException, op: str, target: Target) -> Cause | None:
         for prefix, scope in scopes.items():
             if error.obj is scope or type(error.obj) is scope:
                 function = prefix + error.name
-                return Cause(f"{function} is missing", function, _shown(entries[-1:]))
+                callers = [each for each in entries if each.tb_frame.f_code.co_name != "__getattr__"]
+                return Cause(f"{function} is missing", function, _shown(callers[-1:]))
     packages = {target.name.partition(".")[0], scopes[_ARRAY].__module__.partition(".")[0]}
     owners = [_module(each.tb_frame).partition(".")[0] for each in entries]
     # An error of ours may pass through the library, as it does when one of its transforms calls an op.
     ours = max((place for place, owner in enumerate(owners) if owner in _OURS), default=-1)
     members = dict(_members(scopes))
-    if inside := [place for place, owner in enumerate(owners) if place > ours and owner in packages]:
+    codes = {getattr(member, "__code__", None) for member in members.values()}  # It may inherit some.
+    inside = [
+        place
+        for place in range(ours + 1, len(entries))
+        if owners[place] in packages or entries[place].tb_frame.f_code in codes
+    ]
+    if inside:
         first, last = inside[0], inside[-1]
         function = _name_of(entries[first].tb_frame, members)
         shown = [entries[place] for place in sorted({max(first - 1, 0), first, last})]
@@ -110,7 +126,7 @@ def _in_library(error: BaseException, op: str, target: Target) -> Cause | None:
         return None
     if not function or (is_verdict(error) and _module(entries[-1].tb_frame).startswith("numpy.testing")):
         return None
-    return Cause(f"{function} raised {_gist(error, op)}", function, _shown(shown))
+    return Cause(f"{function} raised {_gist(error)}", function, _shown(shown))
 
 
 def _scopes(target: Target) -> dict[str, Any]:
@@ -139,7 +155,7 @@ def _name_of(frame: FrameType, members: dict[str, Any]) -> str:
     """
     code, variables = frame.f_code, frame.f_locals
 
-    def likeness(name: str) -> tuple[int, bool]:
+    def likeness(name: str) -> tuple[int, bool, bool]:
         function = members[name]
         parameters = code.co_varnames[: code.co_argcount]
         bound = dict(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
@@ -148,7 +164,8 @@ def _name_of(frame: FrameType, members: dict[str, Any]) -> str:
             with contextlib.suppress(ValueError):  # The cell is empty.
                 bound[variable] = cell.cell_contents
         same = sum(variable in variables and variables[variable] is x for variable, x in bound.items())
-        return same, name.endswith(f".{getattr(function, '__name__', '')}")
+        standard = name.rpartition(".")[2] in array_api_strict.__all__
+        return same, standard, name.endswith(f".{getattr(function, '__name__', '')}")
 
     names = [name for name, member in members.items() if getattr(member, "__code__", None) is code]
     return max(names, key=likeness, default=f"{_module(frame)}.{code.co_qualname}")

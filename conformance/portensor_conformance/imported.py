@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import array_api_compat
 import numpy as np
 
 import portensor as pt
@@ -33,7 +32,7 @@ class Imported(Target):
         with _preflight("make an array from a list"):
             probe, integers = xp.asarray(_PROBE), xp.asarray([0])
         with _preflight("find an array's namespace"):
-            owner = array_api_compat.array_namespace(probe)
+            owner = probe.__array_namespace__()
         if owner is not xp:
             raise Unavailable(
                 f"{name} makes arrays of {getattr(owner, '__name__', owner)}, so ops would not call it; "
