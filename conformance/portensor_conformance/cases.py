@@ -82,7 +82,7 @@ def _by_seed_alone() -> contextlib.AbstractContextManager[Any]:
         from hypothesis.internal.conjecture.providers import HypothesisProvider
     except ImportError:
         return contextlib.nullcontext()
-    return mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
+    return mock.patch.object(HypothesisProvider, "_maybe_draw_constant", return_value=None, create=True)
 
 
 def _search(
