@@ -1,10 +1,12 @@
 """Python integers that do not fit the dtype of the array beside them. torch and JAX wrap them in silence.
 
-As in NumPy, a comparison is exact, and arithmetic is an ``OverflowError``.
+A comparison or a search is exact. Arithmetic, or a result that would hold it, is an ``OverflowError``.
 """
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .dtypes import KIND, integer_range
@@ -38,7 +40,77 @@ def _checking(backend: "Backend", name: str, function: Callable[..., Any]) -> Ca
     return call
 
 
+def _beyond(backend: "Backend", number: Any, like: Any) -> int:
+    """Return 1 for a Python integer above the range of an integer dtype or array, -1 below it, and else 0."""
+    if type(number) is not int or 0 <= number < 128:
+        return 0
+    with suppress(TypeError):  # The library judges whatever is not a dtype of ours.
+        if KIND[dtype := _dtype_name(backend, like)] in "iu":
+            low, high = integer_range(dtype)
+            return (number > high) - (number < low)
+    return 0
+
+
+def _dtype_name(backend: "Backend", like: Any) -> str:
+    return backend.named(like if isinstance(like, type) else getattr(like, "dtype", like))
+
+
+def _overflow(backend: "Backend", name: str, number: int, like: Any) -> OverflowError:
+    return OverflowError(f"{name}: the integer {number} is out of range for {_dtype_name(backend, like)}")
+
+
+def _clip(backend: "Backend", own: Any, x: Any, /, min: Any = None, max: Any = None, **options: Any) -> Any:
+    low, high = _beyond(backend, min, x), _beyond(backend, max, x)
+    if low > 0 or high < 0:
+        raise _overflow(backend, "clip", min if low > 0 else max, x)
+    return own(x, min=None if low else min, max=None if high else max, **options)
+
+
+def _full(backend: "Backend", own: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
+    if (dtype := options.get("dtype")) is not None and _beyond(backend, fill_value, dtype):
+        raise _overflow(backend, "full", fill_value, dtype)
+    return own(shape, fill_value, **options)
+
+
+def _full_like(backend: "Backend", own: Any, x: Any, /, fill_value: Any, **options: Any) -> Any:
+    like = x if options.get("dtype") is None else options["dtype"]
+    if _beyond(backend, fill_value, like):
+        raise _overflow(backend, "full_like", fill_value, like)
+    return own(x, fill_value, **options)
+
+
+def _isin(backend: "Backend", own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
+    absent, dtype = bool(options.get("invert")), backend.dtypes["bool"]
+    if _beyond(backend, x2, x1):
+        return backend.xp.full_like(x1, absent, dtype=dtype)
+    if _beyond(backend, x1, x2):
+        return backend.xp.full((), absent, dtype=dtype, device=backend.device(x2))
+    return own(x1, x2, **options)
+
+
+def _searchsorted(backend: "Backend", own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
+    if side := _beyond(backend, x2, x1):
+        dtype = _dtype_name(backend, x1)
+        x2 = backend.asarray(integer_range(dtype)[side > 0], dtype, x1)
+        options["side"] = "right" if side > 0 else "left"
+    return own(x1, x2, **options)
+
+
+#: The functions in which every library needs the check. They take the backend and its own function first.
+_ON_EVERY_BACKEND: dict[str, Callable[..., Any]] = {
+    "clip": _clip,
+    "full": _full,
+    "full_like": _full_like,
+    "isin": _isin,
+    "searchsorted": _searchsorted,
+}
+
+
 def repairs(backend: "Backend") -> dict[str, Callable[..., Any]]:
     """Return the functions of a backend's namespace that may wrap a scalar, with the check in front."""
     names = [name for name in backend.wrap_scalars if hasattr(backend.xp, name)]
-    return {name: _checking(backend, name, getattr(backend.xp, name)) for name in names}
+    checked = {name: _checking(backend, name, getattr(backend.xp, name)) for name in names}
+    for name, repair in _ON_EVERY_BACKEND.items():
+        if hasattr(backend.xp, name):
+            checked[name] = partial(repair, backend, getattr(backend.xp, name))
+    return checked
