@@ -77,6 +77,75 @@ def test_an_integer_that_does_not_fit_is_compared_exactly_or_refused(target, dty
     assert target.numpy(xp.clip(x, **bounds)).tolist() == values
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, pt.fuse], ids=["plain", "fused"])
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("xp.clip(x, max=-1)", OverflowError),
+        ("xp.clip(x, 256, None)", OverflowError),
+        ("xp.clip(x, -1, 256)", [0, 100, 255]),
+        ("xp.isin(x, 256)", [False] * 3),
+        ("xp.isin(x, -1, invert=True)", [True] * 3),
+        ("xp.isin(256, x)", False),
+        ("xp.searchsorted(x, 256)", 3),
+        ("xp.searchsorted(x, -1, side='right')", 0),
+        ("xp.full_like(x, -1)", OverflowError),
+        ("xp.full_like(x, 200, dtype=xp.int8)", OverflowError),
+        ("xp.full_like(x, -1, dtype=xp.int8)", [-1] * 3),
+        ("xp.full((2,), 256, dtype=xp.uint8)", OverflowError),
+        ("xp.full((2,), fill_value=-1, dtype=x.dtype)", OverflowError),
+    ],
+)
+def test_an_integer_that_does_not_fit_in_bounds_searches_and_fills(target, transform, call, expected):
+    function = transform(lambda x: eval(call, {"xp": pt.array_namespace(x), "x": x}))
+    x = target.array(np.asarray([0, 100, 255], np.uint8))
+    with pytest.raises(expected) if expected is OverflowError else contextlib.nullcontext(), forced():
+        assert target.numpy(function(x)).tolist() == expected
+
+
+# Extreme values
+
+
+@pytest.mark.parametrize(
+    ("values", "order", "expected"),
+    [
+        ([2e38, 3e38], 200, 3e38),
+        ([2e38, 3e38], -200, 2e38),
+        ([1e-30] * 100, 0.05, 1e10),
+        ([1e30] * 100, -0.05, 1e-10),
+        ([1e30, 1e-30], 0.05, 1e30 * 1.001**20),
+    ],
+)
+def test_norms_of_extreme_orders(target, values, order, expected):
+    x = target.array(np.asarray(values, np.float32))
+    assert_allclose(target.numpy(pt.array_namespace(x).linalg.vector_norm(x, ord=order)), expected, rtol=2e-5)
+
+
+def test_std_of_halves_whose_variance_overflows(target):
+    if target.name == "strict":
+        pytest.skip("the standard has no float16")
+    x = target.array(np.asarray([300, -300], np.float16))
+    found = target.numpy(pt.array_namespace(x).std(x))
+    assert (found, found.dtype) == (300, np.float16)
+
+
+@pytest.mark.parametrize("context", [pt.plain, forced])
+@pytest.mark.parametrize(("dtype", "unit"), [("float32", 1e38), ("float64", 5e307)])
+def test_batch_norm_of_a_difference_that_overflows(target, context, dtype, unit):
+    if (target.name, dtype) == ("jax", "float64"):
+        pytest.skip("JAX has float64 only on request")
+    x, mean, var = (target.array(np.asarray(each, dtype)) for each in ([[3 * unit]], [-3 * unit], [unit]))
+    with context():
+        assert_allclose(target.numpy(pt.nn.batch_norm(x, mean, var)), [[6 * unit**0.5]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_max_pool_of_booleans(target, padding):
+    x = target.array(np.asarray([[[False, False, True, False]]]))
+    found = target.numpy(pt.nn.max_pool1d(x, 2, padding=padding))
+    assert (found.dtype, found.tolist()) == (bool, [[[False, True, False][: 2 + padding]]])
+
+
 # Negative axes
 
 WITH_AXES = {

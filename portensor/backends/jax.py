@@ -12,7 +12,7 @@ from .base import Backend, Backward, Call
 from .chains import Turn
 from .clipping import clip
 from .containers import KINDS
-from .dtypes import DTYPES, KIND
+from .dtypes import DTYPES, HALVES, KIND
 from .spelling import numpy_call
 from .summation import BLOCK
 from .threefry import threefry
@@ -33,6 +33,13 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
             gathering.gather(np, np.empty(x.shape, x.dtype), np.zeros(indices.shape, int), axis)
         )
     return gathering.gather(jnp, x, indices, axis)
+
+
+def _std(x: Any, /, *args: Any, **options: Any) -> Any:
+    # JAX rounds the variance to a half dtype, where it may overflow, before it takes the root.
+    if x.dtype.name not in HALVES or options.get("dtype") is not None:
+        return jnp.std(x, *args, **options)
+    return jnp.std(x.astype(jnp.float32), *args, **options).astype(x.dtype)
 
 
 def _threefry(*words: Any) -> tuple[Any, Any]:
@@ -63,6 +70,7 @@ class Jax(Backend):
             "clip": self._clip,
             "gather": _gather,
             "permute_dims": self._permute_dims,
+            "std": _std,
             "take": _take,
             "threefry": _threefry,
             "take_along_axis": _take_along_axis,

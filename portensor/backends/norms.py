@@ -40,6 +40,10 @@ def vector_norm(
         return _in_float32(backend, xp.linalg.vector_norm, x, **options)
     if KIND[dtype] not in "fc" or ord in (0, 1, math.inf, -math.inf) or 0 in x.shape:
         return own(x, **options)
+    if abs(ord) < 1:
+        # Such powers stay in range, where the root of a scaled sum might not. The root magnifies rounding.
+        sizes = xp.abs(x) if KIND[dtype] == "c" else x
+        return backend.quietly(lambda: xp.astype(own(xp.widened(sizes), **options), sizes.dtype, copy=False))
     # In the CPU's memory, looking at the result costs less than the passes that scaling takes.
     if backend.executor([x]) == "cpu" and _is_safe(
         backend, result := backend.quietly(lambda: own(x, **options)), ord
@@ -50,9 +54,13 @@ def vector_norm(
     scale = (xp.max if ord > 0 else xp.min)(xp.abs(xp.stop_gradient(sizes)), axis=axes, keepdims=True)
     # Some compilers divide by multiplying with the reciprocal, which must then be a normal number.
     limit = 1 / float(xp.finfo(scale.dtype).smallest_normal)
-    scale = xp.where((scale > 0) & (scale < math.inf), xp.minimum(scale, limit), 1.0)
+    scale = xp.where((scale > 0) & (scale < math.inf), scale, 1.0)
+    shrink = xp.where(scale > limit, 0.25, xp.ones_like(scale))
     return backend.quietly(
-        lambda: own(sizes / scale, **options) * (scale if keepdims else xp.squeeze(scale, axis=axes))
+        lambda: (
+            own(sizes * shrink / (scale * shrink), **options)
+            * (scale if keepdims else xp.squeeze(scale, axis=axes))
+        )
     )
 
 

@@ -183,6 +183,8 @@ def batch_norm(
     if mean is None:
         others = tuple([each for each in range(x.ndim) if each != axis])
         return _affine(_standardized(x, others, eps), weight, bias)
-    inverse = xp.reciprocal(xp.sqrt(var + eps))
-    result: Array = _affine(x - mean, inverse if weight is None else inverse * weight, bias)
+    # Only a huge mean can make the difference overflow. Halving both sides is then exact.
+    shrink = xp.where(xp.abs(mean) > 2.0**100, 0.5, xp.ones_like(mean))
+    inverse = xp.reciprocal(xp.sqrt(var + eps) * shrink)
+    result: Array = _affine(x * shrink - mean * shrink, inverse if weight is None else inverse * weight, bias)
     return result
