@@ -32,6 +32,9 @@ class _Opaque:
 class Dtype(_Opaque):
     __slots__ = ()
 
+    def __str__(self):
+        return "a dtype"  # The standard promises no name.
+
 
 class Device(_Opaque):
     __slots__ = ()

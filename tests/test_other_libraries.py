@@ -92,17 +92,11 @@ def conform(tmp_path, backend, ops):
 
 def test_marray_conforms_but_for_its_gaps(tmp_path):
     pytest.importorskip("marray")
-    counts = conform(tmp_path, "marray.numpy", [op for op in SPECS if op != "stft"])
+    counts = conform(tmp_path, "marray.numpy", SPECS)
     assert counts["passed"] > 10 * counts["known gap"]
 
 
-@pytest.mark.xfail(reason="the portable FFT gives 5e-16 for an exact 0", raises=AssertionError)
-def test_stft_on_marray(tmp_path):
-    pytest.importorskip("marray")
-    conform(tmp_path, "marray.numpy", ["stft"])
-
-
 def test_the_harness_needs_no_more_than_the_standard(tmp_path):
-    counts = conform(tmp_path, "minimal.xp", ["add_dim", "softmax", "take"])
+    counts = conform(tmp_path, "minimal.xp", ["add_dim", "softmax", "stft", "take"])
     assert counts["passed"] > 20
     assert counts["not run"] == counts["known gap"] == 0

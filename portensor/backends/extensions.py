@@ -6,6 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .shapes import some_axes
+from .types import Axes
+
 # A Fourier transform of up to this length, or of a prime one, is a product with a matrix.
 _DIRECT = 32
 
@@ -31,9 +34,40 @@ def _solve(xp: Any, a: Any, b: Any, /) -> Any:
     return both[..., a.shape[-1] :]
 
 
+def _vector_norm(xp: Any, x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Any:
+    sizes, options = xp.abs(x), {"axis": some_axes(axis, x.shape), "keepdims": keepdims}
+    if math.isinf(ord):
+        return (xp.max if ord > 0 else xp.min)(sizes, **options)
+    if ord == 0:
+        return xp.sum(xp.astype(sizes != 0, sizes.dtype), **options)
+    return xp.sum(sizes ** float(ord), **options) ** (1 / ord)
+
+
+def _matrix_norm(xp: Any, x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    """Take any norm but Frobenius's, which `norms.matrix_norm` takes as a vector's."""
+    if x.ndim < 2:
+        raise ValueError(f"matrix_norm: x must have at least 2 axes, but is {tuple(x.shape)}")
+    if ord in (1, -1, math.inf, -math.inf):
+        sizes = xp.sum(xp.abs(x), axis=-2 if abs(ord) == 1 else -1)
+    elif ord in (2, -2, "nuc"):
+        sizes = xp.linalg.svdvals(x)
+    else:
+        raise ValueError(
+            f"matrix_norm: ord must be 'fro', 'nuc', 1, 2, inf or a negative of those, got {ord!r}"
+        )
+    result = (xp.sum if ord == "nuc" else xp.max if ord > 0 else xp.min)(sizes, axis=-1)
+    return xp.reshape(result, (*x.shape[:-2], 1, 1)) if keepdims else result
+
+
+def _root_of_unity(power: int, size: int) -> complex:
+    """Return ``exp(2j * pi * power / size)``, exactly at each quarter turn."""
+    quarters, rest = divmod(4 * (power % size), size)
+    return cmath.rect(1, math.pi / 2 * rest / size) * (1, 1j, -1, -1j)[quarters]
+
+
 def _twiddles(xp: Any, like: Any, rows: int, columns: int, size: int, sign: int) -> Any:
     """Return the matrix whose element (j, k) is ``exp(sign * 2j * pi * j * k / size)``."""
-    roots = [cmath.rect(1, sign * 2 * math.pi * k / size) for k in range(size)]
+    roots = [_root_of_unity(sign * k, size) for k in range(size)]
     table = xp.asarray(roots, dtype=like.dtype, device=getattr(like, "device", None))
     powers = xp.positions(like, rows)[:, None] * xp.positions(like, columns) % size
     return xp.reshape(xp.gather(table, xp.reshape(powers, (-1,)), 0), (rows, columns))
@@ -80,6 +114,11 @@ def _transform(
 
 #: By extension and name, functions that take the namespace first.
 PORTABLE: dict[str, dict[str, Callable[..., Any]]] = {
-    "linalg": {"diagonal": _diagonal, "solve": _solve},
+    "linalg": {
+        "diagonal": _diagonal,
+        "matrix_norm": _matrix_norm,
+        "solve": _solve,
+        "vector_norm": _vector_norm,
+    },
     "fft": {name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
 }

@@ -14,10 +14,11 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from . import assignment, extensions, gathering
+from . import assignment, extensions, gathering, norms
 from .base import Backend
 from .dtypes import KIND
 from .types import Namespace
+from .workarounds import WORKAROUNDS
 
 #: Methods that give a NumPy array. NumPy defines the first, and ndonnx has the second.
 _EXPORTERS = ("__array__", "unwrap_numpy")
@@ -69,12 +70,22 @@ class Generic(Backend):
         return False
 
     def extension(self, name: str) -> Namespace[Any] | None:
-        own = super().extension(name) or ModuleType(name)
+        own = super().extension(name) or ModuleType(f"{self.name}.{name}")
         portable = extensions.PORTABLE[name].items()
-        return Namespace(own, {key: partial(f, self.xp) for key, f in portable if not hasattr(own, key)})
+        added = {key: partial(f, self.xp) for key, f in portable if not hasattr(own, key)}
+        scaled = {key: partial(norms.REPAIRS[key], self, added[key]) for key in norms.REPAIRS if key in added}
+        return Namespace(own, added | scaled)
 
     def repairs(self) -> dict[str, Any]:
-        return super().repairs() | {"gather": self._gather}
+        workarounds = WORKAROUNDS.get(self.name.partition(".")[0], {}).items()
+        return (
+            super().repairs() | {"gather": self._gather} | {key: partial(f, self) for key, f in workarounds}
+        )
+
+    def default_dtype(self, kind: str, like: Any) -> str:
+        with suppress(AttributeError, KeyError):  # Young libraries often lack the inspection API.
+            return super().default_dtype(kind, like)
+        return self.names[self.source.asarray(0 if kind == "i" else 0.0, device=self.device(like)).dtype]
 
     def _with_item(self, x: Any, key: Any, value: Any, /) -> Any:
         if self.writable:

@@ -21,8 +21,9 @@ _PADS = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "cir
 
 
 def _is_complex(x: Any) -> bool:
-    dtype = getattr(x, "dtype", None)
-    return getattr(dtype, "kind", None) == "c" or "complex" in str(dtype)
+    if isinstance(x, np.ndarray):  # The references may hold objects.
+        return bool(x.dtype.kind == "c")
+    return hasattr(x, "dtype") and bool(pt.array_namespace(x).isdtype(x.dtype, "complex floating"))
 
 
 # The checks weigh real results, and expect the operands' dtype. So these two present the transforms that way.
