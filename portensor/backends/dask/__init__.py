@@ -55,7 +55,6 @@ class Dask(Backend):
     """Dask arrays. NumPy arrays may stand beside them."""
 
     writable = False
-    wrap_scalars = ("where",)
     lazy = True
 
     def __init__(self, name: str, source: Any) -> None:
