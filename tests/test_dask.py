@@ -1,5 +1,8 @@
 """Task counts, chunks and laziness on Dask."""
 
+import ctypes
+import sys
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -99,6 +102,10 @@ def test_repairs():
     assert xp.sum(da.ones((5000, 2), dtype=xp.float16), axis=0).compute().tolist() == [5000, 5000]
 
 
+@pytest.mark.skipif(
+    sys.platform == "win32" and sys.version_info < (3, 13) and hasattr(ctypes.cdll.ntdll, "wine_get_version"),
+    reason="distributed waits for five equal readings of the clock, and Wine's is too fine to give them",
+)
 def test_tasks_run_on_a_cluster_from_zarr(tmp_path):
     da.from_array(VALUES, chunks=(100, 300)).to_zarr(tmp_path / "x.zarr")
     result = pt.nn.softmax(da.from_zarr(tmp_path / "x.zarr"), 0)

@@ -20,6 +20,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page):
     source = "\n".join(re.findall(r"```pycon\n(.*?)```", page.read_text(), re.DOTALL))
+    for library in sorted(set(re.findall(r"\b(?:jax|torch)\b", source))):
+        pytest.importorskip(library)
     examples = doctest.DocTestParser().get_doctest(source, {"np": np, "pt": pt}, page.name, None, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted
@@ -33,6 +35,8 @@ def test_the_reference_holds_every_docstring_with_its_example():
 
 
 def test_the_array_type_that_goes_in_comes_out(tmp_path):
+    pytest.importorskip("mypy")
+    pytest.importorskip("torch")
     (tmp_path / "user.py").write_text("""
 from typing import assert_type
 import numpy as np, numpy.typing as npt, torch
@@ -51,6 +55,7 @@ def f(x: npt.NDArray[np.float32], t: torch.Tensor) -> None:
 
 
 def test_the_site_builds_without_warnings(tmp_path):
+    pytest.importorskip("mkdocs")
     command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

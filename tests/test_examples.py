@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import zarr
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -15,6 +16,8 @@ def run(name, *args):
 
 
 def test_the_cluster_relaxes_on_every_backend():
+    pytest.importorskip("jax")
+    pytest.importorskip("torch")
     backends = ["numpy", "torch", "dask", "jax", "array_api_strict"]
     lines = run("lennard_jones.py", *[f"--backend={name}" for name in backends]).splitlines()
     assert [line.split()[:3] for line in lines] == [[name, "energy", "-44.326801"] for name in backends]

@@ -19,6 +19,8 @@ DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.fixture(params=["numpy", "plain", "torch", "dask"])
 def run(request):
     """Run an op on NumPy arguments, by way of one backend."""
+    if request.param == "torch":
+        pytest.importorskip("torch")
     target = TARGETS[request.param.replace("plain", "numpy")]()
 
     def call(op, *args, **kwargs):
@@ -139,6 +141,8 @@ def test_a_bad_row_spoils_only_its_own_distances(run):
     [("numpy", "float32"), ("numpy", "float64"), ("torch", "float64"), ("strict", "float32")],
 )
 def test_gradients_of_distances_between_close_rows(name, dtype):
+    if name == "torch":
+        pytest.importorskip("torch")
     target, sets = TARGETS[name](), list(point_sets(dtype))
     lone = ("one tiny gap", np.asarray([[1, 1e-20]]), np.asarray([[5.0, 3], [1, 0], [1, 0]]))
     for label, *points in (lone, sets[0], sets[1], sets[4]):

@@ -250,6 +250,7 @@ def test_a_plan_keeps_its_code_when_a_cache_drops_it():
 @linux_only
 @pytest.mark.parametrize("parent", ["pt.nn.softmax(x)", "x.softmax(-1)"])
 def test_tensors_after_fork_whoever_started_torchs_threads(parent):
+    pytest.importorskip("torch")
     child = "pt.nn.softmax(x)" + ("; x.softmax(-1)" if parent.startswith("pt") else "")
     script = f"""
         import os, signal, warnings, torch
@@ -266,6 +267,7 @@ def test_tensors_after_fork_whoever_started_torchs_threads(parent):
 
 
 def test_tensors_run_on_torchs_threads_within_its_limit():
+    pytest.importorskip("torch")
     script = """
         import threading, torch
         x = torch.rand(2048, 1024)
