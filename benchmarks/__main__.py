@@ -59,6 +59,8 @@ SECTIONS = {
     "optimizers": models.optimizers,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,
+    "grad-batched": gradients.batched,
+    "recording": gradients.recording,
     "grad-memory": gradients.memory,
     "zarr": partial(out_of_core.peaks, 2, True),
     "graphs": out_of_core.graphs,

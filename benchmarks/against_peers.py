@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from portensor.fusion.cpu.pool import thread_count
+from portensor.targets.cpu.pool import thread_count
 
 from .cases import Case, make_cases, product_case
 from .timing import Run, check_agreement, medians, table

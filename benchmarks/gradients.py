@@ -149,6 +149,86 @@ def tiny(ops: list[str]) -> None:
     table("A chain of sines", ["length", "µs a step"], rows)
 
 
+def _logistic(w: Any, x: Any, y: Any) -> Any:
+    xp = pt.array_namespace(w, x)
+    z = x @ w
+    return xp.mean(xp.logaddexp(xp.zeros_like(z), z) - y * z)
+
+
+def _rosenbrock(x: Any) -> Any:
+    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def batched(ops: list[str]) -> None:
+    rng = np.random.default_rng(0)
+    x, y, w = (
+        rng.standard_normal((2000, 300)),
+        rng.integers(0, 2, 2000).astype(float),
+        rng.standard_normal(300) / 17,
+    )
+    narrow = w[:200], np.ascontiguousarray(x[:, :200]), y
+
+    def one_by_one(f: Function, w: Any, *data: Any) -> Any:
+        pull = pt.vjp(lambda w: pt.grad(f)(w, *data), w)[1]
+        return np.stack([pull(row)[0] for row in np.eye(len(w))])
+
+    def each_sample(w: Any, x: Any, y: Any) -> Any:
+        return np.stack([pt.grad(_logistic)(w, *sample) for sample in zip(x, y, strict=True)])
+
+    def per_sample(library: Any) -> Any:
+        return library.vmap(library.grad(_logistic), (None, 0, 0))
+
+    cases = {
+        "per-sample gradients, 2,000 x 200": (narrow, each_sample, per_sample),
+        "Hessian of Rosenbrock's function, 300": (
+            (w,),
+            partial(one_by_one, _rosenbrock),
+            lambda m: m.hessian(_rosenbrock),
+        ),
+        "Hessian of a logistic loss, 2,000 x 300": (
+            (w, x, y),
+            partial(one_by_one, _logistic),
+            lambda m: m.hessian(_logistic),
+        ),
+    }
+    rows = []
+    for name, (args, loop, make) in cases.items():
+        single = [each.astype(np.float32) for each in args]
+        jitted = partial(jax.jit(make(jax)), *map(jnp.asarray, single))
+        runs: dict[str, Run] = {
+            "ours": partial(make(pt), *single),
+            "our loop": partial(loop, *single),
+            "torch.func": partial(make(torch.func), *map(torch.from_numpy, single)),
+            "jax.jit": lambda jitted=jitted: jitted().block_until_ready(),  # type: ignore[misc]
+        }
+        check_agreement(name, runs)
+        rows.append([name, *(1e3 * each for each in medians(runs).values())])
+    table("Batched derivatives, float32, in ms", ["work", *runs], rows)
+
+
+def recording(ops: list[str]) -> None:
+    """Time the tracing of operations whose results are dropped, so that no kernel runs."""
+    x, w, rows = np.ones((512, 512)), np.eye(512), []
+    steps = _STEPS | {
+        "reshape": lambda xp, x, w: xp.reshape(x, (-1, 256)),
+        "softmax": lambda xp, x, w: pt.nn.softmax(x),
+    }
+
+    def dropped(step: Function, x: Any, w: Any) -> None:
+        xp, x = pt.array_namespace(x), x + 1
+        for _ in range(25):
+            step(xp, x, w)
+
+    for name, step in steps.items():
+        runs: dict[str, Run] = {
+            "all": partial(pt.fuse(partial(dropped, step)), x, w),
+            "none": partial(pt.fuse(partial(dropped, lambda xp, x, w: None)), x, w),
+        }
+        times = medians(runs)
+        rows.append([name, 1e6 * (times["all"] - times["none"]) / 25])
+    table("Recording inside fuse, in µs a step", ["step", "µs"], rows)
+
+
 _MLP = """
 import re, sys
 import numpy as np, torch

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import portensor
-from portensor.fusion.cpu import tile
-from portensor.fusion.cpu.runtime import runtime
-from portensor.fusion.programs import program
+from portensor.compiler import program
+from portensor.targets.cpu import kernel
+from portensor.targets.cpu.runtime import runtime
 
 from .cases import make_cases
 from .timing import table
@@ -42,7 +42,7 @@ def report(ops: list[str]) -> None:
         for dtype, axis in [(np.float32, -1), (np.float32, 0), (np.float64, -1), (np.float64, 0)]:
             case = make_cases((601, 509), axis, dtype).get(name)
             if case is not None:
-                tile.compile_tile.cache_clear()
+                kernel.compile_kernel.cache_clear()
                 program.program_for.cache_clear()
                 program.tiled_program_for.cache_clear()
                 start = time.perf_counter()

@@ -22,7 +22,8 @@ NOT_OPS = {
     # These take containers. Their products have specs, and the rest are tested apart.
     "sparse",
     "quantize",
-    *pt.autodiff.__all__,
+    "tree_map",
+    *pt.transforms.__all__,
 }
 
 

@@ -50,7 +50,7 @@ def replace(monkeypatch, xp, name, faulty):
 
 
 def test_a_backend_that_computes_is_caught(conform, monkeypatch):
-    xp = pt.array_namespace(TARGETS["dask"]().array(np.ones(1)))
+    xp = pt.backends.array_namespace(TARGETS["dask"]().array(np.ones(1)))
     replace(monkeypatch, xp, "where", lambda c, *others, where=xp.where: where(c.persist(), *others))
     assert_caught(conform("--backend dask --op hardshrink"), "values", "computed during the call")
 
@@ -58,7 +58,7 @@ def test_a_backend_that_computes_is_caught(conform, monkeypatch):
 def test_a_backend_with_a_wrong_gradient_is_caught(conform, monkeypatch):
     pytest.importorskip("torch")
     target = TARGETS["torch"]()
-    xp = pt.array_namespace(target.array(np.ones(1)))
+    xp = pt.backends.array_namespace(target.array(np.ones(1)))
     replace(
         monkeypatch, xp, "abs", lambda x: x.abs() + 0.01 * (x - x.detach()) if x.requires_grad else x.abs()
     )

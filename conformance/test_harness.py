@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import portensor as pt
-from portensor.backends.types import Array, Weight
+from portensor.base.types import Array, Weight
 from portensor.dispatch import op as make_op
 from portensor_conformance import CHECKS, SPECS, TARGETS, Effort
 from portensor_conformance.applicability import NotApplicable

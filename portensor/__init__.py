@@ -2,19 +2,9 @@
 
 import sys
 
-from .autodiff import (
-    GradientError,
-    checkpoint,
-    custom_vjp,
-    grad,
-    hvp,
-    jacobian,
-    stop_gradient,
-    value_and_grad,
-    vjp,
-)
-from .backends import array_namespace
-from .backends.moving import compute, convert, to_numpy
+from . import primitives, targets  # noqa: F401  They register themselves, before any backend is made.
+from .backends.conversion import compute, convert, to_numpy
+from .base.trees import tree_map
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
 from .core.einsum import einsum
 from .core.gather import gather_nd, one_hot, take, take_along_axis
@@ -35,7 +25,25 @@ from .core.shape import chunk, concatenate, flatten, merge, sliding_window, spli
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
 from .extras import io, nn, optim, quantize, random, signal, sparse
-from .fusion import explain, fuse, plain
+from .frontend.namespace import array_namespace
+from .transforms import (
+    GradientError,
+    checkpoint,
+    custom_vjp,
+    explain,
+    fuse,
+    grad,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    make_graph,
+    plain,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+    vmap,
+)
 
 __version__ = "0.3.0"
 
@@ -74,11 +82,14 @@ __all__ = [
     "fuse",
     "gather_nd",
     "grad",
+    "hessian",
     "hvp",
     "io",
     "jacobian",
+    "jvp",
     "logsumexp",
     "lu",
+    "make_graph",
     "matrix_mul",
     "median",
     "merge",
@@ -114,6 +125,8 @@ __all__ = [
     "take_along_axis",
     "to_numpy",
     "top_k",
+    "tree_map",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

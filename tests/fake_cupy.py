@@ -70,6 +70,10 @@ class ndarray(NDArrayOperatorsMixin):
     def __init__(self, values):
         self.values, self.device = values, Device()
 
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.values.ctypes.data)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
 

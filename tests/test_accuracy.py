@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "erf"]
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 import torch
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 X = np.asarray([[1, 2], [3, -1]], "float32")
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_grad import X, numerically, peak, squares
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 WRAPS = [
     pt.grad,

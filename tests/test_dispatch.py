@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 from portensor_conformance import SPECS
 
 VIEWS = {"chunk", "flatten", "merge", "sliding_window", "split", "swapaxes"}

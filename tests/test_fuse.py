@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 BEHAVIOURS = []
 

@@ -21,10 +21,11 @@ import portensor as pt
 from benchmarks import gpu as benchmark
 from portensor.backends.numpy import BACKEND as NUMPY
 from portensor.backends.torch import BACKEND as TORCH
-from portensor.fusion import forced, regions
-from portensor.fusion.gpu import driver, kernel, launch
-from portensor.fusion.gpu.machine import GpuMachine
-from portensor.fusion.gpu.ptx import ptx_of
+from portensor.compiler import tiling
+from portensor.targets.cuda import driver, kernel, launch
+from portensor.targets.cuda.ptx import ptx_of
+from portensor.targets.cuda.target import GpuTarget
+from portensor.transforms import forced
 from portensor_conformance import SPECS, emulation
 
 pytestmark = pytest.mark.skipif(not emulation.AVAILABLE, reason="the emulator needs Linux")
@@ -218,8 +219,8 @@ def test_dask_runs_kernels_on_its_chunks(like_cupy):
 
 
 def test_attention_runs_in_tiles(gpu, monkeypatch):
-    monkeypatch.setattr(GpuMachine, "tile_bytes", 2048)
-    monkeypatch.setattr(regions, "REUSE", 1)
+    monkeypatch.setattr(GpuTarget, "tile_bytes", 2048)
+    monkeypatch.setattr(tiling, "REUSE", 1)
     arrays = [normal(2, length, 4) for length in (43, 47, 47)]
     run = with_gradients(pt.nn.scaled_dot_product_attention)
     assert "in tiles" in pt.explain(run, *arrays)

@@ -20,7 +20,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 X = np.asarray([0.5, -1.0, 2.0])
 INF = math.inf
@@ -170,6 +170,12 @@ def through_views(x):
     return squares(column)
 
 
+def through_a_reshape(x):
+    y = x * 2
+    y.reshape(3, 1)[0] = 1
+    return y.sum()
+
+
 def with_duplicates_and_masks(x):
     y = x * 1
     y[[0, 0, 2]] = x**2
@@ -193,7 +199,14 @@ def reusing_a_buffer(x):
     return total
 
 
-WRITERS = [accumulating, filling, through_views, with_duplicates_and_masks, scalars_stay_immutable]
+WRITERS = [
+    accumulating,
+    filling,
+    through_views,
+    through_a_reshape,
+    with_duplicates_and_masks,
+    scalars_stay_immutable,
+]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pt.checkpoint, pt.fuse])
@@ -241,12 +254,6 @@ def into_plain_element(x):
     return total.sum()
 
 
-def through_a_reshape(x):
-    y = x * 2
-    y.reshape(3, 1)[0] = 1
-    return y.sum()
-
-
 @pytest.mark.parametrize(
     ("f", "pattern"),
     [
@@ -258,14 +265,13 @@ def through_a_reshape(x):
         (lambda x: scipy.special.gammaln(x).sum(), "gammaln"),
         (lambda x: np.median(x), "median"),
         (lambda x: np.sum(x, where=x > 0), "sum"),
-        (lambda x: pt.array_namespace(x).sum(x, initial=1), "initial"),
+        (lambda x: np.sum(x, initial=1), "in this form"),
         (lambda x: torch.from_dlpack(x).sum(), "would lose"),
         (lambda x: pickle.loads(pickle.dumps(x)).sum(), "would lose"),
         (lambda x: (x * np.ma.masked_array(X, [0, 1, 0])).sum(), "MaskedArray"),
         (lambda x: x.sort(), "writes in place"),
         (into_plain, r"a = a \+ x"),
         (into_plain_element, "would lose"),
-        (through_a_reshape, "shares its memory"),
         (lambda x: x, r"real floating scalar.*shape \(3,\).*jacobian"),
         (lambda x: (x.sum(), 1), "has_aux"),
         (lambda x: x.sum() * 1j, "real part"),
@@ -369,7 +375,7 @@ def test_the_tape_keeps_only_what_it_needs_and_leaves_no_cycles():
         for _ in range(20):
             x = x + 1
         y = pt.nn.softmax(np.exp(x))
-        seen.append(weakref.ref(y.value))
+        seen.append(weakref.ref(y.value.value))
         return squares(y)
 
     pt.grad(f)(x)

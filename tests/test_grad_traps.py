@@ -19,7 +19,6 @@ DATA = da.from_array(np.arange(12.0).reshape(4, 3), chunks=(2, 3))
     [
         lambda w: DATA.dot(w),
         lambda w: da.tensordot(DATA, w, 1),
-        lambda w: pt.array_namespace(DATA).matmul(DATA, w),
         lambda w: da.full_like(DATA, w[0]),
         lambda w: da.map_blocks(np.multiply, DATA, w),
         lambda w: DATA.map_blocks(lambda block: block * w),
@@ -101,8 +100,7 @@ def test_checkpoint_keeps_aliases():
         return y.sum()
 
     assert pt.value_and_grad(lambda x: pt.checkpoint(doubled)(y := x * 1, y).sum())(X)[0] == 56
-    with pytest.raises(pt.GradientError, match="shares its memory"):
-        pt.grad(through_a_view)(X)
+    assert_array_equal(pt.grad(through_a_view)(X), [2, 2, 1])
 
 
 def test_writes_that_tracers_cannot_see_are_errors():

@@ -5,8 +5,8 @@ import pytest
 from standard_calls import CASES
 
 import portensor as pt
-from portensor.fusion import forced
-from portensor.fusion.settings import Log, changed
+from portensor.base.settings import Log, changed
+from portensor.transforms import forced
 
 PAIRS = [pytest.param(case, kind, id=f"{case.name} {kind}") for case in CASES for kind in case.kinds]
 # A gradient needs sizes that are known without computing.
@@ -65,8 +65,6 @@ def test_against_finite_differences(case, kind):
 def test_every_backend_gives_the_same(case, kind, target, request):
     if target.name == "jax" and CASES.index(case) % 4:
         pytest.skip("JAX compiles each operation, so it runs a sample")
-    if target.name == "numpy" and case.name in ("operators", "sum ()"):
-        request.applymarker(pytest.mark.xfail(reason="fuse gives a NumPy scalar for a 0-d gradient"))
     loss = scalar_of(case)
     dtype = {"r": np.float64, "c": np.complex128}[kind]
     dtype = dtype if np.dtype(dtype).name in target.dtypes else {"r": np.float32, "c": np.complex64}[kind]
@@ -81,7 +79,7 @@ def test_every_backend_gives_the_same(case, kind, target, request):
         ways = [pt.grad(pt.checkpoint(loss) if target.name == "numpy" else loss)(arrays)]
         if target.fuses:
             with forced(), changed(log=(log := Log())):
-                ways.append(pt.fuse(pt.grad(loss))(arrays))
+                ways.append(pt.fuse(pt.value_and_grad(loss))(arrays)[1])
             # Some complex cases have no kernel, but those too must have been traced and planned.
             planned = ("kernel:", "tasks:") if kind == "r" else ("kernel:", "tasks:", "on ")
             assert any(line.startswith(planned) for line in log), f"nothing was fused: {log}"
@@ -91,3 +89,15 @@ def test_every_backend_gives_the_same(case, kind, target, request):
             assert getattr(g, "chunks", None) == getattr(x, "chunks", None)
             scale = 1 + abs(wanted).max(initial=0)
             np.testing.assert_allclose(target.numpy(g), wanted, atol=tolerance * scale, strict=True)
+
+
+@pytest.mark.parametrize(("case", "kind"), PAIRS)
+def test_forward_mode_and_batches_agree_with_reverse_mode(case, kind):
+    loss, arrays, directions = scalar_of(case), draw(case, kind, 0), draw(case, kind, 1)
+    tolerance, slope = 10 * wide_enough(case) ** 2, pt.grad(loss)
+    expected = sum((g * v).sum().real for g, v in zip(slope(arrays), directions, strict=True))
+    assert pt.jvp(loss, (arrays,), (directions,))[1] == pytest.approx(expected, rel=tolerance, abs=tolerance)
+    if not case.name.startswith(SIZED_BY_VALUES[:2]):
+        batch = list(map(np.stack, zip(arrays, directions, strict=True)))
+        for found, *each in zip(pt.vmap(slope)(batch), slope(arrays), slope(directions), strict=True):
+            np.testing.assert_allclose(found, np.stack(each), rtol=tolerance, atol=tolerance)

@@ -9,8 +9,8 @@ import torch
 from dask.callbacks import Callback
 
 import portensor as pt
-from portensor.fusion.cpu import indexed
-from portensor.fusion.settings import changed
+from portensor.base.settings import changed
+from portensor.targets.cpu import gather_scatter
 from portensor_conformance import TARGETS
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -149,7 +149,7 @@ def test_bits_do_not_depend_on_threads(shape, axis, monkeypatch):
     with changed(threaded=False):
         alone = work()
     for threads in (2, 7):  # which decides how the result's rows are shared out
-        monkeypatch.setattr(indexed, "thread_count", lambda openmp, threads=threads: threads)
+        monkeypatch.setattr(gather_scatter, "thread_count", lambda openmp, threads=threads: threads)
         assert work() == alone
 
 

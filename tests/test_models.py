@@ -209,6 +209,17 @@ def test_the_transformer_has_torchs_gradient(backend):
     optree.tree_map(lambda ours, x: assert_allclose(ours, x.grad, atol=1e-5), gradients, theirs)
 
 
+def test_the_transformers_gradient_is_one_graph():
+    params = transformer.new_params(pt.random.default_rng(0), len(number_words.WORDS), 13, 8, 1)
+    batch = [number_words.encoded([say(7), say(4321)]) for say in (number_words.english, number_words.german)]
+    step = pt.value_and_grad(transformer.loss)
+    graph = pt.make_graph(step)(params, *batch)
+    assert "library" not in graph.primitives
+    assert str(graph).count("\n") > len(graph.primitives) > 100
+    params = pt.tree_map(lambda x: x * 0.5 + 0.01, params)
+    pt.tree_map(lambda a, b: assert_allclose(a, b, atol=1e-5), graph(params, *batch), step(params, *batch))
+
+
 def test_the_transformer_learns_to_translate(printed):
     lines = printed(
         transformer, 342, "--digits=3", "--head-size=8", "--layers=1", "--steps=300", "--rate=0.02"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 CASES = json.loads((Path(__file__).parent / "data" / "niutensor.json").read_text())
 CALLS = {

@@ -9,7 +9,7 @@ import pytest
 from optional import optional
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 torch, F = optional("torch"), optional("torch.nn.functional")
 

@@ -6,7 +6,7 @@ import pytest
 from optional import optional
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 jax, torch, F = optional("jax"), optional("torch"), optional("torch.nn.functional")
 
@@ -96,7 +96,7 @@ def test_dropout_refuses(arguments, error, pattern):
 
 
 def test_linear_is_one_matrix_product_in_memory(monkeypatch):
-    xp, ranks = pt.array_namespace(X), []
+    xp, ranks = pt.backends.array_namespace(X), []
     monkeypatch.setattr(xp, "matmul", lambda a, b: ranks.append((a.ndim, b.ndim)) or np.matmul(a, b))
     assert pt.nn.linear(X.reshape(2, 3, 5, 10), X[:, :10]).shape == (2, 3, 5, 6)
     assert ranks == [(2, 2)]

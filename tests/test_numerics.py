@@ -187,7 +187,7 @@ def test_einsum_of_many_operands(run):
 
 
 def test_einsum_takes_the_cheap_order(monkeypatch):
-    xp, shapes = pt.array_namespace(np.ones(1)), []
+    xp, shapes = pt.backends.array_namespace(np.ones(1)), []
     monkeypatch.setitem(vars(xp), "matmul", lambda a, b: shapes.append((a @ b).shape) or a @ b)
     a, v = normals(200, 200), normals(200)
     with pt.plain():

@@ -14,7 +14,7 @@ from optional import optional
 
 import portensor as pt
 from portensor.dispatch import formula
-from portensor.fusion.cpu import tile
+from portensor.targets.cpu import kernel
 
 jax, torch = optional("jax"), optional("torch")
 
@@ -71,11 +71,11 @@ def test_a_step_is_one_kernel_and_is_planned_once(name, dtype, monkeypatch):
     state = optimizer.init(x)
     assert pt.explain(optimizer.update, x, state, x).startswith("1 kernel(s), 1 pass(es)")
     _, state = optimizer.update(x, state, x)
-    monkeypatch.delattr(formula, "record")
-    compiled = tile.compile_tile.cache_info().misses
+    monkeypatch.delattr(formula, "Plan")
+    compiled = kernel.compile_kernel.cache_info().misses
     for _ in range(3):
         x, state = optimizer.update(x, state, x)
-    assert tile.compile_tile.cache_info().misses == compiled
+    assert kernel.compile_kernel.cache_info().misses == compiled
 
 
 def test_nothing_is_changed_in_place():

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from test_grad import numerically
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 from portensor_conformance import SPECS, command
 
 X = np.random.default_rng(0).uniform(0.5, 2, (3, 4))

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
 from portensor.backends.dask import computing
-from portensor.fusion.chunked.report import count_tasks
+from portensor.targets.dask.report import count_tasks
 
 ROWS, CHUNKS = 64, 48
 VALUES = np.random.default_rng(0).standard_normal((ROWS * CHUNKS, 32)).astype(np.float32)

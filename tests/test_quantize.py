@@ -15,7 +15,7 @@ from portensor.quantize import QuantizedArray, calibrate, dequantize, matmul, qu
 
 import portensor as pt
 from portensor.extras.quantize import products
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 LAYOUTS = [
     ((5, 7), 4, {"block": (2, 3)}, (2, 3)),

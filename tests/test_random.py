@@ -14,7 +14,7 @@ from optional import optional
 from scipy import special, stats
 
 import portensor as pt
-from portensor.backends.threefry import threefry
+from portensor.primitives.threefry import threefry
 from portensor_conformance import TARGETS
 
 jax, torch = optional("jax"), optional("torch")

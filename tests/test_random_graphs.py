@@ -8,7 +8,7 @@ import pytest
 from random_graphs import Program
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "300")))
 

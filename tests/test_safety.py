@@ -16,11 +16,11 @@ import pytest
 import scipy.special
 
 import portensor as pt
+from portensor.base.settings import changed
+from portensor.compiler import program
 from portensor.dispatch import formula
-from portensor.fusion.cpu import tile
-from portensor.fusion.cpu.packing import compile_copy
-from portensor.fusion.programs import program
-from portensor.fusion.settings import changed
+from portensor.targets.cpu import kernel
+from portensor.targets.cpu.packing import compile_copy
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's system calls")
 
@@ -45,7 +45,7 @@ def test_arrays_between_protected_pages():
     assert (
         run("""
         import ctypes, itertools, mmap
-        from portensor.fusion import forced
+        from portensor.transforms import forced
 
         def guarded(shape, dtype, layout, at_end):
             step = layout if isinstance(layout, int) else 1
@@ -106,7 +106,7 @@ def test_many_threads_at_once():
         )
         np.testing.assert_array_equal(pt.fuse(lambda x: x * seed + 1)(x), x * seed + 1)
 
-    tile.compile_tile.cache_clear()
+    kernel.compile_kernel.cache_clear()
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(work, range(150)))
 
@@ -126,14 +126,14 @@ def test_calls_after_a_fork_while_other_threads_compile():
     assert (
         run("""
         import os, signal, threading, warnings
-        from portensor.fusion.cpu.tile import compile_tile
+        from portensor.targets.cpu.kernel import compile_kernel
         warnings.simplefilter("ignore")
         x = np.random.default_rng(0).standard_normal((700, 700))
         expected, stop = pt.nn.softmax(x), threading.Event()
 
         def churn():
             while not stop.is_set():
-                compile_tile.cache_clear()
+                compile_kernel.cache_clear()
                 pt.logsumexp(x[: np.random.randint(400, 700)], 1)
 
         thread = threading.Thread(target=churn)
@@ -206,16 +206,16 @@ def test_new_sizes_and_scalars_do_not_compile():
         pt.fuse(lambda x: (x - x.mean(1, keepdims=True)) * scalar)(x)
 
     calls(600, 700, 0.5)
-    before = tile.compile_tile.cache_info().misses
+    before = kernel.compile_kernel.cache_info().misses
     for arguments in [(601, 513, 0.25), (77, 5000, 3.5), (4000, 129, 1e-3)]:
         calls(*arguments)
-    assert tile.compile_tile.cache_info().misses == before
+    assert kernel.compile_kernel.cache_info().misses == before
 
 
 def test_caches_are_bounded_and_evicted_kernels_are_freed():
     import gc
 
-    from portensor.fusion.cpu.jit import Compiled
+    from portensor.targets.cpu.jit import Compiled
 
     def alive():
         gc.collect()
@@ -223,15 +223,15 @@ def test_caches_are_bounded_and_evicted_kernels_are_freed():
 
     for size in range(1, 1500):
         pt.erf(np.ones(size))
-    assert len(formula._runners) <= 1024
+    assert len(formula.PLANS) <= 1024
     assert program.program_for.cache_info().currsize <= 512
-    assert tile.compile_tile.cache_info().maxsize == 256
+    assert kernel.compile_kernel.cache_info().maxsize == 256
     before = alive()
     for clear in (
-        formula._runners.clear,
+        formula.PLANS.clear,
         program.program_for.cache_clear,
         program.tiled_program_for.cache_clear,
-        tile.compile_tile.cache_clear,
+        kernel.compile_kernel.cache_clear,
     ):
         clear()
     assert alive() < before

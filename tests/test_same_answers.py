@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
 from portensor.dispatch import formula
-from portensor.fusion import forced
+from portensor.transforms import forced
 from portensor_conformance import SPECS, TARGETS, Unavailable
 
 
@@ -296,9 +296,9 @@ def test_a_plan_tells_negative_zero_from_zero():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    calls, record = [], formula.record
-    monkeypatch.setattr(formula, "record", lambda *args: calls.append(args) or record(*args))
-    formula._runners.clear()
+    calls, record = [], formula.Plan
+    monkeypatch.setattr(formula, "Plan", lambda *args: calls.append(args) or record(*args))
+    formula.PLANS.clear()
     return calls
 
 

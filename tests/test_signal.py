@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_out_of_core import CHUNK_BYTES, VALUES, Source, held_chunks
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 rng = np.random.default_rng(0)
 

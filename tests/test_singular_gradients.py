@@ -46,7 +46,7 @@ def after_steps(optimizer, count):
 
     def loss(w):
         xp = pt.array_namespace(w)
-        mask, state = xp.astype(xp.positions(w, 2), w.dtype), optimizer.init(w)
+        mask, state = xp.astype(xp.iota(w, 2), w.dtype), optimizer.init(w)
         for _ in range(count):
             w, state = optimizer.update(w * mask * 2, state, w)
         return total(w * w * mask)
@@ -136,7 +136,7 @@ def linalg(x):
 def weighed(x):
     """Reduce with weights that have no symmetry."""
     xp = pt.array_namespace(x)
-    weights = xp.cos(xp.astype(xp.positions(x, math.prod(x.shape)), x.dtype) * 1.7 + 1)
+    weights = xp.cos(xp.astype(xp.iota(x, math.prod(x.shape)), x.dtype) * 1.7 + 1)
     return xp.real(xp.sum(xp.reshape(x, (-1,)) * weights))
 
 

@@ -11,9 +11,9 @@ import torch
 from portensor.sparse import SparseMatrix, from_dense, from_scipy, sum_duplicates, to_dense, to_scipy
 
 import portensor as pt
-from portensor.backends import sparsity
-from portensor.fusion import forced
-from portensor.fusion.settings import changed
+from portensor.base.settings import changed
+from portensor.primitives import sparse as sparsity
+from portensor.transforms import forced
 
 
 def drawn(rng, shape, count, dtype="float32"):

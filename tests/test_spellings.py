@@ -180,9 +180,7 @@ def test_torch(expression):
 @pytest.mark.parametrize(
     "expression",
     [
-        "x.mean(dtype=int)",
         "np.meshgrid(x[0], x[1], sparse=True)",
-        "np.diagonal(np.stack([x, x]))",
         "np.vstack([x, x], dtype=np.float32)",
         "x.gather(0, torch.tensor([[0]]))",
         "torch.norm(x, 'nuc')",

@@ -13,9 +13,10 @@ from test_safety import linux_only, run
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import portensor as pt
-from portensor.backends import system
+from portensor.base import system
 from portensor.extras.io.replacing import replacing
-from portensor.fusion import blas, forced
+from portensor.targets import blas
+from portensor.transforms import forced
 
 V1 = "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n"
 
@@ -76,7 +77,7 @@ def test_torchs_threads_are_not_restarted_on_many_cores():
     pytest.importorskip("torch")
     script = """
         import os, torch
-        from portensor.backends import system
+        from portensor.base import system
         system.processors = lambda: 8
         torch.set_num_threads(8)
         torch.ones(1 << 20).exp()

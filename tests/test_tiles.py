@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info
 
 import portensor as pt
+from portensor.base.settings import Log, changed
+from portensor.compiler import program, tiling
 from portensor.dispatch import formula
-from portensor.fusion import forced, recorded, regions
-from portensor.fusion.chunked.report import count_tasks
-from portensor.fusion.cpu.machine import Cpu
-from portensor.fusion.programs import program
-from portensor.fusion.settings import Log, changed
+from portensor.targets.cpu.target import CpuTarget
+from portensor.targets.dask.report import count_tasks
+from portensor.transforms import forced
 
 attention = pt.nn.scaled_dot_product_attention
 
@@ -32,11 +32,10 @@ def normal(*shapes, dtype=np.float64):
 def tiny_tiles(monkeypatch):
     def forget():
         program.tiled_program_for.cache_clear()
-        formula._runners.clear()
-        recorded._runners.clear()
+        formula.PLANS.clear()
 
-    monkeypatch.setattr(Cpu, "tile_bytes", 1024)
-    monkeypatch.setattr(regions, "REUSE", 1)
+    monkeypatch.setattr(CpuTarget, "tile_bytes", 1024)
+    monkeypatch.setattr(tiling, "REUSE", 1)
     forget()
     with forced():
         yield

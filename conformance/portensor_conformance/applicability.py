@@ -28,7 +28,9 @@ def why_inapplicable(check: str, spec: Spec, target: Target | None = None) -> st
             return f"the spec has no {check}"
         case "refusals" if not spec.decorated and not spec.refusals:
             return "the spec has no refusals"
-        case "derivatives" if not spec.operands(spec.example):
+        case "batches" if not spec.example.arrays():
+            return "the op takes no array"
+        case "derivatives" | "tangents" if not spec.operands(spec.example):
             return "the op has no operand to differentiate by"
         case "fusion" if spec.name in UNFUSED:
             return f"{spec.name} does not fuse, as {UNFUSED[spec.name]}"

@@ -13,7 +13,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 from .effort import Effort, Way
 from .evidence import Case, current, note, trying

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import portensor as pt
-from portensor.fusion import forced
+from portensor.transforms import forced
 
 from .applicability import NotApplicable, why_inapplicable
 from .cases import assume, dtypes_for, for_all, transforms, ways
@@ -287,6 +287,19 @@ def fusion(spec: Spec, target: Target, effort: Effort) -> None:
         assert_weights_are_inputs(spec, call, arrays)
 
 
+def _smooth_loss(spec: Spec, call: Call, choose: random.Random) -> tuple[Loss, Callable[[Any], Any], float]:
+    """Return a loss at a point where it is smooth, what draws a direction, and the size of the loss."""
+    rng = np.random.default_rng(choose.getrandbits(32))
+    like = functools.partial(apart, rng)
+    assume(any(x.dtype.kind in "fc" for x in call.arrays()))
+    # Only our own ops are known to be defined and smooth at any such values.
+    loss = Loss(spec, call.map(like if spec.decorated else functools.partial(nearby, rng)), like)
+    note(shown=loss.call)
+    assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
+    assume(any(w is not None for w in loss.weights))
+    return loss, like, 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
+
+
 @_check
 @_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
@@ -297,18 +310,10 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
 
     @for_all(spec, target, effort, 0.2, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
     def _(call: Call, choose: random.Random) -> None:
-        rng = np.random.default_rng(choose.getrandbits(32))
-        like = functools.partial(apart, rng)
-        assume(any(x.dtype.kind in "fc" for x in call.arrays()))
-        # Only our own ops are known to be defined and smooth at any such values.
-        loss = Loss(spec, call.map(like if spec.decorated else functools.partial(nearby, rng)), like)
-        note(shown=loss.call)
-        assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
-        assume(any(w is not None for w in loss.weights))
+        loss, like, scale = _smooth_loss(spec, call, choose)
         u, v = ([like(x) for x in loss.inputs] for _ in range(2))
         slope, curvature = loss.differences(u, v)
         function, arrays = loss.on(target), [target.array(x) for x in loss.inputs]
-        scale = 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
         if not spec.decorated:
             coarse = loss.differences(u, v, 2)
             assume(abs(coarse[0] - slope) <= first * scale / 4)
@@ -326,6 +331,65 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
                 assert abs(actual - expected) <= tolerance * (scale + size), (
                     f"a derivative is {actual}, but finite differences give {expected}"
                 )
+
+
+@_check
+@_screened
+def tangents(spec: Spec, target: Target, effort: Effort) -> None:
+    """The derivative along a direction, by ``jvp``, matches finite differences."""
+    wide = "float64" in dtypes_for(spec, target)
+    dtypes, tolerance = (["float64", "complex128"], 1e-6) if wide else (["float32", "complex64"], 1e-4)
+
+    @for_all(spec, target, effort, 0.1, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
+    def _(call: Call, choose: random.Random) -> None:
+        loss, like, scale = _smooth_loss(spec, call, choose)
+        u = [like(x) for x in loss.inputs]
+        slope, arrays = loss.slope(u), [[target.array(x) for x in each] for each in (loss.inputs, u)]
+        assume(spec.decorated or abs(loss.slope(u, 2) - slope) <= tolerance * scale / 4)
+        function = loss.on(target)
+        for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
+            found = way(lambda x, t: pt.jvp(function, (x,), (t,))[1], *arrays)
+            _assert_native(spec, target, "a tangent", found)
+            actual, size = float(target.numpy(found)), dot(target, pt.grad(function)(arrays[0]), u)[1]
+            note(expected=slope, actual=actual)
+            assert abs(actual - slope) <= tolerance * (scale + size), (
+                f"a tangent is {actual}, but finite differences give {slope}"
+            )
+
+
+@_check
+@_screened
+def batches(spec: Spec, target: Target, effort: Effort) -> None:
+    """``vmap`` over any of the operands gives what a loop over the examples does."""
+
+    @for_all(spec, target, effort, 0.1, ["float64" if "float64" in dtypes_for(spec, target) else "float32"])
+    def _(call: Call, choose: random.Random) -> None:
+        rng = np.random.default_rng(choose.getrandbits(32))
+        like = functools.partial(apart if spec.decorated else nearby, rng)
+        assume(bool(call.arrays()))
+        axes = [choose.choice([None, *range(x.ndim + 1)]) for x in call.arrays()]
+        axes[0] = 0 if all(axis is None for axis in axes) else axes[0]
+        columns = [
+            [like(x) for _ in range(1 if axis is None else 2)]
+            for x, axis in zip(call.arrays(), axes, strict=True)
+        ]
+
+        def function(*arrays: Any) -> tuple[Any, ...]:
+            return _several(call.on(spec.op, arrays))
+
+        with target.calling():
+            loop = [function(*[target.array(each[-place]) for each in columns]) for place in (0, 1)]
+        stacked = [
+            target.array(x[0] if a is None else np.stack(x, a)) for x, a in zip(columns, axes, strict=True)
+        ]
+        for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
+            for place, y in enumerate(way(pt.vmap(function, axes), *stacked)):
+                _assert_native(spec, target, "a batch", y)
+                actual, expected = target.numpy(y), np.stack([target.numpy(each[place]) for each in loop])
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"the batch is {y!r}"
+                tolerance = 100 * float(np.finfo(actual.dtype).eps) if actual.dtype.kind in "fc" else 0
+                size = float(np.max(abs(expected), initial=1, where=np.isfinite(expected)))
+                _assert_close(actual, expected, tolerance, tolerance * size, "a batch differs from a loop")
 
 
 @_check

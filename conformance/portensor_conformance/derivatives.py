@@ -56,12 +56,16 @@ class Loss:
         terms = zip(self._reference(inputs), self.weights, strict=True)
         return float(sum(np.sum(np.where(w != 0, y, 0) * w).real for y, w in terms if w is not None))
 
+    def slope(self, u: Sequence[Any], coarseness: float = 1) -> float:
+        """Return the loss's slope along ``u``."""
+        step = 1e-6 * coarseness
+        return (self.exactly((step, u)) - self.exactly((-step, u))) / (2 * step)
+
     def differences(self, u: Sequence[Any], v: Sequence[Any], coarseness: float = 1) -> tuple[float, float]:
         """Return the loss's slope along ``u``, and that slope's own along ``v``."""
-        step, h = 1e-6 * coarseness, 3e-5 * coarseness
-        slope = (self.exactly((step, u)) - self.exactly((-step, u))) / (2 * step)
+        h = 3e-5 * coarseness
         corners = sum(a * b * self.exactly((a * h, u), (b * h, v)) for a in (1, -1) for b in (1, -1))
-        return slope, corners / (4 * h * h)
+        return self.slope(u, coarseness), corners / (4 * h * h)
 
     def on(self, target: Target) -> Callable[[list[Any]], Any]:
         """Return the loss by the op."""

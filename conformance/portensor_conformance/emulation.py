@@ -20,9 +20,9 @@ import numpy as np
 
 from portensor.backends import MemoryBackend, Shape
 from portensor.backends.gpu import Gpu
-from portensor.fusion.cpu.jit import Compiled
-from portensor.fusion.gpu.kernel import Spec, kernel_text
-from portensor.fusion.programs.into import extent
+from portensor.compiler.into_out import extent
+from portensor.targets.cpu.jit import Compiled
+from portensor.targets.cuda.kernel import Spec, kernel_text
 
 #: Whether this system lays a coroutine's context out as `_HARNESS` expects.
 AVAILABLE = sys.platform == "linux"

@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import portensor as pt
-from portensor.backends.trees import flattened
+from portensor.base.trees import flattened
 
 from .checks import CHECKS
 from .effort import Effort
@@ -43,7 +43,7 @@ def _calls(
     """Draw calls whose floating arrays have the precision of one dtype."""
 
     def drawn(value: Any) -> st.SearchStrategy[Any]:
-        leaves, structure = flattened(value)
+        leaves, structure = flattened(value, lambda x: isinstance(x, st.SearchStrategy))
         parts = [leaf if isinstance(leaf, st.SearchStrategy) else st.just(leaf) for leaf in leaves]
         return st.tuples(*parts).map(structure.unflatten)
 
@@ -118,7 +118,7 @@ def spec_of(
     Parameters
     ----------
     f : callable
-        Returns an array, or arrays nested in lists, tuples, dicts and containers.
+        Returns an array, or arrays nested in lists, tuples, dicts, dataclasses and containers.
     *args, kwargs
         Its arguments: values, with NumPy arrays where it takes arrays, or Hypothesis strategies for them, or
         one strategy for a `Call`. Arrays and strategies may be nested. Floating arrays are cast to each of

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from portensor.fusion import forced
-from portensor.fusion.settings import Log, changed
-from portensor.tracing.recording import GraphTrace
+from portensor.base.settings import Log, changed
+from portensor.ir.terms import AbstractTrace
+from portensor.transforms import forced
 
 from .spec import Call, Spec
 
@@ -23,7 +23,7 @@ _UNSEEN = itertools.count(1)
 
 def _observed(spec: Spec, call: Call, arrays: Sequence[Any]) -> tuple[Log, int]:
     """Make a call with fusion forced. Return its explanation, and the number of traces that it started."""
-    watched = mock.patch.object(GraphTrace, "__init__", autospec=True, side_effect=GraphTrace.__init__)
+    watched = mock.patch.object(AbstractTrace, "__init__", autospec=True, side_effect=AbstractTrace.__init__)
     with watched as traces, forced(), changed(log=(log := Log())):
         call.on(spec.op, arrays)
     return log, traces.call_count

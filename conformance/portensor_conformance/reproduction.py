@@ -1,11 +1,15 @@
 """A failure as Python source, and the function that such source calls."""
 
+import dataclasses
+import inspect
+import sys
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from portensor.backends.containers import Container
+from portensor.base.containers import Container
+from portensor.base.trees import is_nested_dataclass
 
 from .checks import CHECKS
 from .effort import Effort
@@ -57,21 +61,44 @@ def _elements(x: Any) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Return the keywords that make a container or a named tuple again."""
+    """Return the keywords that make a container, a dataclass or a named tuple again."""
+    if is_nested_dataclass(type(value)):
+        names = [each.name for each in dataclasses.fields(value)]
+        fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return fields | getattr(value, "__dict__", {})
     if isinstance(value, Container):
         return value.fields()
     return dict(value._asdict()) if isinstance(value, tuple) and hasattr(value, "_asdict") else {}
 
 
+def _needs_assembling(value: Any) -> bool:
+    """Whether a dataclass's constructor might not give it back from its attributes."""
+    kind = type(value)
+    if not is_nested_dataclass(kind):
+        return False
+    own_code = hasattr(kind, "__post_init__") or not kind.__dataclass_params__.init
+    return own_code or inspect.signature(kind).parameters.keys() != _fields(value).keys()
+
+
+def _is_importable(value: Any) -> bool:
+    """Whether a value, such as a dataclass's activation, is a function that its module holds by its name."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    return inspect.isroutine(value) and getattr(module, getattr(value, "__name__", ""), None) is value
+
+
 def imports(value: Any) -> list[str]:
-    """Return the statements that import the classes in `source` of a value."""
+    """Return the statements that import the classes and functions in `source` of a value."""
     if isinstance(value, Call):
         return imports([value.args, value.kwargs])
-    if not isinstance(value, (Container, dict, list, tuple, deque)):
-        return []
+    if _is_importable(value):
+        return [f"from {value.__module__} import {value.__name__}"]
     kind = type(value)
-    items: Any = _fields(value) or value
+    if not isinstance(value, (Container, dict, list, tuple, deque)) and not is_nested_dataclass(kind):
+        return []
+    items: Any = _fields(value) or (() if is_nested_dataclass(kind) else value)
     lines = [] if kind.__module__ == "builtins" else [f"from {kind.__module__} import {kind.__name__}"]
+    if _needs_assembling(value):
+        lines.append("from portensor.base.trees import assembled")
     for item in items.values() if isinstance(items, dict) else items:
         lines += imports(item)
     return list(dict.fromkeys(lines))
@@ -79,6 +106,8 @@ def imports(value: Any) -> list[str]:
 
 def source(value: Any) -> str:
     """Return an expression for a call or one of its arguments, exactly, given ``np``, ``inf`` and ``nan``."""
+    if _is_importable(value):
+        return str(value.__name__)
     match value:
         case Call():
             keywords = [f"{name}={source(each)}" for name, each in value.kwargs.items()]
@@ -102,6 +131,9 @@ def source(value: Any) -> str:
             return f"OrderedDict({items})" if isinstance(value, OrderedDict) else items
         case deque():
             return f"deque({source(list(value))})"
+        case _ if _needs_assembling(value):
+            keywords = [f"{name}={source(each)}" for name, each in _fields(value).items()]
+            return f"assembled({', '.join([type(value).__name__, *keywords])})"
         case _ if fields := _fields(value):
             return f"{type(value).__name__}({', '.join(f'{name}={source(x)}' for name, x in fields.items())})"
         case list():

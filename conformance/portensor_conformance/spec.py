@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
-from portensor.backends.trees import tree_map
+from portensor.base.trees import tree_map
 
 
 class Call:
     """The arguments of one call, with NumPy arrays wherever the op takes arrays.
 
-    They may be nested in lists, tuples, dicts and containers.
+    They may be nested in lists, tuples, dicts, dataclasses and containers.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

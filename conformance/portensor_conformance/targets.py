@@ -274,6 +274,8 @@ class Jax(Target):
         "edges": 2,
         "kinks": 3,
         "laws": 4,
+        "tangents": 3,
+        "batches": 4,
     }
 
     def __init__(self) -> None:
@@ -335,7 +337,7 @@ class _Jitted(Jax):
 
 class Dask(Target):
     name, writable, lazy, pace = "dask", False, True, 0.5
-    in_turns: ClassVar = {"lists": 0, "laws": 0, "derivatives": 1, "kinks": 2}
+    in_turns: ClassVar = {"lists": 0, "laws": 0, "derivatives": 1, "kinks": 2, "tangents": 3, "batches": 4}
     one_way = True
 
     def __init__(self) -> None:

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from . import slicing
-from .gathering import laid_along
+from ..base import slicing
+from ..base.indices import laid_along
 
 
 def _through_slices(xp: Any, x: Any, items: tuple[Any, ...], value: Any) -> Any:
@@ -16,7 +16,7 @@ def _through_slices(xp: Any, x: Any, items: tuple[Any, ...], value: Any) -> Any:
     inside = xp.full((), True, dtype=xp.bool, device=x.device)
     for axis, (indices, size) in enumerate(zip(taken, x.shape, strict=True)):
         if indices != range(size):
-            offsets = xp.positions(x, size) - indices.start
+            offsets = xp.iota(x, size) - indices.start
             places = offsets // indices.step
             reached = (offsets % indices.step == 0) & (places >= 0) & (places < len(indices))
             value = xp.gather(value, xp.where(reached, places, 0), axis)
@@ -33,7 +33,7 @@ def _through_mask(xp: Any, x: Any, mask: Any, value: Any) -> Any:
     rest, count = x.shape[mask.ndim :], math.prod(mask.shape)
     flat, rows = xp.reshape(mask, (count,)), xp.reshape(x, (count, *rest))
     if value.ndim > len(rest) and value.shape[0] != 1:
-        ranks = xp.cumulative_sum(xp.astype(flat, xp.positions(x, 0).dtype), include_initial=True)
+        ranks = xp.cumulative_sum(xp.astype(flat, xp.iota(x, 0).dtype), include_initial=True)
         message = f"{value.shape[0]} values were assigned through a mask that selects another number"
         ranks = xp.checked(ranks, ranks[-1] == value.shape[0], message)
         value = xp.gather(value, xp.where(flat, ranks[:-1], 0), 0) if value.shape[0] else rows
@@ -49,7 +49,7 @@ def with_item(xp: Any, x: Any, key: Any, value: Any, /) -> Any:
     if len(items) == 1 and hasattr(items[0], "dtype") and items[0].dtype == xp.bool:
         return _through_mask(xp, x, items[0], value)
     size = math.prod(x.shape)
-    places = xp.reshape(xp.positions(x, size), x.shape)[key]
+    places = xp.reshape(xp.iota(x, size), x.shape)[key]
     places, value = (
         xp.reshape(each, (math.prod(places.shape),))
         for each in (places, xp.broadcast_to(value, places.shape))

@@ -9,40 +9,35 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from . import (
-    chains,
-    contraction,
-    gathering,
-    lu,
-    norms,
-    ordering,
-    sampling,
-    scalars,
-    sparsity,
-    special,
-    windowing,
-)
-from .dtypes import BITS, DTYPES, HALVES, KIND
+from ..base import indices as indexing
+from ..base.dtypes import DTYPES, HALVES
+from ..base.shapes import one_axis, some_axes
+from ..base.types import Axes, Namespace, Shape
+from . import norms, scalars
+from .autograd import Autograd
 from .gpu import Gpu
 from .numpy_internals import without_warnings
 from .openmp import OpenMp
-from .shapes import one_axis, some_axes
 from .summation import BLOCK, blocked_sum
-from .threefry import threefry
-from .types import Axes, Namespace, Shape
 
 #: Who can run a graph over some arrays: kernels on the CPU or a GPU, one task per chunk, or nobody.
 Executor: TypeAlias = Literal["cpu", "gpu", "chunks"] | None
-#: From which arrays need a gradient, the results' cotangents and the arrays, to a gradient or None for each.
-Backward: TypeAlias = Callable[[tuple[bool, ...], Sequence[Any], Sequence[Any]], Sequence[Any]]
-#: A call in the standard's terms: a function's name, its arguments and its keywords.
-Call: TypeAlias = tuple[str, Sequence[Any], dict[str, Any]]
+#: A scan's body: ``(carry, x_t) -> (carry, y_t)``.
+ScanBody: TypeAlias = Callable[[Any, Sequence[Any]], tuple[Any, Any]]
+
+#: The functions that our namespaces add to the standard, each as ``f(xp, ...)`` in the standard's terms.
+#: Primitives register them, and an adapter may repair any with a quicker one.
+PORTABLE: dict[str, Callable[..., Any]] = {}
+#: By backend, what loads the algorithms that a target adds to its namespace.
+LOWERINGS: dict[str, Callable[[], dict[str, Any]]] = {}
+_backends: list["Backend"] = []
 
 
-def _distances(a: Any, b: Any, /) -> Any:
-    from .distances import distances
-
-    return distances(a, b)
+def add_portable(name: str, function: Callable[..., Any]) -> None:
+    """Add ``function(xp, ...)`` to the namespace of every backend."""
+    PORTABLE[name] = function
+    for backend in _backends:
+        vars(backend.xp)[name] = backend.portable(name)
 
 
 class Backend:
@@ -71,13 +66,17 @@ class Backend:
     #: The primitives beyond the standard that the library has itself, by name.
     natives: ClassVar[dict[str, Any]] = {}
 
+    #: The library's own automatic differentiation.
+    autograd: Autograd | None = None
     #: The library's own threads, if the CPU's kernels should run on those.
     openmp: OpenMp | None = None
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name
         self.source = source
+        _backends.append(self)
         self.xp: Namespace[Any] = Namespace(source, self.primitives() | self.repairs() | self.natives)
+        self.xp._backend = self
         self.dtypes: dict[str, Any] = self.find_dtypes()
         self.names = self.index_dtypes()
         vars(self.xp).update(scalars.repairs(self))
@@ -102,41 +101,23 @@ class Backend:
 
     def primitives(self) -> dict[str, Any]:
         """Return the functions that our namespace adds to the standard, defined in its terms."""
-        return {
-            "erf": partial(self._special, special.erf),
-            "erfc": partial(self._special, special.erfc),
+        return {name: self.portable(name) for name in PORTABLE} | {
             "stop_gradient": lambda x: x,
             "chunk_like": lambda x, like: x,
             "with_item": self._with_item,
             "getitem": operator.getitem,
-            "positions": self._positions,
+            "iota": self._iota,
             "grid": self._grid,
             "widened": self._widened,
             "checked": self._checked,
             "check_indices": self.check_indices,
-            "gather": lambda *args: gathering.gather(self.source, *args),
-            "sampled": lambda *args: sampling.sampled(self.xp, *args),
-            "path_sums": lambda *args: chains.path_sums(self.xp, self.scan, *args),
-            "flow": lambda *args: chains.flow(self.xp, self.scan, *args),
-            "scatter_reduce": lambda values, indices, *rest: self._scattered(None, values, indices, *rest),
-            "scatter_into": lambda x, indices, values, axis, reduce: self._scattered(
-                x, values, indices, x.shape[axis], axis, reduce
-            ),
-            "padded": lambda *args: windowing.padded(self.xp, *args),
-            "windows": lambda *args: windowing.windows(self.xp, *args),
-            "overlap_add": lambda *args: windowing.overlap_add(self.xp, *args),
-            "patches": lambda *args: windowing.patches(self.xp, *args),
-            "overlaid": lambda *args: windowing.overlaid(self.xp, *args),
-            "contract": lambda *args: contraction.contract(self.xp, *args),
-            "top_k": lambda x, k, axis, largest: ordering.top_k(self.xp, x, k, axis, largest, self.sorts_nan),
-            "middles": lambda *args: ordering.middles(self.xp, *args),
-            "running": lambda *args: ordering.running(self.xp, *args),
-            "distances": _distances,
-            "sparse_product": lambda *args: sparsity.sparse_product(self.xp, self.lazy, *args),
-            "sampled_product": lambda *args: sparsity.sampled_product(self.xp, self.lazy, *args),
-            "lu": lambda x: lu.lu(self.xp, x),
-            "threefry": threefry,
+            "gather": lambda *args: indexing.gather(self.source, *args),
         }
+
+    def portable(self, name: str) -> Callable[..., Any]:
+        """Return one of those functions as the standard alone gives it, without any repair."""
+        function = PORTABLE[name]
+        return lambda *args: function(self.xp, *args)
 
     def repairs(self) -> dict[str, Any]:
         """Return the functions that our namespace has in place of the library's, or of `primitives`."""
@@ -155,7 +136,7 @@ class Backend:
         result[key] = value
         return result
 
-    def _positions(self, like: Any, size: int, /) -> Any:
+    def _iota(self, like: Any, size: int, /) -> Any:
         """Return the indices of an axis, beside ``like``."""
         dtype = self.dtypes[self.default_dtype("i", like)]
         return self.source.arange(size, dtype=dtype, device=self.device(like))
@@ -182,7 +163,7 @@ class Backend:
         xp, low = self.source, -1
         if 0 not in indices.shape and self.readable(indices):
             low, high = self.index_range(indices)
-            gathering.check_range(low, high, size, negative)
+            indexing.check_range(low, high, size, negative)
         indices = xp.astype(indices, self.dtypes[self.default_dtype("i", indices)], copy=False)
         return xp.where(indices < 0, indices + size, indices) if low < 0 and negative else indices
 
@@ -190,23 +171,27 @@ class Backend:
         """Return the least and the greatest of some integers."""
         return int(self.xp.min(indices)), int(self.xp.max(indices))
 
-    def _scattered(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
-        if indices.ndim == 1:
-            return self.scatter(start, values, indices, size, axis, reduce)
-        xp, shape = self.xp, gathering.resized(values.shape, axis, size)
-        start, values = (x if x is None else xp.reshape(x, (-1,)) for x in (start, values))
-        flat = gathering.flat_indices(xp, indices, size, axis)
-        return xp.reshape(self.scatter(start, values, flat, math.prod(shape), 0, reduce), shape)
-
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
-        """Combine whole slices into a copy of ``start``, or if that is None, into the identity."""
-        if start is None:
-            return gathering.scatter_reduce(self.xp, values, indices, size, axis, reduce)
-        return gathering.scatter_into(self.xp, start, indices, values, axis, reduce)
+        """Combine slices into a copy of ``start``, or into the identity. None means "sort them instead"."""
+        return None
 
-    def scan(self, turn: chains.Turn, carried: Any, arrays: Sequence[Any], backwards: bool) -> Any:
-        """Take a turn for each slice along the arrays' first axis, and stack the results."""
-        return chains.scan(self.xp, turn, carried, arrays, backwards)
+    def sorting_namespace(self) -> Any:
+        """Return a namespace that can sort and search a vector of indices."""
+        return self.xp
+
+    def fori_loop(self, start: int, stop: int, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        """Apply ``body(index, carry)`` for each index."""
+        for index in range(start, stop):
+            carry = body(index, carry)
+        return carry
+
+    def scan(self, body: ScanBody, carry: Any, arrays: Sequence[Any], backwards: bool) -> Any:
+        """Run ``body`` for each slice along the arrays' first axis, and stack the results."""
+        order, results = -1 if backwards else 1, []
+        for now in list(zip(*map(self.xp.unstack, arrays), strict=True))[::order]:
+            carry, result = body(carry, now)
+            results.append(result)
+        return self.xp.stack(results[::order])
 
     def readable(self, x: Any) -> bool:
         """Whether the values of ``x`` can be read now."""
@@ -215,14 +200,6 @@ class Backend:
     def has_float64(self, x: Any) -> bool:
         """Whether the device of ``x`` is sure to have float64."""
         return False
-
-    def _special(self, function: Callable[..., Any], x: Any, /) -> Any:
-        name = self.dtype_name(x.dtype)
-        if KIND[name] != "f":
-            raise TypeError(f"{function.__name__} needs a real floating dtype, got {name}")
-        if name in HALVES:
-            return self.xp.astype(self._special(function, self.xp.astype(x, self.dtypes["float32"])), x.dtype)
-        return self.quietly(function, self.xp, x, BITS[name])
 
     def _sum(self, x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
         # The standard says nothing of accuracy, and a serial float32 sum is 1% off after a million terms.
@@ -234,7 +211,7 @@ class Backend:
         return total if keepdims else self.xp.squeeze(total, axis=axes)
 
     #: Calls a function as ops are run: without floating-point warnings, which kernels lack, or autocast.
-    quietly = staticmethod(without_warnings)
+    without_warnings = staticmethod(without_warnings)
 
     def dtype_name(self, dtype: Any) -> str:
         """Return the name of a dtype that ops support."""
@@ -352,25 +329,17 @@ class Backend:
         """Whether ``x`` may share its memory with another array."""
         return self.writable
 
-    def autograd_enabled(self) -> bool:
-        """Whether the library has a switch for its own autograd, and it is on."""
-        return False
-
-    def watching(self, arrays: Sequence[Any]) -> bool:
-        """Whether the library's own autograd follows these arrays, and `attach` can join in."""
-        return False
-
-    def fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:
-        """Whether an executor would take these arrays, but for the library's own autograd."""
-        return False
-
-    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
-        """Return ``forward(*arrays)``, a tuple, with ``backward`` as its derivative in that autograd."""
-        raise NotImplementedError
-
-    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        """Restate a call of one of the library's own functions or methods, if the standard has it."""
+    def memory(self, x: Any) -> tuple[int, Shape] | None:
+        """Return the address of the first element of ``x`` and its strides in bytes, if they can be known."""
         return None
+
+    def exact_errors(self) -> bool:
+        """Whether the user has asked for floating-point errors, which kernels do not raise."""
+        return False
+
+    def autocasting(self) -> bool:
+        """Whether the library is choosing the dtypes of products by itself."""
+        return False
 
 
 class MemoryBackend(Backend):
@@ -383,6 +352,9 @@ class MemoryBackend(Backend):
     def address(self, x: Any) -> int:
         """Return the address of the first element of ``x``."""
         raise NotImplementedError
+
+    def memory(self, x: Any) -> tuple[int, Shape] | None:
+        return self.address(x), self.strides(x)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
         """Allocate an array with dense, positive strides, given in bytes."""

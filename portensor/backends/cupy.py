@@ -10,12 +10,11 @@ import array_api_compat.cupy as compat
 import cupy
 from cupyx.scipy import special
 
-from .base import Backend, Call, Executor, check_distinct_elements
+from ..base.types import Shape
+from .base import Backend, Executor, check_distinct_elements
 from .clipping import clip
 from .gpu import KERNELS, Gpu
 from .numpy import numpy_dtypes, window_layout
-from .spelling import numpy_call
-from .types import Shape
 
 _CREATORS = "arange empty empty_like eye full full_like linspace ones ones_like zeros zeros_like".split()
 
@@ -112,11 +111,11 @@ class CuPy(Backend):
     def check_out(self, out: Any) -> None:
         check_distinct_elements(out.shape, out.strides)
 
+    def memory(self, x: Any) -> tuple[int, Shape] | None:
+        return x.data.ptr, x.strides
+
     def is_view(self, x: Any) -> bool:
         return x.base is not None
-
-    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        return numpy_call(name, args, kwargs)
 
 
 class CuPyGpu(Gpu):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .shapes import some_axes
-from .types import Axes
+from ..base.shapes import some_axes
+from ..base.types import Axes
 
 # A Fourier transform of up to this length, or of a prime one, is a product with a matrix.
 _DIRECT = 32
@@ -25,7 +25,7 @@ def _solve(xp: Any, a: Any, b: Any, /) -> Any:
         return _solve(xp, a, b[:, None])[..., 0]
     batch = xp.broadcast_arrays(a[..., :0, :0], b[..., :0, :0])[0].shape[:-2]
     both = xp.concat([xp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)], axis=-1)
-    rows = xp.positions(a, a.shape[-1])[:, None]
+    rows = xp.iota(a, a.shape[-1])[:, None]
     for j in range(a.shape[-1]):
         pivot = j + xp.argmax(xp.abs(both[..., j:, j : j + 1]), axis=-2, keepdims=True)
         both = xp.gather(both, xp.where(rows == j, pivot, xp.where(rows == pivot, j, rows)), both.ndim - 2)
@@ -69,7 +69,7 @@ def _twiddles(xp: Any, like: Any, rows: int, columns: int, size: int, sign: int)
     """Return the matrix whose element (j, k) is ``exp(sign * 2j * pi * j * k / size)``."""
     roots = [_root_of_unity(sign * k, size) for k in range(size)]
     table = xp.asarray(roots, dtype=like.dtype, device=getattr(like, "device", None))
-    powers = xp.positions(like, rows)[:, None] * xp.positions(like, columns) % size
+    powers = xp.iota(like, rows)[:, None] * xp.iota(like, columns) % size
     return xp.reshape(xp.gather(table, xp.reshape(powers, (-1,)), 0), (rows, columns))
 
 

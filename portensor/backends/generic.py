@@ -14,10 +14,12 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from . import assignment, extensions, gathering, norms
+from ..base.dtypes import KIND
+from ..base.indices import laid_along
+from ..base.shapes import resized
+from ..base.types import Namespace
+from . import assignment, extensions, norms
 from .base import Backend
-from .dtypes import KIND
-from .types import Namespace
 from .workarounds import WORKAROUNDS
 
 #: Methods that give a NumPy array. NumPy defines the first, and ndonnx has the second.
@@ -92,17 +94,23 @@ class Generic(Backend):
             return super()._with_item(x, key, value)
         return assignment.with_item(self.xp, x, key, value)
 
-    def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
-        if start is not None or (hasattr(self.xp, "argsort") and hasattr(self.xp, "searchsorted")):
-            return super().scatter(start, values, indices, size, axis, reduce)
+    def sorting_namespace(self) -> Any:
+        if hasattr(self.xp, "argsort") and hasattr(self.xp, "searchsorted"):
+            return self.xp
 
-        # cubed and pydata sparse cannot sort. Only the indices need to be in order, so NumPy sees to those.
-        def through_numpy(function: Any, *arrays: Any, **options: Any) -> Any:
-            found = function(*map(self.to_host, arrays), **options)
-            return self.xp.asarray(found, dtype=indices.dtype, device=self.device(indices))
+        # cubed and pydata sparse cannot sort. Only indices need to be in order, so NumPy sees to those.
+        def through_numpy(function: Any, first: Any, *rest: Any, **options: Any) -> Any:
+            found = function(*map(self.to_host, (first, *rest)), **options)
+            return self.xp.asarray(found, dtype=first.dtype, device=self.device(first))
 
         borrowed = {each.__name__: partial(through_numpy, each) for each in (np.argsort, np.searchsorted)}
-        return gathering.scatter_reduce(Namespace(self.xp, borrowed), values, indices, size, axis, reduce)
+        return Namespace(self.xp, borrowed)
+
+    def memory(self, x: Any) -> tuple[int, tuple[int, ...]] | None:
+        with suppress(*_REFUSALS):
+            exported = np.from_dlpack(x, copy=False)
+            return exported.ctypes.data, exported.strides
+        return None
 
     def _gather(self, x: Any, indices: Any, axis: int, /) -> Any:
         """Gather with ``take`` alone. Some libraries lack ``take_along_axis``, or its broadcasting."""
@@ -110,10 +118,10 @@ class Generic(Backend):
         if indices.ndim == 1:
             return xp.take(x, indices, axis=axis)
         shape = tuple([m if n == 1 else n for n, m in zip(x.shape, indices.shape, strict=True)])
-        indices = xp.broadcast_to(indices, gathering.resized(shape, axis, indices.shape[axis]))
-        flat = gathering.laid_along(xp, xp.positions(x, 1), 0, x.ndim)
+        indices = xp.broadcast_to(indices, resized(shape, axis, indices.shape[axis]))
+        flat = laid_along(xp, xp.iota(x, 1), 0, x.ndim)
         for each, size in enumerate(x.shape):
-            along = indices if each == axis else gathering.laid_along(xp, xp.positions(x, size), each, x.ndim)
+            along = indices if each == axis else laid_along(xp, xp.iota(x, size), each, x.ndim)
             flat = flat * size + along
         elements, flat = (xp.reshape(each, (math.prod(each.shape),)) for each in (x, flat))
         return xp.reshape(xp.take(elements, flat, axis=0), indices.shape)
@@ -157,6 +165,10 @@ class Generic(Backend):
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
         if source is self:
             return x if self.device(x) == self.device(like) else x.to_device(self.device(like))
+        values = source.to_host(x)
+        if self.writable and not values.flags.c_contiguous:
+            with suppress(*_REFUSALS):
+                return self.xp.from_dlpack(values, device=self.device(like))
         # asarray takes any object with the buffer protocol, but need not follow its strides.
-        values = np.asarray(source.to_host(x), order="C")
+        values = np.asarray(values, order="C")
         return self.xp.asarray(values, dtype=self.dtypes[values.dtype.name], device=self.device(like))

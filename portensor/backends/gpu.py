@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .types import Shape
+from ..base.types import Shape
 
 #: They have yet to pass the conformance suite on a real GPU, so they are off unless asked for. This holds for
 #: the whole process, since torch runs a backward pass, and Dask its tasks, on threads of their own.

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import gathering
-from .base import Backend, Backward, Call
-from .chains import Turn
+from ..base import indices as indexing
+from ..base.containers import KINDS
+from ..base.dtypes import DTYPES, HALVES, KIND
+from ..base.shapes import resized
+from .autograd import Autograd, Backward
+from .base import Backend, ScanBody
 from .clipping import clip
-from .containers import KINDS
-from .dtypes import DTYPES, HALVES, KIND
-from .spelling import numpy_call
 from .summation import BLOCK
-from .threefry import threefry
 
 
 def _take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
@@ -30,9 +29,9 @@ def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 def _gather(x: Any, indices: Any, axis: int, /) -> Any:
     if 0 in x.shape:  # which JAX refuses, even with no indices
         return jnp.asarray(
-            gathering.gather(np, np.empty(x.shape, x.dtype), np.zeros(indices.shape, int), axis)
+            indexing.gather(np, np.empty(x.shape, x.dtype), np.zeros(indices.shape, int), axis)
         )
-    return gathering.gather(jnp, x, indices, axis)
+    return indexing.gather(jnp, x, indices, axis)
 
 
 def _std(x: Any, /, *args: Any, **options: Any) -> Any:
@@ -45,7 +44,8 @@ def _std(x: Any, /, *args: Any, **options: Any) -> Any:
 def _threefry(*words: Any) -> tuple[Any, Any]:
     # Keys are derived from keys, and XLA is slow to compile such a chain unrolled. JAX's own is a loop.
     if any(getattr(word, "shape", None) != (1,) for word in words):
-        return threefry(*words)
+        words = BACKEND.portable("threefry")(*words)
+        return words[0], words[1]
     from jax.extend.random import threefry_2x32
 
     key0, key1, *counter = (word.astype(jnp.uint32) for word in words)
@@ -53,9 +53,21 @@ def _threefry(*words: Any) -> tuple[Any, Any]:
     return both[:1], both[1:]
 
 
+class _JaxAutograd(Autograd):
+    def watching(self, arrays: Sequence[Any]) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
+        needs = tuple([KIND[BACKEND.names[x.dtype]] in "fc" for x in arrays])
+        function = jax.custom_vjp(forward)
+        function.defvjp(lambda *xs: (function(*xs), xs), lambda xs, gs: tuple(backward(needs, gs, xs)))
+        return function(*arrays)
+
+
 class Jax(Backend):
     """JAX arrays, and the tracers of ``jax.jit`` and ``jax.grad``."""
 
+    autograd = _JaxAutograd()
     writable = False
     sorts_nan = True
     natives: ClassVar[dict[str, Any]] = {"erf": jax.lax.erf, "erfc": jax.lax.erfc}
@@ -84,23 +96,21 @@ class Jax(Backend):
         # JAX adds one value after another, and cannot differentiate a product with duplicates.
         exact = reduce in ("min", "max") or (reduce == "add" and len(indices) <= BLOCK)
         if not exact or values.dtype == bool:
-            if start is None and not self.readable(
-                values
-            ):  # Unrolled, its steps can take XLA minutes to compile.
-                return gathering.scatter_reduce(
-                    self.xp, values, indices, size, axis, reduce, jax.lax.fori_loop
-                )
-            return super().scatter(start, values, indices, size, axis, reduce)
+            return None
         if start is None:
-            nothing = np.asarray(gathering.identity(jnp, reduce, values.dtype), values.dtype)
-            start = jnp.full(gathering.resized(values.shape, axis, size), nothing)
+            nothing = np.asarray(indexing.identity(jnp, reduce, values.dtype), values.dtype)
+            start = jnp.full(resized(values.shape, axis, size), nothing)
         if not self.readable(indices):  # One that could not be checked is dropped, and must not wrap.
             indices = jnp.where(indices < 0, size, indices)
         return getattr(start.at[(*[slice(None)] * axis, indices)], reduce)(values)
 
-    def scan(self, turn: Turn, carried: Any, arrays: Sequence[Any], backwards: bool) -> Any:
-        # jax.jit would unroll a loop in Python.
-        return jax.lax.scan(turn, carried, list(arrays), reverse=backwards)[1]
+    # jax.jit would unroll a loop in Python, which can take XLA minutes to compile.
+
+    def fori_loop(self, start: int, stop: int, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        return (super().fori_loop if self.readable(carry) else jax.lax.fori_loop)(start, stop, body, carry)
+
+    def scan(self, body: ScanBody, carry: Any, arrays: Sequence[Any], backwards: bool) -> Any:
+        return jax.lax.scan(body, carry, list(arrays), reverse=backwards)[1]
 
     def readable(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer)
@@ -141,18 +151,6 @@ class Jax(Backend):
 
     def snapshot(self, x: Any) -> Any:
         return x
-
-    def watching(self, arrays: Sequence[Any]) -> bool:
-        return any(isinstance(x, jax.core.Tracer) for x in arrays)
-
-    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
-        needs = tuple([KIND[self.names[x.dtype]] in "fc" for x in arrays])
-        function = jax.custom_vjp(forward)
-        function.defvjp(lambda *xs: (function(*xs), xs), lambda xs, gs: tuple(backward(needs, gs, xs)))
-        return function(*arrays)
-
-    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        return numpy_call(name, args, kwargs)
 
 
 for _kind in KINDS.values():  # so that jax.jit takes containers as arguments, and returns them

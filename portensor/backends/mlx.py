@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..base.types import Namespace
 from .generic import Generic
-from .types import Namespace
 
 _CREATORS = "arange asarray empty empty_like eye from_dlpack linspace ones ones_like zeros zeros_like".split()
 _UNSIGNED = {2: mx.uint16, 4: mx.uint32, 8: mx.uint64}

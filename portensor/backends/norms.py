@@ -6,23 +6,20 @@ float32, and that of ``[300, 400]`` in float16. These divide by the dominant ele
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .dtypes import HALVES, KIND
-from .shapes import some_axes
-from .types import Axes
-
-if TYPE_CHECKING:
-    from .base import Backend
+from ..base.dtypes import HALVES, KIND
+from ..base.shapes import some_axes
+from ..base.types import Axes
 
 Norm = Callable[..., Any]
 
 
-def _in_float32(backend: "Backend", norm: Norm, x: Any, **options: Any) -> Any:
+def _in_float32(backend: Any, norm: Norm, x: Any, **options: Any) -> Any:
     return backend.xp.astype(norm(backend.astype(x, "float32"), **options), x.dtype)
 
 
-def _is_safe(backend: "Backend", result: Any, ord: float) -> bool:
+def _is_safe(backend: Any, result: Any, ord: float) -> bool:
     """Whether the sums of powers behind some norms were far from both ends of the dtype's range."""
     xp = backend.xp
     limit = math.log(float(xp.finfo(result.dtype).max)) * 0.6 / max(abs(ord), 1)
@@ -31,7 +28,7 @@ def _is_safe(backend: "Backend", result: Any, ord: float) -> bool:
 
 
 def vector_norm(
-    backend: "Backend", own: Norm, x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+    backend: Any, own: Norm, x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> Any:
     """Return the library's ``own`` norm of scaled vectors, scaled back."""
     xp, dtype = backend.xp, backend.names.get(getattr(x, "dtype", None), "bool")
@@ -43,10 +40,12 @@ def vector_norm(
     if abs(ord) < 1:
         # Such powers stay in range, where the root of a scaled sum might not. The root magnifies rounding.
         sizes = xp.abs(x) if KIND[dtype] == "c" else x
-        return backend.quietly(lambda: xp.astype(own(xp.widened(sizes), **options), sizes.dtype, copy=False))
+        return backend.without_warnings(
+            lambda: xp.astype(own(xp.widened(sizes), **options), sizes.dtype, copy=False)
+        )
     # In the CPU's memory, looking at the result costs less than the passes that scaling takes.
     if backend.executor([x]) == "cpu" and _is_safe(
-        backend, result := backend.quietly(lambda: own(x, **options)), ord
+        backend, result := backend.without_warnings(lambda: own(x, **options)), ord
     ):
         return result
     sizes = xp.abs(x) if KIND[dtype] == "c" else x
@@ -56,7 +55,7 @@ def vector_norm(
     limit = 1 / float(xp.finfo(scale.dtype).smallest_normal)
     scale = xp.where((scale > 0) & (scale < math.inf), scale, 1.0)
     shrink = xp.where(scale > limit, 0.25, xp.ones_like(scale))
-    return backend.quietly(
+    return backend.without_warnings(
         lambda: (
             own(sizes * shrink / (scale * shrink), **options)
             * (scale if keepdims else xp.squeeze(scale, axis=axes))
@@ -64,7 +63,7 @@ def vector_norm(
     )
 
 
-def matrix_norm(backend: "Backend", own: Norm, x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+def matrix_norm(backend: Any, own: Norm, x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     """Take the Frobenius norm as a vector's. The others add no powers."""
     linalg = backend.xp.linalg
     if ord == "fro" and x.ndim > 1 and hasattr(linalg, "vector_norm"):

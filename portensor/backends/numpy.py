@@ -9,15 +9,14 @@ from typing import Any
 import array_api_compat.numpy as compat
 import numpy as np
 
-from . import gathering
-from .base import Call, Executor, MemoryBackend, check_distinct_elements
-from .dtypes import DTYPES
-from .numpy_internals import address_of
-from .shapes import some_axes
-from .spelling import numpy_call
+from ..base import indices as indexing
+from ..base.dtypes import DTYPES
+from ..base.shapes import resized, some_axes
+from ..base.types import Axes, Namespace, Shape
+from ..base.windows import window_count
+from .base import Executor, MemoryBackend, check_distinct_elements
+from .numpy_internals import address_of, raises_errors
 from .summation import BLOCK, blocked_sum, piles_up
-from .types import Axes, Namespace, Shape
-from .windowing import window_count
 
 _add_up: Any = np.add.reduce
 
@@ -94,8 +93,8 @@ def _gather(x: Any, indices: Any, axis: int, /) -> Any:
 
 def window_layout(x: Any, size: int, axis: int, step: int, dilation: int = 1) -> tuple[Shape, Shape]:
     """Return the shape and the strides of the windows along an axis."""
-    shape = gathering.resized(x.shape, axis, window_count(x.shape[axis], size, step, dilation))
-    strides = gathering.resized(x.strides, axis, x.strides[axis] * step)
+    shape = resized(x.shape, axis, window_count(x.shape[axis], size, step, dilation))
+    strides = resized(x.strides, axis, x.strides[axis] * step)
     return (*shape, size), (*strides, x.strides[axis] * dilation)
 
 
@@ -103,7 +102,7 @@ def _windows(x: Any, *geometry: int) -> Any:
     return np.lib.stride_tricks.as_strided(x, *window_layout(x, *geometry), writeable=False)
 
 
-def _middles(x: Any, axis: int, /) -> Any:
+def _medians(x: Any, axis: int, /) -> Any:
     # NumPy has a vectorised partition for one position only.
     half = x.shape[axis] // 2
     parted = np.moveaxis(x, axis, -1).copy() if axis != x.ndim - 1 else x.copy()
@@ -179,16 +178,16 @@ class NumPy(MemoryBackend):
             "matmul": _matmul,
             "isdtype": functools.cache(compat.isdtype),  # It takes as long as a small operation.
             "top_k": _top_k,
-            "positions": lambda like, size: np.arange(size),
+            "iota": lambda like, size: np.arange(size),
             "check_indices": _check_indices,
             "gather": _gather,
             "windows": _windows,
-            "middles": _middles,
+            "medians": _medians,
             "fft": Namespace(
                 compat.fft,
                 {name: functools.partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
             ),
-            "running": lambda x, name, axis: getattr(np, name).accumulate(x, axis),
+            "cumulative_extreme": lambda x, name, axis: getattr(np, name).accumulate(x, axis),
         }
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
@@ -198,14 +197,14 @@ class NumPy(MemoryBackend):
         if start is not None:
             total = start.astype(values.dtype)
         else:
-            total = np.zeros(gathering.resized(values.shape, axis, size), values.dtype)
+            total = np.zeros(resized(values.shape, axis, size), values.dtype)
             if reduce != "add":
-                total[...] = gathering.identity(compat, reduce, dtype)
+                total[...] = indexing.identity(compat, reduce, dtype)
         key = (*[slice(None)] * axis, indices)
         if reduce == "set":
             total[key] = values
         else:
-            self.quietly(getattr(np, gathering.COMBINERS[reduce]).at, total, key, values)
+            self.without_warnings(getattr(np, indexing.COMBINERS[reduce]).at, total, key, values)
         return total.astype(dtype, copy=False)
 
     def has_float64(self, x: Any) -> bool:
@@ -252,11 +251,11 @@ class NumPy(MemoryBackend):
     def snapshot(self, x: Any) -> Any:
         return x.copy("K")
 
+    def exact_errors(self) -> bool:
+        return raises_errors()
+
     def is_view(self, x: Any) -> bool:
         return x.base is not None
-
-    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        return numpy_call(name, args, kwargs)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
         return np.ndarray(shape, self.dtypes[dtype], None, 0, strides)

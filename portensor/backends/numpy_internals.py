@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from contextvars import Context
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,21 @@ def _with_errstate(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _find_without_warnings() -> Callable[..., Any]:
-    """Look for the context variable behind ``np.errstate``, which is several times quicker to set."""
+def _find_error_state() -> tuple[Any, Any]:
+    """Look for the context variable behind ``np.errstate``, and for its value that ignores all errors."""
     context, before = Context(), np.geterr()
     context.run(np.seterr, all="ignore")
     if len(context) != 1:
         np.seterr(**before)
+        return None, None
+    return next(iter(context.items()))
+
+
+def _find_without_warnings() -> Callable[..., Any]:
+    """Setting that variable is several times quicker than entering ``np.errstate``."""
+    state, ignore_all = _find_error_state()
+    if state is None:
         return _with_errstate
-    ((state, ignore_all),) = context.items()
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
         token = state.set(ignore_all)
@@ -30,6 +38,16 @@ def _find_without_warnings() -> Callable[..., Any]:
             state.reset(token)
 
     return call if set(call(np.geterr).values()) == {"ignore"} else _with_errstate
+
+
+def _raises_errors() -> bool:
+    return not {"ignore", "warn"}.issuperset(np.geterr().values())
+
+
+def _find_raises_errors() -> Callable[[], bool]:
+    """The answer stays the same for as long as that variable does."""
+    state, cached = _find_error_state()[0], lru_cache(16)(lambda value: _raises_errors())
+    return _raises_errors if state is None else lambda: cached(state.get())
 
 
 def _find_address() -> Callable[[Any], int]:
@@ -44,3 +62,5 @@ def _find_address() -> Callable[[Any], int]:
 without_warnings = _find_without_warnings()
 #: Returns the address of an array's first element.
 address_of = _find_address()
+#: Whether ``np.errstate`` turns some floating-point error into an exception or a callback.
+raises_errors = _find_raises_errors()

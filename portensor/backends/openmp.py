@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 
-from . import system
+from ..base import system
 
 _SOFT_PAUSE = 1
 # OpenMP hangs in a child that was forked while it had threads.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import sparse
 
+from ..base.shapes import some_axes
+from ..base.types import Namespace
 from .generic import Generic
-from .shapes import some_axes
-from .types import Namespace
 
 
 def _position(name: str, x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Any:

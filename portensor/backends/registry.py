@@ -8,9 +8,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from ..base.types import Array, Namespace
 from .base import Backend
-from .generic import Generic
-from .types import Array, Namespace, name_of
 
 
 class Proxy:
@@ -18,9 +17,7 @@ class Proxy:
 
     __slots__ = ()
 
-    @property
-    def backend(self) -> Backend:
-        raise NotImplementedError
+    backend: Backend
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         raise NotImplementedError
@@ -33,77 +30,31 @@ class Proxy:
 #: What may stand beside an array without being one.
 LITERALS = (bool, int, float, complex, np.generic, list, tuple, range, type(None))
 
-_by_type: dict[type, Backend] = {}
-#: The libraries that have no module here, by the id of their namespace, and the types of their arrays. One
-#: such type may have several namespaces.
-_generic: dict[int, Backend] = {}
-_generic_types: set[type] = set()
-_namespaces: dict[type, Namespace[Any]] = {}
-
-
-def _find(x: Any) -> Backend | None:
-    """Return the backend for a type of array, if its library has a module here."""
-    # Plain import statements, because torch.compile can follow them when it meets the first call.
-    if isinstance(x, (np.ndarray, np.generic)):
-        from . import numpy
-
-        return numpy.BACKEND
-    if compat.is_torch_array(x):
-        from . import torch
-
-        return torch.BACKEND
-    if compat.is_dask_array(x):
-        from . import dask
-
-        return dask.BACKEND
-    if compat.is_cupy_array(x):
-        from . import cupy
-
-        return cupy.BACKEND
-    if not hasattr(x, "__array_namespace__"):
-        raise TypeError(f"expected an array, got {type(x).__name__}; convert it with np.asarray or the like")
-    if name_of(x.__array_namespace__()) == "jax.numpy":
-        from . import jax
-
-        return jax.BACKEND
-    if name_of(x.__array_namespace__()) == "mlx.core":
-        from . import mlx
-
-        return mlx.BACKEND
-    if compat.is_pydata_sparse_array(x):
-        from . import pydata_sparse
-
-        return pydata_sparse.BACKEND
-    return None
-
-
-def _generic_backend(x: Any) -> Backend:
-    source = x.__array_namespace__()
-    return _generic.get(id(source)) or _generic.setdefault(id(source), Generic(name_of(source), source))
+#: The backend of each type of array that has an adapter of its own.
+BY_TYPE: dict[type, Backend] = {}
+#: What finds the backend of a type that is not there. `loading` provides it.
+FINDERS: list[Callable[[Any], Backend]] = []
 
 
 def is_array(x: Any) -> bool:
     """Whether ``x`` is an array of some library, or a NumPy scalar. Tracers are not."""
-    if type(x) in _by_type or isinstance(x, np.ndarray):
+    if type(x) in BY_TYPE:
         return True
-    return not isinstance(x, (Proxy, type)) and bool(compat.is_array_api_obj(x))
+    if isinstance(x, (Proxy, type)):
+        return False
+    return isinstance(x, np.ndarray) or bool(compat.is_array_api_obj(x))
 
 
 def is_array_or_tracer(x: Any) -> bool:
     """Whether ``x`` is an array, a NumPy scalar, or a stand-in for one."""
-    return isinstance(x, Proxy) or is_array(x)
+    return type(x) in BY_TYPE or isinstance(x, Proxy) or is_array(x)
 
 
 def backend_of(x: Any) -> Backend:
     """Return the backend of one array or tracer."""
-    backend = _by_type.get(type(x))
+    backend = BY_TYPE.get(type(x))
     if backend is None:
-        if isinstance(x, Proxy):
-            return x.backend
-        if type(x) in _generic_types or (backend := _find(x)) is None:
-            _generic_types.add(type(x))
-            return _generic_backend(x)
-        _by_type[type(x)], _namespaces[type(x)] = backend, backend.xp
+        return x.backend if isinstance(x, Proxy) else FINDERS[0](x)
     return backend
 
 
@@ -133,25 +84,16 @@ def selecting(values: Iterable[Any]) -> AbstractContextManager[Any] | None:
 
 
 def array_namespace(first: Array, /, *others: object) -> Namespace[Array]:
-    """Return the array API namespace of some arrays.
-
-    It is array-api-compat's namespace, with repairs where a library departs from the standard, and with
-    ``erf`` and ``erfc``. Scalars, lists and ``None`` are passed over. NumPy arrays may stand beside Dask
-    arrays, and plain arrays beside the tracers of ``fuse``. Any other mixture is a ``TypeError``.
-
-    Examples
-    --------
-    >>> x = np.asarray([1.0, 4.0])
-    >>> pt.array_namespace(x, 2.0).sqrt(x)
-    array([1., 2.])
-    """
+    """Return the namespace of some arrays, or of the traced arrays among them. Literals are passed over."""
     kind = type(first)
-    if kind in _namespaces:
+    if kind in BY_TYPE:
         for x in others:
             if type(x) is not kind and x is not None:
                 break
         else:
-            return _namespaces[kind]
+            return BY_TYPE[kind].xp
+    if not others and isinstance(first, Proxy):
+        return first.__array_namespace__()
     given = (first, *others)
     arrays = [x for x in given if not isinstance(x, LITERALS)]
     arrays = arrays or [x for x in given if isinstance(x, np.generic)]

@@ -7,12 +7,9 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .dtypes import KIND, integer_range
-
-if TYPE_CHECKING:
-    from .base import Backend
+from ..base.dtypes import KIND, integer_range
 
 _COMPARISONS = {
     **{"equal": operator.eq, "greater": operator.gt, "greater_equal": operator.ge},
@@ -24,7 +21,7 @@ _ARITHMETIC = "add floor_divide maximum minimum multiply pow remainder subtract 
 TAKE_SCALARS = (*_COMPARISONS, *_BITWISE, *_ARITHMETIC)
 
 
-def _checking(backend: "Backend", name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _checking(backend: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
         if len(args) > 1 and (type(args[-1]) is int or type(args[-2]) is int):
             x, number = args[-2:] if type(args[-1]) is int else args[:-3:-1]
@@ -40,7 +37,7 @@ def _checking(backend: "Backend", name: str, function: Callable[..., Any]) -> Ca
     return call
 
 
-def _beyond(backend: "Backend", number: Any, like: Any) -> int:
+def _beyond(backend: Any, number: Any, like: Any) -> int:
     """Return 1 for a Python integer above the range of an integer dtype or array, -1 below it, and else 0."""
     if type(number) is not int or 0 <= number < 128:
         return 0
@@ -51,35 +48,35 @@ def _beyond(backend: "Backend", number: Any, like: Any) -> int:
     return 0
 
 
-def _dtype_name(backend: "Backend", like: Any) -> str:
+def _dtype_name(backend: Any, like: Any) -> Any:
     return backend.named(like if isinstance(like, type) else getattr(like, "dtype", like))
 
 
-def _overflow(backend: "Backend", name: str, number: int, like: Any) -> OverflowError:
+def _overflow(backend: Any, name: str, number: int, like: Any) -> OverflowError:
     return OverflowError(f"{name}: the integer {number} is out of range for {_dtype_name(backend, like)}")
 
 
-def _clip(backend: "Backend", own: Any, x: Any, /, min: Any = None, max: Any = None, **options: Any) -> Any:
+def _clip(backend: Any, own: Any, x: Any, /, min: Any = None, max: Any = None, **options: Any) -> Any:
     low, high = _beyond(backend, min, x), _beyond(backend, max, x)
     if low > 0 or high < 0:
         raise _overflow(backend, "clip", min if low > 0 else max, x)
     return own(x, min=None if low else min, max=None if high else max, **options)
 
 
-def _full(backend: "Backend", own: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
+def _full(backend: Any, own: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
     if (dtype := options.get("dtype")) is not None and _beyond(backend, fill_value, dtype):
         raise _overflow(backend, "full", fill_value, dtype)
     return own(shape, fill_value, **options)
 
 
-def _full_like(backend: "Backend", own: Any, x: Any, /, fill_value: Any, **options: Any) -> Any:
+def _full_like(backend: Any, own: Any, x: Any, /, fill_value: Any, **options: Any) -> Any:
     like = x if options.get("dtype") is None else options["dtype"]
     if _beyond(backend, fill_value, like):
         raise _overflow(backend, "full_like", fill_value, like)
     return own(x, fill_value, **options)
 
 
-def _isin(backend: "Backend", own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
+def _isin(backend: Any, own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
     absent, dtype = bool(options.get("invert")), backend.dtypes["bool"]
     if _beyond(backend, x2, x1):
         return backend.xp.full_like(x1, absent, dtype=dtype)
@@ -88,7 +85,7 @@ def _isin(backend: "Backend", own: Any, x1: Any, x2: Any, /, **options: Any) -> 
     return own(x1, x2, **options)
 
 
-def _searchsorted(backend: "Backend", own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
+def _searchsorted(backend: Any, own: Any, x1: Any, x2: Any, /, **options: Any) -> Any:
     if side := _beyond(backend, x2, x1):
         dtype = _dtype_name(backend, x1)
         x2 = backend.asarray(integer_range(dtype)[side > 0], dtype, x1)
@@ -106,7 +103,7 @@ _ON_EVERY_BACKEND: dict[str, Callable[..., Any]] = {
 }
 
 
-def repairs(backend: "Backend") -> dict[str, Callable[..., Any]]:
+def repairs(backend: Any) -> dict[str, Callable[..., Any]]:
     """Return the functions of a backend's namespace that may wrap a scalar, with the check in front."""
     names = [name for name in backend.wrap_scalars if hasattr(backend.xp, name)]
     checked = {name: _checking(backend, name, getattr(backend.xp, name)) for name in names}

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import sys
 import weakref
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 
@@ -18,6 +19,8 @@ class Stage(NamedTuple):
     number: int = 0
 
 
+#: The run of ``pt.vmap`` or ``pt.make_graph`` that this thread is in.
+OUR_STAGE: ContextVar[Stage | None] = ContextVar("portensor_stage", default=None)
 _JAX_STAGED = "jax.jit, jax.checkpoint or the body of a jax.lax loop or branch"
 #: JAX's traces by the names of their classes: those that repeat, and those that only differentiate.
 _JAX_REPEATING = {
@@ -73,4 +76,6 @@ def current_stage() -> Stage | None:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     # Another thread may be halfway through importing one.
     stage = _torch_stage(torch) if hasattr(torch, "compiler") and hasattr(torch, "jit") else None
-    return stage or (_jax_stage(jax) if hasattr(jax, "numpy") else None)
+    stage = stage or (_jax_stage(jax) if hasattr(jax, "numpy") else None)
+    compiler = getattr(torch, "compiler", None)  # torch.compile cannot read a context variable.
+    return stage if stage or (compiler and compiler.is_compiling()) else OUR_STAGE.get()

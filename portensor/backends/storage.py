@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ..base.dtypes import HALVES, integer_range
 from .base import Backend
-from .dtypes import HALVES, integer_range
 from .registry import backend_of
 
 #: The format's codes for the dtypes that we have.

@@ -1,17 +1,15 @@
 """Repairs for libraries that use the generic backend, by the name of their package."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from .ordering import span
-from .shapes import one_axis
-
-if TYPE_CHECKING:
-    from .base import Backend
+from ..base.shapes import one_axis
+from ..base.slicing import span
+from .base import Backend
 
 
-def _cubed_take(backend: "Backend", x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+def _cubed_take(backend: Backend, x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     # cubed reads a negative axis as 0, and returns x itself whenever the result has the shape of x.
     x, axis = (backend.source.reshape(x, (-1,)), 0) if axis is None else (x, one_axis(axis, x.shape))
     if indices.shape != (x.shape[axis],) or x.shape[axis] < 2:
@@ -20,7 +18,7 @@ def _cubed_take(backend: "Backend", x: Any, indices: Any, /, *, axis: int | None
     return backend.source.take(x, one_more, axis=axis)[span(axis, None, -1)]
 
 
-def _cubed_getitem(backend: "Backend", x: Any, key: Any, /) -> Any:
+def _cubed_getitem(backend: Backend, x: Any, key: Any, /) -> Any:
     # Indexing has the second fault of take.
     result = x[key]
     if result.size != x.size:
@@ -36,7 +34,7 @@ def _cubed_getitem(backend: "Backend", x: Any, key: Any, /) -> Any:
 
 
 def _marray_argsort(
-    backend: "Backend", x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+    backend: Backend, x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Any:
     # marray passes descending on to NumPy, which lacks it. Reversed twice, equal values keep their order.
     xp = backend.source
@@ -46,7 +44,7 @@ def _marray_argsort(
     return x.shape[axis] - 1 - xp.flip(order, axis=axis)
 
 
-def _marray_take(backend: "Backend", x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+def _marray_take(backend: Backend, x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     # marray writes to the indices, which may be read-only.
     return backend.source.take(x, backend.source.asarray(indices, copy=True), axis=axis)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..backends import Array, Operand, Weight
-from ..backends.shapes import check_expands
+from ..base.shapes import check_expands
 
 
 def weighted(x: Array, weight: Weight) -> Array:

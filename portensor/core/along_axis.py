@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..backends import Array, Operand, Weight, array_namespace
-from ..backends.shapes import check_expands, one_axis
+from ..base.shapes import check_expands, one_axis
 from ..dispatch import op
 from .accumulate import accumulate, weighted
 

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from ..backends import Array, Index, Shape, array_namespace, backend_of
-from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range
-from ..backends.gathering import laid_along, resized
-from ..backends.shapes import broadcast, integer, one_axis
+from ..base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range
+from ..base.indices import laid_along
+from ..base.shapes import broadcast, integer, one_axis, resized
 from ..dispatch import op
 
 #: The size of a result from which threads move it more quickly.
@@ -115,7 +115,7 @@ def _one_hot(indices: Index, num_classes: int, axis: int, on_value: Any, off_val
     if num_classes < 0:
         raise ValueError(f"num_classes must not be negative, got {num_classes}")
     chosen = xp.expand_dims(checked(indices, num_classes, False), axis=axis)
-    hot = chosen == laid_along(xp, xp.positions(indices, num_classes), axis, rank)
+    hot = chosen == laid_along(xp, xp.iota(indices, num_classes), axis, rank)
     if (on_value, off_value) == (1, 0):
         return xp.astype(hot, dtype)
     return xp.where(hot, *[xp.full_like(chosen, value, dtype=dtype) for value in (on_value, off_value)])

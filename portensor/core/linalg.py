@@ -6,10 +6,10 @@ import math
 from numbers import Real
 
 from ..backends import Array, Axes, Operand, array_namespace
-from ..backends.lu import lu as portable_lu
-from ..backends.scaling import inverse_root, rescaled
-from ..backends.shapes import broadcast, one_axis, some_axes
+from ..base.scaling import inverse_root, rescaled
+from ..base.shapes import broadcast, one_axis, some_axes
 from ..dispatch import ALWAYS, NEVER, op
+from ..primitives.lu import lu as portable_lu
 
 
 @op("real", fuse_from=ALWAYS)

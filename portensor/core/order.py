@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..backends import Array, Axes, array_namespace
-from ..backends.shapes import integer, one_axis, some_axes
+from ..base.shapes import integer, one_axis, some_axes
 from ..dispatch import NEVER, op
 
 
@@ -47,7 +47,7 @@ def median(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     if len(axes) > 1:
         along = len(kept)
         rows = xp.reshape(xp.permute_dims(x, (*kept, *axes)), (*[x.shape[each] for each in kept], -1))
-    both = xp.middles(rows, along)
+    both = xp.medians(rows, along)
     low, high = (both[(*[slice(None)] * along, slice(n, n + 1), ...)] for n in (0, 1))
     total = low + high
     middle = xp.where(xp.isfinite(total), total * 0.5, low * 0.5 + high * 0.5)
@@ -56,13 +56,13 @@ def median(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     return xp.reshape(middle, tuple(shape))
 
 
-def _running(name: str, x: Array, axis: int | None) -> Array:
+def _cumulative_extreme(name: str, x: Array, axis: int | None) -> Array:
     if axis is None and x.ndim != 1:
         raise ValueError(f"axis is needed unless x is 1-D, but x is {tuple(x.shape)}")
     xp, axis = array_namespace(x), one_axis(0 if axis is None else axis, x.shape)
     if x.dtype == xp.bool:
-        return xp.astype(xp.running(xp.astype(x, xp.uint8), name, axis), x.dtype)
-    return xp.running(x, name, axis)
+        return xp.astype(xp.cumulative_extreme(xp.astype(x, xp.uint8), name, axis), x.dtype)
+    return xp.cumulative_extreme(x, name, axis)
 
 
 @op("ordered", fuse_from=NEVER)
@@ -77,7 +77,7 @@ def cumulative_max(x: Array, axis: int | None = None) -> Array:
     >>> pt.cumulative_max(np.asarray([1, 3, 2, 4]))
     array([1, 3, 3, 4])
     """
-    return _running("maximum", x, axis)
+    return _cumulative_extreme("maximum", x, axis)
 
 
 @op("ordered", fuse_from=NEVER)
@@ -89,4 +89,4 @@ def cumulative_min(x: Array, axis: int | None = None) -> Array:
     >>> pt.cumulative_min(np.asarray([3, 1, 2, 0]))
     array([3, 1, 1, 0])
     """
-    return _running("minimum", x, axis)
+    return _cumulative_extreme("minimum", x, axis)

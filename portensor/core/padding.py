@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ..backends import Array, Operand, array_namespace
-from ..backends.gathering import resized
-from ..backends.ordering import span
-from ..backends.shapes import integer
+from ..base.shapes import integer, resized
+from ..base.slicing import span
 from ..dispatch import op
 
 _MODES = ("constant", "reflect", "edge", "wrap")
@@ -54,7 +53,7 @@ def _border(x: Any, axis: int, start: int, stop: int, mode: str) -> Any:
         first = 1 if start < 0 else size - 1 - width
         return xp.flip(x[span(axis, first, first + width)], axis=axis)
     period = size if mode == "wrap" else 2 * size - 2
-    phase = (xp.positions(x, width) + start % period) % period
+    phase = (xp.iota(x, width) + start % period) % period
     return xp.gather(x, xp.where(phase < size, phase, period - phase), axis)
 
 
@@ -116,6 +115,6 @@ def pad(
     if not margins:
         return xp.astype(x, x.dtype)
     if fill is None and mode == "constant":
-        fill = xp.astype(xp.positions(x, 1), x.dtype)
+        fill = xp.astype(xp.iota(x, 1), x.dtype)
     result: Array = _padded(x, margins, mode, fill)
     return result

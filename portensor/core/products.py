@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..backends import Array, Operand, Weight, array_namespace
-from ..backends.shapes import broadcast, check_expands, one_axis
+from ..base.shapes import broadcast, check_expands, one_axis
 from ..dispatch import op
 from .accumulate import accumulate, weighted
 

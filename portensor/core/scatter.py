@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from ..backends import Array, Index, Operand, Shape, array_namespace
-from ..backends.gathering import COMBINERS, laid_along, resized
-from ..backends.shapes import check_expands, integer, one_axis
+from ..base.indices import COMBINERS, laid_along
+from ..base.shapes import check_expands, integer, one_axis, resized
 from ..dispatch import op
 from .gather import by_coordinates, checked, shape_along
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..backends import Array, array_namespace
-from ..backends.shapes import integer, one_axis
+from ..base.shapes import integer, one_axis
 from ..dispatch import NEVER, op
 
 # Copying is so cheap that only threads make it quicker.
@@ -52,7 +52,7 @@ def joining_axis(arrays: Sequence[Array], axis: int) -> int:
     return axis
 
 
-@op("any", fuse_from=_COPY_SIZE)
+@op("any", fuse_from=_COPY_SIZE, views=True)
 def merge(x: Array, axis: int, *, leading_axis: int = 0) -> Array:
     """Fold one axis into a later one, as its slow index.
 
@@ -85,7 +85,7 @@ def merge(x: Array, axis: int, *, leading_axis: int = 0) -> Array:
     )
 
 
-@op("any", fuse_from=NEVER)
+@op("any", fuse_from=NEVER, views=True)
 def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Array, ...]:
     """Cut an array into pieces along an axis, as ``numpy.split`` does. The pieces are views of ``x``.
 
@@ -127,7 +127,7 @@ def _pieces(x: Array, axis: int, cuts: Sequence[int]) -> tuple[Array, ...]:
     return tuple([x[(*before, slice(span.start, span.stop) if span else slice(0), ...)] for span in spans])
 
 
-@op("any", fuse_from=NEVER)
+@op("any", fuse_from=NEVER, views=True)
 def chunk(x: Array, chunks: int, axis: int = 0) -> tuple[Array, ...]:
     """Cut an array into a number of nearly equal views, as ``numpy.array_split`` does.
 
@@ -145,7 +145,7 @@ def chunk(x: Array, chunks: int, axis: int = 0) -> tuple[Array, ...]:
     return _pieces(x, index, [size * piece + min(piece, longer) for piece in range(1, count)])
 
 
-@op("any", fuse_from=_COPY_SIZE)
+@op("any", fuse_from=_COPY_SIZE, views=True)
 def flatten(x: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
     """Merge the axes from ``start_axis`` to ``end_axis``, both included. It gives a view where it can.
 
@@ -163,7 +163,7 @@ def flatten(x: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
     )
 
 
-@op("any", fuse_from=NEVER)
+@op("any", fuse_from=NEVER, views=True)
 def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
     """Return a view with two axes exchanged.
 
@@ -178,7 +178,7 @@ def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
     return array_namespace(x).permute_dims(x, tuple(order))
 
 
-@op("any", fuse_from=NEVER)
+@op("any", fuse_from=NEVER, views=True)
 def sliding_window(x: Array, size: int, axis: int, step: int = 1) -> Array:
     """Take windows of ``size`` elements along an axis, one every ``step``.
 

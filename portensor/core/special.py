@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..backends import Array, Operand, array_namespace
-from ..backends.shapes import broadcast
+from ..base.shapes import broadcast
 from ..dispatch import op
 
 

@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..backends import Mask, array_namespace
-from ..backends.scaling import SCALE_LIMIT
+from ..base.scaling import SCALE_LIMIT
 
 
 class Spread(NamedTuple):

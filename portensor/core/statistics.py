@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any
 
 from ..backends import Array, Axes, Operand, array_namespace
-from ..backends.scaling import inverse_root, rescaled
-from ..backends.shapes import check_expands, some_axes
+from ..base.scaling import inverse_root, rescaled
+from ..base.shapes import check_expands, some_axes
 from ..dispatch import ALWAYS, op
 from .spread import count_of, spread_of
 

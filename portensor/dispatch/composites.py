@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..backends import Proxy, array_namespace
 from ..backends.registry import selecting
-from ..backends.shapes import AxisError
+from ..base.shapes import AxisError
 from .operands import Domain, resolve
 
 P = ParamSpec("P")

@@ -6,12 +6,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ..backends import Proxy, backend_of
-from ..backends.containers import Container
+from ..backends import Backend, backend_of
 from ..backends.generic import Generic
-from ..backends.registry import is_array
-from ..fusion.cache import BoundedCache
-from ..fusion.settings import LARGE
+from ..backends.registry import is_array_or_tracer
+from ..base.cache import BoundedCache
+from ..base.containers import Container
+from ..base.settings import LARGE
 from .composites import put_name
 from .formula import Definition, Formula
 from .operands import Domain, resolve, weight
@@ -26,7 +26,12 @@ NEVER = math.inf
 
 
 def op(
-    domain: Domain, *, fuse_from: float = LARGE, expands: bool = False, needs: str | None = None
+    domain: Domain,
+    *,
+    fuse_from: float = LARGE,
+    expands: bool = False,
+    needs: str | None = None,
+    views: bool = False,
 ) -> Callable[[Body], Body]:
     """Make an op of a function over the array API namespace.
 
@@ -46,6 +51,8 @@ def op(
         Whether the result can be as large as the product of the first two operands' sizes.
     needs : str, optional
         A primitive beyond the standard. Where a library lacks it, kernels take over at any size.
+    views : bool
+        Whether a result may be a view of an operand, which a write could then go through.
     """
 
     def decorate(body: Body) -> Body:
@@ -58,17 +65,20 @@ def op(
             expands,
             needs,
             bool(signature.weights),
+            views,
+            tuple([i for i, name in enumerate(signature.operands) if signature.apart.get(name) == "Mask"]),
+            tuple([i for i, name in enumerate(signature.options) if name == "skipna"]),
         )
         return cast(Body, signature.entry(_Op(definition, signature).call))
 
     return decorate
 
 
-def _compiling(operands: Sequence[Any]) -> bool:
+def _backend_among(operands: Sequence[Any]) -> Backend | None:
     for x in operands:
-        if is_array(x):
-            return backend_of(x).compiling()
-    return False
+        if is_array_or_tracer(x):
+            return backend_of(x)
+    return None
 
 
 class _Op:
@@ -83,12 +93,15 @@ class _Op:
         try:
             if self.variadic:
                 types = self._types_of_sequence(types, operands)
-            cached = type(operands[0]) is np.ndarray or not _compiling(operands)
+            if not (cached := type(operands[0]) is np.ndarray):
+                backend = _backend_among(operands)
+                cached = backend is None or not backend.compiling()
+                types = (backend, types) if cached else types  # Traced arrays of all backends have one type.
             try:
                 formula = self.formulas.get(types) if cached else None
             except TypeError:  # The standard does not promise that dtypes can be hashed.
                 formula, cached = None, False
-            if formula is None or (formula.by_default and not formula.still_holds(operands[0])):
+            if formula is None or (formula.conditional and not formula.still_holds(operands)):
                 # No formula is ever kept for a container, so ordinary calls do not look for one.
                 for x in operands:
                     if isinstance(x, Container) and (hook := x.hooks.get(self.definition.name)):
@@ -132,6 +145,6 @@ class _Op:
         # weights promote booleans or not by their value.
         general = not typing.backend.lazy and not isinstance(typing.backend, Generic)
         general = general and not (weights and "bool" in formula.dtypes)
-        if types is not None and unchanged and general and not any(isinstance(x, Proxy) for x in converted):
+        if types is not None and unchanged and general:
             self.formulas.keep(types, formula)
         return formula, converted, scalars

@@ -1,29 +1,29 @@
 """An op for operands of particular dtypes: its casts, its ``out``, and the choice of who runs it."""
 
 import dataclasses
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autodiff.whole_ops import in_host_autograd
 from ..backends import Proxy, array_namespace, backend_of
-from ..backends.dtypes import BITS, KIND, wrap_integer
 from ..backends.registry import is_array
-from ..fusion.cache import BoundedCache
-from ..fusion.execute import Runner, can_compile, largest, runner_for
-from ..fusion.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
-from ..tracing.recording import record
-from ..tracing.trace import NotRecordable, Scalar, WholeOp, innermost
+from ..base.dtypes import BITS, KIND, wrap_integer
+from ..base.settings import DEFAULT, LARGE_TRACED, SETTINGS, Settings
+from ..compiler.compile import PLANS, Plan, largest, run_call
+from ..frontend.array import TracedArray, unwrapped
+from ..frontend.calls import untraced
+from ..frontend.decompositions.elementwise import MASKING
+from ..frontend.scope import enclosing
+from ..ir.terms import Scalar
+from ..ir.trace import Call, NotRecordable, bind
+from ..primitives.calls import CALL
+from ..transforms.reverse import call_vjp
 from .operands import Domain, Typing
 
 Scalars = tuple[Any, ...]
 
-#: What ran each recent large call, and whether it gave a tuple. None stands for the body as written.
-_runners: BoundedCache[Any, tuple[Runner | None, bool]] = BoundedCache(1024)
 _shape_of = operator.attrgetter("shape")
 _CONSTANTS = (bool, int, float, complex, str, range, type(None), type, np.dtype, np.number, np.bool_)
 
@@ -38,6 +38,21 @@ class Definition(NamedTuple):
     expands: bool
     needs: str | None
     weighted: bool
+    views: bool
+    #: The places of the operands that are masks, and of the options that turn masking on.
+    mask_operands: tuple[int, ...]
+    mask_options: tuple[int, ...]
+
+
+class _Weight(TracedArray):
+    """A run-time scalar that is neither 0 nor 1, which are the values that an op's body asks about."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        if other not in (0, 1):
+            raise NotRecordable("a weight's value")
+        return False
 
 
 class Formula:
@@ -57,6 +72,8 @@ class Formula:
         #: The body as written, with its casts.
         self.apply = self._cast if self.casts or self.wraps or typing.result != typing.working else op.body
         self.traced = any(isinstance(x, Proxy) for x in operands)
+        #: Whether the types of the operands do not say all that this formula depends on.
+        self.conditional = self.by_default or self.traced
         self.compiling = not remember
         #: NumPy arrays have one device, and their types say all that the executor needs to know.
         self.numpy = backend.name == "numpy"
@@ -66,14 +83,20 @@ class Formula:
             self.fuse_from *= 32 / BITS[typing.result]
         #: The places of the options that may be -0.0, which a key would take for 0.0.
         self.floats = [place for place, x in enumerate(options) if isinstance(x, (float, np.floating))]
+        #: The same formula for the arrays behind traced operands.
+        self.plain = None if self.traced else self
         self.identity = None
         if remember:
             self.identity = repr((backend.name, typing.result, self.places, self.dtypes, *map(type, options)))
 
-    def still_holds(self, like: Any) -> bool:
-        """Whether the backend's default dtype is still the one that this formula took."""
-        result = self.typing.result
-        return KIND[result] != "c" and self.backend.default_dtype(KIND[result], like) == result
+    def still_holds(self, operands: Sequence[Any]) -> bool:
+        """Whether traced operands are of this backend, and its default dtype is still the one taken here."""
+        backend, result = self.backend, self.typing.result
+        if self.traced and any(x is not None and backend_of(x) is not backend for x in operands):
+            return False
+        return not self.by_default or (
+            KIND[result] != "c" and backend.default_dtype(KIND[result], operands[0]) == result
+        )
 
     def _cast(self, operands: Sequence[Any], weights: Scalars, options: Scalars) -> Any:
         operands, typing = list(operands), self.typing
@@ -128,56 +151,64 @@ class Formula:
                     *map(_shape_of, arrays),
                 )
                 try:
-                    found = _runners.get(key)
+                    plan = PLANS.get(key)
                 except TypeError:  # an option that cannot be hashed
-                    found = _runners.get(key := _hashable(key))
-                runner, several = found or self._plan(key, arrays, weights, options, settings)
-                if runner is not None:
+                    plan = PLANS.get(key := _hashable(key))
+                plan = plan or self._plan(key, arrays, weights, options, settings)
+                if (runner := plan.runner) is not None:
                     if None in key_weights:
                         runner = runner.with_scalars([x.value for x in self._run_time(weights)])
                     if out is None:
                         results = runner.run(arrays, settings)
-                        return tuple(results) if several else results[0]
+                        return results[0] if plan.present is None else tuple(results)
                     _check_out_shape(out, runner.result_shape)
                     runner.run_into(arrays, settings, out)
                     return out
-            elif wanted and out is None and backend.fuses_under_autograd(arrays):
-                return in_host_autograd(backend, self._whole(weights, options, True), arrays)
+            elif wanted and out is None and self._fuses_under_autograd(arrays):
+                return self._in_host_autograd(self._call(weights, options), arrays)
             if settings.log is not None:
                 settings.note(f"on {backend.name}: {self.op.name}, as written")
             if backend.lazy:  # The executor's tasks would have checked their chunks.
                 operands = list(map(backend.guarded, operands))
-        result = backend.quietly(self.apply, operands, weights, options)
+        result = backend.without_warnings(self.apply, operands, weights, options)
         if out is None:
             return tuple(map(backend.finish, result)) if type(result) is tuple else backend.finish(result)
         _check_out_shape(out, result.shape)
         backend.write(out, result)
         return out
 
+    def _traced(self, values: Sequence[Any], weights: Scalars, options: Scalars) -> Any:
+        """Run the body on values."""
+        op = self.op
+        masks = any(place in self.places for place in op.mask_operands) or any(
+            options[place] for place in op.mask_options
+        )
+        operands, token = self._with_gaps(list(map(TracedArray, values))), MASKING.set(masks)
+        try:
+            return unwrapped(self.backend.without_warnings(self.apply, operands, weights, options))
+        finally:
+            MASKING.reset(token)
+
     def _plan(
         self, key: Any, arrays: Sequence[Any], weights: Scalars, options: Scalars, settings: Settings
-    ) -> tuple[Runner | None, bool]:
-        backend, shapes = self.backend, tuple([tuple(x.shape) for x in arrays])
-        if not backend.lazy and not can_compile():
-            return None, False
-
-        def body(*tracers: Any) -> Any:
-            general = iter(tracers[len(arrays) :])
+    ) -> Plan:
+        def function(*values: Any) -> Any:
+            general = map(_Weight, values[len(arrays) :])
             given = tuple([w if w in (0, 1) else next(general) for w in weights])
-            return self.apply(self._with_gaps(tracers[: len(arrays)]), given, options)
+            return self._traced(values[: len(arrays)], given, options)
 
-        runner, several = None, False
-        with suppress(NotRecordable):
-            graph, scalars, several = record(body, backend, arrays, self._run_time(weights))
-            if (
-                backend.lazy
-                or not self.op.expands
-                or settings.wants(largest(graph, shapes, False), self.fuse_from)
-            ):
-                runner = runner_for(backend.executor(arrays), backend, graph, scalars, shapes, settings, 0)
+        backend = self.backend
+        plan = untraced(Plan, function, backend, backend.executor(arrays), arrays, self._run_time(weights))
+        estimated = self.op.expands and not backend.lazy  # Only now is its size known.
+        if (
+            plan.graph
+            and estimated
+            and not settings.wants(largest(plan.graph, plan.shapes, False), self.fuse_from)
+        ):
+            plan.graph = None
         if key is not None and self.identity is not None and self._is_constant(options):
-            _runners.keep(key, (runner, several))
-        return runner, several
+            PLANS.keep(key, plan)
+        return plan  # type: ignore[no-any-return]
 
     def _is_constant(self, option: Any) -> bool:
         """Whether an option's value cannot change. A 0-d tensor keeps its hash, whatever is written to it."""
@@ -193,28 +224,50 @@ class Formula:
         convert = {"f": float, "c": complex}.get(KIND[dtype]) or (lambda w: wrap_integer(w, dtype))
         return [Scalar(convert(w), dtype) for w in weights if w not in (0, 1)]
 
-    def _whole(self, weights: Scalars, options: Scalars, large: bool) -> WholeOp:
-        def direct(*values: Any, out: Any = None) -> Any:
-            adopted = [
-                x if isinstance(x, Proxy) else self.backend.adopt(backend_of(x).finish(x)) for x in values
-            ]
-            operands = self._with_gaps(adopted)
-            return Formula(self.op, self.typing, operands, options, True).run(operands, weights, options, out)
+    def _call(self, weights: Scalars, options: Scalars) -> Call:
+        """Return this call of the op, as a function of its arrays alone."""
 
-        def formula(*tracers: Any) -> Any:
-            return self.apply(self._with_gaps(tracers), weights, options)
+        def direct(*values: Any, out: Any = None) -> Any:
+            operands = self._with_gaps([self.backend.adopt(backend_of(x).finish(x)) for x in values])
+            if self.plain is None:
+                self.plain = Formula(self.op, self.typing, operands, options, True)
+            return self.plain.run(operands, weights, options, out)
 
         direct.__name__ = self.op.name
         known = self.identity is not None and self._is_constant(options)
         key = (self.op.body, self.identity, repr((weights, options))) if known else None
-        return WholeOp(self.op.name, formula, direct, key, large, self.op.expands)
+        function = lambda *values: self._traced(values, weights, options)  # noqa: E731
+        return Call(self.op.name, function, key, self.fuse_from, self.op.expands, direct)
 
     def _hand_to_trace(self, arrays: Sequence[Any], weights: Scalars, options: Scalars, out: Any) -> Any:
-        sizes = [math.prod(x.shape) for x in arrays]
-        large = SETTINGS.get().wants(math.prod(sizes[:2]) if self.op.expands else sum(sizes), self.fuse_from)
-        trace = innermost([*arrays, out])
-        assert trace is not None
-        return trace.call_op(self._whole(weights, options, large), arrays, out)
+        scope = enclosing([x for x in (*arrays, out) if isinstance(x, Proxy)])
+        if self.op.views:  # The scope must see each view being taken.
+            return self.apply(self._with_gaps(arrays), weights, options)
+        call = self._call(weights, options)
+
+        def function(*values: Any) -> Any:
+            return bind(CALL, values, "", call)
+
+        if out is None:
+            return scope.apply(function, arrays)
+        scope.apply_into(out, function, call.direct, arrays)  # type: ignore[arg-type]
+        return out
+
+    def _fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:
+        """Whether an executor would take these arrays, but for the library's own autograd."""
+        autograd = self.backend.autograd
+        if autograd is None or not autograd.taped or not autograd.watching(arrays):
+            return False
+        with autograd.switched(False):
+            return self.backend.executor(arrays) is not None
+
+    def _in_host_autograd(self, call: Call, arrays: Sequence[Any]) -> Any:
+        """Run the op as one node of the library's autograd, whose backward pass is fused too."""
+
+        def backward(needs: tuple[bool, ...], cotangents: Sequence[Any], values: Sequence[Any]) -> Any:
+            return untraced(call_vjp, call, needs, (), cotangents, values)
+
+        return self.backend.autograd.attach(lambda *xs: run_call(call, xs), backward, arrays)  # type: ignore[union-attr]
 
     def _check_out(self, out: Any, like: Any) -> None:
         backend = self.backend

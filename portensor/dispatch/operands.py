@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..backends import LITERALS, Backend, Proxy, common_backend
-from ..backends.containers import Container
-from ..backends.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 from ..backends.registry import is_array
+from ..base.containers import Container
+from ..base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 
 #: What an op does with its operands. `op` describes each.
 Domain: TypeAlias = Literal["any", "ordered", "arithmetic", "floating", "real"]
@@ -114,7 +114,7 @@ def resolve(
                 if name in apart:
                     raise IndexError(f"{name} holds an index that is out of range for {held}")
                 raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
-        arrays[name] = backend.quietly(backend.asarray, x.tolist(), casts[name], like)
+        arrays[name] = backend.without_warnings(backend.asarray, x.tolist(), casts[name], like)
     if backend.lazy:
         arrays = dict(zip(arrays, backend.together(list(arrays.values())), strict=True))
     return Typing(backend, tuple(casts.values()), working, result, by_default), arrays

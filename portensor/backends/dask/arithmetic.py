@@ -9,12 +9,12 @@ import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 
+from ...base.indices import identity
+from ...base.labels import Labels, groups_of, label_sizes
+from ...base.shapes import broadcast, some_axes
+from ...base.types import Axes, Shape
 from ..clipping import clip
-from ..contraction import Labels, groups_of, sizes_of
-from ..gathering import identity
 from ..registry import Proxy, array_namespace
-from ..shapes import broadcast, some_axes
-from ..types import Axes, Shape
 from .chunks import (
     beside,
     check_known,
@@ -102,7 +102,7 @@ def _contract(a: Any, b: Any, labels: Labels, /) -> Any:
     (a, b), terms = map(lazy, (a, b)), groups_of(labels)[-1]
     dtype, rank = np.result_type(a.dtype, b.dtype), len(labels[2])
     if 0 in (*a.shape, *b.shape):
-        return filled(a, tuple(map(sizes_of(a.shape, b.shape, labels).__getitem__, labels[2])), dtype, 0)
+        return filled(a, tuple(map(label_sizes(a.shape, b.shape, labels).__getitem__, labels[2])), dtype, 0)
     parts = da.blockwise(
         partial(_chunk_contraction, labels=labels, terms=len(terms)),
         labels[2] + terms,

@@ -14,11 +14,10 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
-from ..gathering import resized
+from ...base.shapes import one_axis, resized
+from ...base.types import Shape
 from ..numpy import check_plain_array
 from ..registry import array_namespace, backend_of, is_array
-from ..shapes import one_axis
-from ..types import Shape
 from .memory import chunk_bytes, memory_bytes
 
 

@@ -13,8 +13,8 @@ import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 
-from ..shapes import some_axes
-from ..types import Axes, Namespace
+from ...base.shapes import some_axes
+from ...base.types import Axes, Namespace
 from .arithmetic import REPAIRS as ARITHMETIC
 from .chunks import fits_in_memory, lazy, meta, on_chunks, whole_axes
 

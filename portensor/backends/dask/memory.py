@@ -7,7 +7,7 @@ import dask
 from dask.base import get_scheduler
 from dask.utils import format_bytes, parse_bytes
 
-from .. import system
+from ...base import system
 
 _parsed = functools.lru_cache(parse_bytes)
 

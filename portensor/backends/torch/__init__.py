@@ -7,16 +7,18 @@ import array_api_compat.torch as compat
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .. import gathering, ordering, system
-from ..base import Backend, Backward, Call, Executor, MemoryBackend, check_distinct_elements
-from ..dtypes import BITS
+from ...base import indices as indexing
+from ...base import system
+from ...base.dtypes import BITS
+from ...base.shapes import resized
+from ...base.types import Shape
+from ...base.windows import reach
+from ..base import Backend, Executor, MemoryBackend, check_distinct_elements
 from ..gpu import KERNELS, Gpu
 from ..openmp import OpenMp
-from ..spelling import torch_call
 from ..summation import BLOCK, piles_up
-from ..types import Shape
-from ..windowing import reach
 from . import internals
+from .autograd import TorchAutograd
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
@@ -68,15 +70,15 @@ def _moving(general: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _middles(x: Any, axis: int, /) -> Any:
+def _medians(x: Any, axis: int, /) -> Any:
     ranks = {(x.shape[axis] + 1) // 2, x.shape[axis] // 2 + 1}
     found = [torch.kthvalue(x, rank, axis, keepdim=True).values for rank in sorted(ranks)]
     return torch.cat([found[0], found[-1]], axis)
 
 
-def _running(x: Any, name: str, axis: int, /) -> Any:
+def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
     if x.dtype in WIDE_UNSIGNED:
-        return ordering.running(BACKEND.xp, x, name, axis)
+        return BACKEND.portable("cumulative_extreme")(x, name, axis)
     return (torch.cummax if name == "maximum" else torch.cummin)(x, axis).values
 
 
@@ -85,28 +87,12 @@ def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> A
     return windows if dilation == 1 else windows[..., ::dilation]
 
 
-class _Attached(torch.autograd.Function):
-    """Any function of ours, as one node of torch's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Any], backward: Backward, *arrays: Any) -> Any:
-        ctx.pull = backward
-        ctx.save_for_backward(*arrays)
-        return forward(*arrays)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        # torch's complex gradients are the conjugates of ours.
-        given = [g.conj().resolve_conj() for g in cotangents]
-        found = ctx.pull(ctx.needs_input_grad[2:], given, ctx.saved_tensors)
-        return None, None, *[None if g is None else g.conj().resolve_conj() for g in found]
-
-
 class Torch(MemoryBackend):
     """torch tensors. Only ordinary tensors outside autograd reach our kernels."""
 
+    autograd = TorchAutograd()
     element_views = sorts_nan = True
-    quietly = staticmethod(_without_autocast)
+    without_warnings = staticmethod(_without_autocast)
     checked_integer_ops = ("floor_divide", "remainder")
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}
 
@@ -115,9 +101,9 @@ class Torch(MemoryBackend):
             "flip": _moving(compat.flip),
             "getitem": _moving(REPAIRS["getitem"]),
             "gather": gather,
-            "middles": _middles,
+            "medians": _medians,
             "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
-            "running": _running,
+            "cumulative_extreme": _cumulative_extreme,
             "unstack": lambda x, /, *, axis=0: x.unbind(axis),  # compat's goes through moveaxis
             "windows": _windows,
         }
@@ -127,12 +113,12 @@ class Torch(MemoryBackend):
         # On a GPU, torch adds duplicates in any order.
         native = reduce in ("min", "max") or (reduce == "add" and values.is_cpu)
         if not native or dtype in WIDE_UNSIGNED or internals.in_functorch():
-            return super().scatter(start, values, indices, size, axis, reduce)
+            return None
         if fresh := start is None:
-            nothing = gathering.identity(compat, reduce, dtype)
-            start = values.new_full(gathering.resized(values.shape, axis, size), nothing)
+            nothing = indexing.identity(compat, reduce, dtype)
+            start = values.new_full(resized(values.shape, axis, size), nothing)
         if reduce != "add":
-            places = gathering.laid_along(compat, indices, axis, values.ndim).expand(values.shape)
+            places = indexing.laid_along(compat, indices, axis, values.ndim).expand(values.shape)
             return start.scatter_reduce(axis, places, values, f"a{reduce}")
         narrow = (
             dtype in (torch.float32, torch.complex64) and len(indices) > BLOCK
@@ -237,24 +223,12 @@ class Torch(MemoryBackend):
     def is_view(self, x: Any) -> bool:
         return internals.base_of(x) is not None
 
-    def autograd_enabled(self) -> bool:
-        return torch.is_grad_enabled()
+    def memory(self, x: Any) -> tuple[int, Shape] | None:
+        plain = not self.compiling() and type(x) in _PLAIN_TYPES and x.layout is torch.strided
+        return super().memory(x) if plain and internals.has_storage(x) and not x.is_meta else None
 
-    def watching(self, arrays: Sequence[Any]) -> bool:
-        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
-        return wanted and not self.compiling() and not _watched()
-
-    def fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:
-        if not self.watching(arrays):
-            return False
-        with torch.no_grad():
-            return self.executor(arrays) is not None
-
-    def attach(self, forward: Callable[..., Any], backward: Backward, arrays: Sequence[Any]) -> Any:
-        return _Attached.apply(forward, backward, *arrays)  # type: ignore[no-untyped-call]
-
-    def standard_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        return torch_call(name, args, kwargs)
+    def autocasting(self) -> bool:
+        return any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
 
     def strides(self, x: Any) -> Shape:
         size = x.element_size()

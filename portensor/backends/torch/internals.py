@@ -27,6 +27,10 @@ in_dispatch_mode = _probed(lambda: torch._C._len_torch_dispatch_stack, True)
 is_zero_tensor = _probed(lambda: torch.Tensor._is_zerotensor, True, _SAMPLE)
 has_storage = _probed(lambda: torch._C._has_storage, False, _SAMPLE)
 
+#: Off inside ``autograd.Function.forward`` and in inference mode. Without this, ``no_grad`` looks the same.
+forward_grad_enabled = _probed(lambda: torch._C._is_fwd_grad_enabled, False)
+#: The number of writes to a tensor's memory. Without this, none is noticed.
+version_of = _probed(lambda: operator.attrgetter("_version"), 0, _SAMPLE)
 #: Without this, reading the values of a tensor under ``torch.vmap`` raises torch's own error.
 is_batched = _probed(lambda: torch._C._functorch.is_batchedtensor, False, _SAMPLE)
 #: The tensor that one is a view of, or None. Without this, every tensor counts as a view.

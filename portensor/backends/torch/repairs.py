@@ -8,11 +8,11 @@ from typing import Any
 import array_api_compat.torch as compat
 import torch
 
-from .. import slicing
+from ...base import slicing
+from ...base.dtypes import DTYPES, KIND, RANK, integer_range, promote, wrap_integer
+from ...base.types import Namespace
 from ..clipping import clip
-from ..dtypes import DTYPES, KIND, RANK, integer_range, promote, wrap_integer
 from ..registry import array_namespace
-from ..types import Namespace
 from . import integer_products
 
 Function = Callable[..., Any]

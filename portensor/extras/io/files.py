@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from ...backends import backend_of
-from ...backends.moving import compute
-from ...backends.registry import plain_like
+from ...backends.conversion import compute
+from ...backends.registry import is_array_or_tracer, plain_like
+from ...base.trees import flattened
 from ...dispatch import named
-from .nesting import Damage, Description, built
+from .nesting import Damage, Description, Mismatch, built, is_branch, nested_as
 
 #: The newest version of the format. Every earlier one must go on loading.
 VERSION = 1
@@ -41,8 +42,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ----------
     path : str or path
         A symbolic link is followed. An existing file keeps its permissions.
-    tree : arrays nested in dicts, lists and tuples
+    tree : arrays nested in dicts, lists, tuples and dataclasses
         Of any backends. It may also hold sparse matrices, quantized arrays, None, strings and Python numbers.
+        A dataclass is stored as a dict of its fields, without the static ones. `load` can restore its class.
 
     Examples
     --------
@@ -107,12 +109,41 @@ def _checked_description(text: str, types: dict[str, Any]) -> Any:
     return root
 
 
-def _tree(root: Any, read: Callable[[str, bool], Any], like: Any) -> Any:
+def _builder(read: Callable[[str, bool], Any], like: Any) -> Callable[[Any], Any]:
+    """Return a function from a node to its tree, beside one array. It reads each array once."""
+    check = None
     if backend_of(like).lazy:  # A lazy container would check its values only when it is computed.
         read = functools.cache(read)
-        _tree(root, read, plain_like(None))
+        check = _builder(read, plain_like(None))
     array = functools.cache(lambda first, pairs: _storage().placed(read(first, pairs), first, like))
-    return built(root, lambda name, first, pairs: array(first, pairs))
+
+    def build(node: Any) -> Any:
+        if check is not None:
+            check(node)
+        return built(node, lambda name, first, pairs: array(first, pairs))
+
+    return build
+
+
+def _first_array(tree: Any, default: Any) -> Any:
+    return next(filter(is_array_or_tracer, flattened(tree)[0]), default)
+
+
+def _tree(root: Any, read: Callable[[str, bool], Any], like: Any) -> Any:
+    if not is_branch(like):
+        return _builder(read, like)(root)
+    default = _first_array(like, plain_like(None))
+    homes: list[Any] = []  # The standard gives devices == but no hash.
+    builders = []
+
+    def build(node: Any, leaf: Any) -> Any:
+        x = _first_array(leaf, default)
+        if (home := (backend_of(x), backend_of(x).device(x))) not in homes:
+            homes.append(home)
+            builders.append(_builder(read, plain_like(x)))
+        return builders[homes.index(home)](node)
+
+    return nested_as(like, root, build)
 
 
 @named
@@ -123,6 +154,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     backend lacks float16 or bfloat16 they become float32, which is exact, and where it lacks 64-bit integers
     those that fit become 32-bit. A damaged or foreign file is a ``ValueError``. Nothing is unpickled.
 
+    Parameters
+    ----------
+    path : str or path
+    like : array, or arrays nested in dicts, lists, tuples and dataclasses, optional
+        A tree must be nested as the file is, and gives the result its classes and static fields. What was
+        saved in the place of each leaf goes to that leaf's library and device, or if the leaf is no array, to
+        those of the tree's first array. Values, shapes and dtypes are always the file's.
+
     Examples
     --------
     >>> import pathlib, tempfile, torch
@@ -132,20 +171,29 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     ...     pt.io.load(path), pt.io.load(path, like=torch.empty(0))
     ([array([1.5], dtype=float32)], [tensor([1.5000], dtype=torch.bfloat16)])
     """
-    storage, path, like = _storage(), os.fspath(path), plain_like(like)
-    with storage.opened(path) as file:
-        metadata, read = file.metadata() or {}, functools.partial(storage.read, file, path)
-        if _VERSION_KEY not in metadata and _TREE_KEY not in metadata:
-            return {name: storage.placed(read(name), name, like) for name in file.keys()}  # noqa: SIM118
-        _check_metadata(path, metadata)
-        text, types = metadata[_TREE_KEY], storage.types_of(file)
-        # The checksum comes last, since the other checks can say what is wrong.
-        try:
-            tree = _tree(_checked_description(text, types), read, like)
-        except (Damage, RecursionError) as error:
-            raise ValueError(f"{path} has a damaged description of its tree: {error}") from None
-        except TypeError:  # The backend lacks a dtype, which may not be the one that was saved.
-            storage.check_header(path, metadata, text, types)
-            raise
+    storage, path = _storage(), os.fspath(path)
+    like = like if is_branch(like) else plain_like(like)
+    try:
+        with storage.opened(path) as file:
+            return _contents(file, path, like)
+    except Mismatch as error:
+        raise ValueError(f"{path} is not nested as like is: {error}") from None
+
+
+def _contents(file: Any, path: str, like: Any) -> Any:
+    storage = _storage()
+    metadata, read = file.metadata() or {}, functools.partial(storage.read, file, path)
+    if _VERSION_KEY not in metadata and _TREE_KEY not in metadata:
+        return _tree({"dict": [[name, {"array": name}] for name in file.keys()]}, read, like)  # noqa: SIM118
+    _check_metadata(path, metadata)
+    text, types = metadata[_TREE_KEY], storage.types_of(file)
+    # The checksum comes last, since the other checks can say what is wrong.
+    try:
+        tree = _tree(_checked_description(text, types), read, like)
+    except (Damage, RecursionError) as error:
+        raise ValueError(f"{path} has a damaged description of its tree: {error}") from None
+    except (TypeError, Mismatch):  # The dtype or the key at fault may not be the one that was saved.
         storage.check_header(path, metadata, text, types)
-        return tree
+        raise
+    storage.check_header(path, metadata, text, types)
+    return tree

@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...backends import backend_of
-from ...backends.containers import KINDS, Container
+from ...backends import Proxy, backend_of
 from ...backends.registry import is_array
+from ...base.containers import KINDS, Container
+from ...base.trees import children_of, is_nested_dataclass
 from ..paths import Place, spelled
 
 _RESERVED = "__metadata__"
@@ -27,9 +28,11 @@ class Description:
         self.root = self._node(tree, ())
 
     def _node(self, x: Any, place: Place) -> Any:
+        while isinstance(x, Proxy):  # such as one that a fused function stored away
+            x = x.exported(lambda array: array)
         if is_array(x):
             return self._array(x, place)
-        if not isinstance(x, (Container, Mapping, list, tuple)):
+        if not isinstance(x, (Container, Mapping, list, tuple)) and not is_nested_dataclass(type(x)):
             return _scalar(x, place, "")
         if (outer := self._enclosing.setdefault(id(x), place)) != place:
             raise ValueError(f"{spelled('tree', outer)} contains itself, at {spelled('tree', place)}")
@@ -39,6 +42,9 @@ class Description:
             node = {"container": x.kind, "fields": fields}
         elif isinstance(x, Mapping):
             node = {"dict": [[_scalar(key, place), self._node(x[key], (*place, key))] for key in x]}
+        elif not isinstance(x, (list, tuple)):
+            fields = children_of(x)[0]
+            node = {"dict": [[str(name), self._node(fields[name], (*place, name))] for name in fields]}
         else:
             kind = "list" if isinstance(x, list) else "tuple"
             node = {kind: [self._node(item, (*place, index)) for index, item in enumerate(x)]}
@@ -73,7 +79,7 @@ def _scalar(x: Any, place: Place, role: str = "a key of ") -> Any:
         return {"tuple": [_scalar(item, place) for item in x]}
     raise TypeError(
         f"{role}{spelled('tree', place)} is of type {type(x).__name__}, which cannot be stored; "
-        "use arrays, Python numbers, strings and None, in dicts, lists and tuples"
+        "use arrays, Python numbers, strings and None, in dicts, lists, tuples and dataclasses"
     )
 
 
@@ -128,3 +134,40 @@ def built(node: Any, array: Reader, checked: bool = True) -> Any:
         case {"complex": str(text)}:
             return complex(text)
     raise Damage(f"{node!r:.60} is no part of the format")
+
+
+class Mismatch(ValueError):
+    """How a sound file differs from the tree that it is to be nested as."""
+
+
+def is_branch(x: Any) -> bool:
+    """Whether a part of a template says how a file is nested there."""
+    if isinstance(x, (dict, list, tuple)):
+        return not children_of(x)[1].is_leaf()
+    return is_nested_dataclass(type(x))
+
+
+def nested_as(like: Any, node: Any, build: Callable[[Any, Any], Any], place: Place = ()) -> Any:
+    """Return the tree for a well-formed description, in the classes of a template.
+
+    ``build(node, leaf)`` gives the part that stands where the template has a leaf.
+    """
+    if not is_branch(like):
+        return build(node, like)
+    wanted, structure = children_of(like)
+    where = spelled("like", place)
+    match node:
+        case {"dict": items} if not isinstance(like, (list, tuple)):
+            saved = {built(key, _no_array): value for key, value in items}
+        case {"list": items} | {"tuple": items} if isinstance(like, (list, tuple)):
+            saved = dict(enumerate(items))
+        case _:
+            found = f"the {next(iter(node))}" if isinstance(node, dict) else f"{node!r:.40}"
+            raise Mismatch(f"{where} is of type {type(like).__name__}, unlike {found} that was saved there")
+    for key in wanted:
+        if key not in saved:
+            raise Mismatch(f"it has nothing for {spelled('like', (*place, key))}")
+    for key in saved:
+        if key not in wanted:
+            raise Mismatch(f"it has {key!r} at {where}, which has no such entry")
+    return structure.unflatten([nested_as(x, saved[key], build, (*place, key)) for key, x in wanted.items()])

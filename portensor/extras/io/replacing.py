@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...backends import system
+from ...base import system
 
 _PREFIX, _CLAIM = ".portensor-saving-", "lock"
 

@@ -1,5 +1,6 @@
 """Neural-network functions, with the semantics of ``torch.nn.functional`` and ``axis`` for ``dim``."""
 
+from ...core.softmax import softmax
 from .activations import (
     celu,
     elu,
@@ -51,7 +52,7 @@ from .piecewise import (
     threshold,
 )
 from .pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
-from .probabilities import log_softmax, quiet_softmax, softmax, softmin
+from .probabilities import log_softmax, quiet_softmax, softmin
 from .resampling import interpolate
 from .sampling import affine_grid, deform_conv2d, grid_sample
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Literal
 
 from ...backends import Array, array_namespace
-from ...backends.gathering import laid_along
-from ...backends.shapes import one_axis
-from ...backends.special import polynomial
+from ...base.indices import laid_along
+from ...base.shapes import one_axis
 from ...dispatch import ALWAYS, op
+from ...primitives.special import polynomial
 from . import scalars
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -252,6 +252,6 @@ def glu(x: Array, axis: int = -1) -> Array:
     xp = array_namespace(x)
     pairs = xp.reshape(x, (*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :]))
     # Picked by a mask, both halves get their gradients in one pass. Those of slices are padded, then added.
-    side = laid_along(xp, xp.positions(x, 2), axis, pairs.ndim)
+    side = laid_along(xp, xp.iota(x, 2), axis, pairs.ndim)
     values, gates = (xp.sum(xp.where(side == half, pairs, 0.0), axis=axis) for half in range(2))
     return values * _sigmoid(gates)

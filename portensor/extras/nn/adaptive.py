@@ -16,7 +16,7 @@ def _uneven_means(x: Any, axis: int, count: int) -> Any:
     first, rest = places(x, count, size, 0, count)
     lengths = (rest[:, None] + (size + count - 1)) // count
     longest = -(-(size + count - math.gcd(size, count)) // count)
-    inside = xp.positions(x, longest) < lengths
+    inside = xp.iota(x, longest) < lengths
     return tapped(x, axis, first, xp.astype(inside, x.dtype) / xp.astype(lengths, x.dtype))
 
 

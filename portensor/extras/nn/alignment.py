@@ -7,7 +7,7 @@ from typing import Any
 
 from ...backends import Array, Index, Mask, array_namespace, backend_of
 from ...backends.registry import is_array
-from ...backends.shapes import integer
+from ...base.shapes import integer
 from ...core.gather import checked, slices_at
 from ...dispatch import NEVER, op
 from .losses import Reduction, reduced
@@ -20,8 +20,8 @@ def _log_likelihoods(log_probs: Array, states: Index, skips: Mask, last: Mask, f
     scores = xp.padded(xp.gather(log_probs, states[None, ...], 2), ((0, 1), (0, 0), (0, 0)), 0.0)
     # After its frames, of which there is one to spare, a path can only go to the last state and wait there.
     waiting = xp.where(last, xp.zeros_like(last, dtype=scores.dtype), -math.inf)
-    scores = xp.where(xp.positions(scores, times + 1)[:, None, None] < frames[:, None], scores, waiting)
-    ends = xp.gather(xp.path_sums(scores, skips[None, ...]), xp.positions(scores, 1) + times, 0)
+    scores = xp.where(xp.iota(scores, times + 1)[:, None, None] < frames[:, None], scores, waiting)
+    ends = xp.gather(xp.ctc_forward(scores, skips[None, ...]), xp.iota(scores, 1) + times, 0)
     return xp.max(xp.where(last, ends, -math.inf), axis=(0, 2))
 
 
@@ -30,7 +30,7 @@ def _lengths(name: str, given: Index, count: int, most: int, what: str) -> Index
     xp = array_namespace(given)
     if math.prod(given.shape) != count or given.ndim > 1:
         raise ValueError(f"{name} is {tuple(given.shape)}, but there are {count} sequence(s)")
-    lengths = xp.astype(xp.reshape(given, (count,)), xp.positions(given, 1).dtype)
+    lengths = xp.astype(xp.reshape(given, (count,)), xp.iota(given, 1).dtype)
     valid = xp.all((lengths >= 0) & (lengths <= most))
     return xp.checked(lengths, valid, f"ctc_loss: {name} must be from 0 to {most}, {what}")
 
@@ -40,18 +40,18 @@ def _in_rows(targets: Index, lengths: Index, width: int) -> Index:
     xp, total = array_namespace(targets, lengths), targets.shape[0]
     message = f"ctc_loss: target_lengths must add up to {total}, the length of targets"
     ends = xp.checked(xp.cumulative_sum(lengths), xp.sum(lengths) == total, message)
-    places = (ends - lengths)[:, None] + xp.positions(targets, width)
+    places = (ends - lengths)[:, None] + xp.iota(targets, width)
     return slices_at(targets, xp.where(places < total, places, 0), 0)
 
 
 def _chains(labels: Index, lengths: Index, blank: int, classes: int) -> tuple[Index, Mask, Mask]:
     """Put blanks around the labels. Return these states, those that a skip may land on, and the last."""
     xp, (count, width) = array_namespace(labels, lengths), labels.shape
-    labels = checked(xp.where(xp.positions(labels, width) < lengths[:, None], labels, blank), classes, False)
+    labels = checked(xp.where(xp.iota(labels, width) < lengths[:, None], labels, blank), classes, False)
     pairs = xp.reshape(xp.stack([xp.full_like(labels, blank), labels], axis=-1), (count, 2 * width))
     states = xp.padded(pairs, ((0, 0), (0, 1)), blank)
     skips = states != xp.padded(states, ((0, 0), (2, 0)), blank)[:, : 2 * width + 1]
-    return states, skips, xp.positions(states, 2 * width + 1) == 2 * lengths[:, None]
+    return states, skips, xp.iota(states, 2 * width + 1) == 2 * lengths[:, None]
 
 
 @op("real", fuse_from=NEVER)

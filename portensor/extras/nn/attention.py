@@ -9,9 +9,9 @@ from numbers import Real
 from typing import Any
 
 from ...backends import Array, Mask, Operand, Proxy, Shape, array_namespace, backend_of
-from ...backends.dtypes import KIND
 from ...backends.registry import is_array
-from ...backends.shapes import broadcast, check_expands
+from ...base.dtypes import KIND
+from ...base.shapes import broadcast, check_expands
 from ...dispatch import op
 
 # Causal attention takes its queries in bands, each with only the keys that it can see.
@@ -133,7 +133,7 @@ def _attend(q: Any, k: Any, v: Any, masks: list[Any], terms: list[Any], softcap:
 
 def _causally(q: Any, k: Any, v: Any, masks: list[Any], terms: list[Any], softcap: float | None) -> Any:
     xp, queries, keys = array_namespace(q), q.shape[-2], k.shape[-2]
-    rows, columns = (xp.astype(xp.positions(x, x.shape[-2]), xp.int32) for x in (q, k))
+    rows, columns = (xp.astype(xp.iota(x, x.shape[-2]), xp.int32) for x in (q, k))
     count, bands = max(1, min(_MOST_BANDS, min(queries, 2 * keys) // _LEAST_ROWS)), []
     for start, stop in itertools.pairwise([queries * band // count for band in range(count + 1)]):
         own, seen = slice(start, stop), slice(min(stop, keys))

@@ -8,8 +8,8 @@ from dataclasses import astuple, replace
 from typing import Any
 
 from ...backends import Array, Operand, Shape, array_namespace
-from ...backends.shapes import integer
-from ...backends.windowing import reach
+from ...base.shapes import integer
+from ...base.windows import reach
 from ...dispatch import op
 from .geometry import (
     Padding,
@@ -94,7 +94,7 @@ def _conv(
     x, weight = _in_groups(x, weight, rank, groups, transposed=False)
     windows = windows_over(x.shape[3:], weight.shape[3:], stride, padding, dilation)
     check_fit(windows)
-    result: Array = with_bias(xp.contract(weight, xp.patches(x, windows), _labels(rank)), bias, batch)
+    result: Array = with_bias(xp.contract(weight, xp.im2col(x, windows), _labels(rank)), bias, batch)
     return result
 
 
@@ -147,7 +147,7 @@ def _conv_transpose(
         windows[axis] = replace(windows[axis], length=length)
     of_weight, of_patches, of_input = _labels(rank)
     parts = xp.contract(weight, x, (of_weight, of_input, of_patches))
-    result: Array = with_bias(xp.overlaid(parts, windows), bias, batch)
+    result: Array = with_bias(xp.col2im(parts, windows), bias, batch)
     return result
 
 
@@ -181,7 +181,7 @@ def unfold(
     rows = x.shape[-rank - 1] * math.prod([window.size for window in windows])
     columns = math.prod([window.places for window in windows])
     # A copy, as a view of windows may be read-only, or have elements that overlap.
-    return xp.reshape(xp.astype(xp.patches(x, windows), x.dtype), (*x.shape[: -rank - 1], rows, columns))
+    return xp.reshape(xp.astype(xp.im2col(x, windows), x.dtype), (*x.shape[: -rank - 1], rows, columns))
 
 
 @op("arithmetic")
@@ -211,5 +211,5 @@ def fold(
         )
     shape = (*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, *places)
     xp = array_namespace(x)
-    result: Array = xp.overlaid(xp.reshape(x, shape), windows)
+    result: Array = xp.col2im(xp.reshape(x, shape), windows)
     return result

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
 from ...backends import Shape
-from ...backends.shapes import integer
-from ...backends.windowing import Window
+from ...base.shapes import integer
+from ...base.windows import Window
 from ...dispatch import ALWAYS, op
 from ...dispatch.operands import Domain
 

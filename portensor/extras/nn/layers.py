@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...backends import Array, Index, Mask, Operand, array_namespace, backend_of
 from ...backends.registry import is_array, is_array_or_tracer
-from ...backends.shapes import check_expands, integer
+from ...base.shapes import check_expands, integer
 from ...core.gather import THREADED_SIZE, checked, slices_at
 from ...dispatch import op
+from ..random import Generator
 from . import scalars
-
-if TYPE_CHECKING:
-    from ..random import Generator
 
 
 @op("arithmetic", fuse_from=1 << 16, expands=True)
@@ -122,8 +120,6 @@ def dropout(x: Array, p: float = 0.5, training: bool = True, *, rng: Generator |
 
 def _mask(x: Any, share: float, rng: Generator | None) -> Mask:
     """Draw where ``x`` lives, and in its chunks, whatever ``rng`` was made for."""
-    from ..random import Generator  # That package imports this one, for softmax.
-
     if not isinstance(rng, Generator):
         raise TypeError(f"rng must come from pt.random.default_rng, got {type(rng).__name__}")
     backend = backend_of(x)

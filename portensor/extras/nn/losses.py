@@ -6,15 +6,15 @@ import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ...backends import Array, Index, Mask, Operand, array_namespace
-from ...backends.gathering import laid_along
-from ...backends.shapes import check_expands, integer, one_axis
+from ...base.indices import laid_along
+from ...base.shapes import check_expands, integer, one_axis
 from ...core.gather import checked, slices_at
+from ...core.softmax import below_maximum
 from ...core.statistics import average, log_sum_of_shifted
 from ...dispatch import ALWAYS, op
 from . import scalars
 from .activations import softplus_excess
 from .parameters import cancelled, weighed
-from .probabilities import below_maximum
 
 Reduction: TypeAlias = Literal["none", "mean", "sum"]
 
@@ -72,7 +72,7 @@ def _labels(
             f"target is {tuple(target.shape)}, but class ids must be {wanted} "
             f"({name} is {tuple(scores.shape)}, with the classes along axis {axis})"
         )
-    ids = xp.astype(target, xp.positions(scores, 1).dtype, copy=False)  # which can hold ignore_index
+    ids = xp.astype(target, xp.iota(scores, 1).dtype, copy=False)  # which can hold ignore_index
     kept = xp.not_equal(ids, integer(ignore_index, "ignore_index"))
     ids = checked(xp.where(kept, ids, 0), scores.shape[axis], False)
     if weight is None:
@@ -94,7 +94,7 @@ def _against_labels(logits: Array, labels: _Labels, weight: Any, smoothing: floa
     xp = array_namespace(logits, labels.ids)
     logits = xp.where(xp.expand_dims(labels.kept, axis=axis), logits, 0.0)
     # A comparison stays inside the pass over the logits, and so does its derivative. A gather would not.
-    classes = laid_along(xp, xp.positions(logits, logits.shape[axis]), axis, logits.ndim)
+    classes = laid_along(xp, xp.iota(logits, logits.shape[axis]), axis, logits.ndim)
     hot = xp.expand_dims(labels.ids, axis=axis) == classes
     if smoothing:
         losses = _against_probabilities(logits, xp.astype(hot, logits.dtype), weight, smoothing, axis)

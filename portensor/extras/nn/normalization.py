@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from ...backends import Array, Axes, Operand, array_namespace
-from ...backends.scaling import rescaled
-from ...backends.shapes import integer, one_axis, some_axes
+from ...base.scaling import rescaled
+from ...base.shapes import integer, one_axis, some_axes
 from ...core.spread import count_of, in_three_sweeps
 from ...dispatch import ALWAYS, op
 from . import scalars

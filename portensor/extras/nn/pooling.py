@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...backends import Array, Shape, array_namespace, backend_of
-from ...backends.dtypes import HALVES, KIND
-from ...backends.gathering import identity, laid_along
-from ...backends.shapes import integer
-from ...backends.windowing import Window
+from ...base.dtypes import HALVES, KIND
+from ...base.indices import identity, laid_along
+from ...base.shapes import integer
+from ...base.windows import Window
 from .geometry import Padding, Sizes, check_fit, in_each_rank, spatial_shape, windows_over
 
 
@@ -47,7 +47,7 @@ def _flat_indices(like: Any, lengths: Shape) -> Any:
     """Return each element's index among the spatial axes, in 32 bits if that is enough, which is quicker."""
     xp, flat = array_namespace(like), 0
     for axis, length in enumerate(lengths):
-        flat = flat * length + laid_along(xp, xp.positions(like, length), axis, len(lengths))
+        flat = flat * length + laid_along(xp, xp.iota(like, length), axis, len(lengths))
     return xp.astype(flat, xp.int32) if math.prod(lengths) < 2**31 - 1 else flat
 
 
@@ -90,11 +90,11 @@ def _max_pool(
     name, taps = backend_of(x).dtype_name(dtype), tuple(range(x.ndim - rank, x.ndim))
     # The standard takes no maximum of booleans.
     x = xp.astype(x, xp.float32 if name in HALVES else xp.uint8) if name in (*HALVES, "bool") else x
-    values = xp.patches(x, windows, identity(xp, "max", x.dtype))
+    values = xp.im2col(x, windows, identity(xp, "max", x.dtype))
     fixed = xp.stop_gradient(values)
     best = xp.max(fixed, axis=taps, keepdims=True)
     beyond = math.prod(lengths)
-    order = xp.patches(_flat_indices(x, lengths), windows, beyond)
+    order = xp.im2col(_flat_indices(x, lengths), windows, beyond)
     first = xp.min(xp.where((fixed == best) | (fixed != fixed), order, beyond), axis=taps, keepdims=True)
     # A sum of the one value, so that any autograd sends the gradient there alone.
     result = (
@@ -105,13 +105,13 @@ def _max_pool(
     result = xp.astype(result, dtype, copy=False)
     if not return_indices:
         return result
-    return result, xp.astype(xp.squeeze(first, axis=taps), xp.positions(x, 0).dtype)
+    return result, xp.astype(xp.squeeze(first, axis=taps), xp.iota(x, 0).dtype)
 
 
 def _covered(like: Any, window: Window, low: int, high: int) -> Any:
     """Return how many of the indices from ``low`` to ``high`` each window holds."""
     xp = array_namespace(like)
-    starts = xp.positions(like, window.places) * window.step - window.before
+    starts = xp.iota(like, window.places) * window.step - window.before
     return xp.astype(xp.minimum(starts + window.size, high) - xp.maximum(starts, low), like.dtype)
 
 
@@ -143,7 +143,7 @@ def _avg_pool(
     xp, step = array_namespace(x), kernel_size if stride is None else stride
     given = windows_over(spatial_shape(x.shape, rank), kernel_size, step, padding, 1)
     windows = _pooled(given, ceil_mode)
-    total = xp.sum(xp.patches(x, windows), axis=tuple(range(x.ndim - rank, x.ndim)))
+    total = xp.sum(xp.im2col(x, windows), axis=tuple(range(x.ndim - rank, x.ndim)))
     if divisor_override is not None:
         if not integer(divisor_override, "divisor_override"):
             raise ValueError("divisor_override must not be 0")

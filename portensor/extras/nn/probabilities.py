@@ -1,62 +1,14 @@
-"""Softmax and its relatives, which turn scores into probabilities."""
+"""The relatives of softmax, which turn scores into probabilities."""
 
 from __future__ import annotations
 
 import math
 
 from ...backends import Array, Axes, Mask, array_namespace
-from ...backends.shapes import check_expands, some_axes
+from ...base.shapes import some_axes
+from ...core.softmax import below_maximum, masked_scores, normalized_exp
 from ...core.statistics import log_sum_of_shifted
 from ...dispatch import ALWAYS, op
-
-
-def _masked(x: Array, where: Mask | None) -> Array:
-    if where is None:
-        return x
-    check_expands("where", where.shape, x.shape, "the shape of x")
-    return array_namespace(x, where).where(where, x, -math.inf)
-
-
-def below_maximum(x: Array, axes: tuple[int, ...], where: Mask | None = None) -> Array:
-    """Return ``x`` less its maximum, and ``-inf`` where it is masked out."""
-    xp, x = array_namespace(x), _masked(x, where)
-    if 0 in x.shape:
-        return x
-    shifted = x - xp.max(xp.stop_gradient(x), axis=axes, keepdims=True)
-    return shifted if where is None else xp.where(where, shifted, -math.inf)
-
-
-def _softmax(x: Array, axis: Axes, where: Mask | None) -> Array:
-    xp = array_namespace(x)
-    axes = some_axes(axis, x.shape)
-    terms = xp.exp(below_maximum(x, axes, where))
-    total = xp.sum(terms, axis=axes, keepdims=True)
-    if where is None:
-        return terms * xp.reciprocal(total)
-    return xp.where(where, terms * xp.reciprocal(xp.where(xp.equal(total, 0.0), 1.0, total)), 0.0)
-
-
-@op("real", fuse_from=ALWAYS)
-def softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
-    """Compute ``exp(x) / sum(exp(x))`` without overflow.
-
-    A slice that holds NaN or ``+inf``, or only ``-inf``, gives NaN.
-
-    Parameters
-    ----------
-    x : array
-        Real input.
-    axis : int or tuple of int or None
-        The axes that sum to 1.
-    where : boolean array, optional
-        The positions that take part. The others give 0 whatever they hold, even in a slice with none left.
-
-    Examples
-    --------
-    >>> pt.nn.softmax(np.asarray([1000.0, 1000.0, np.nan]), where=[True, True, False])
-    array([0.5, 0.5, 0. ])
-    """
-    return _softmax(x, axis, where)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -86,7 +38,7 @@ def softmin(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array:
     >>> pt.nn.softmin(np.asarray([-1000.0, -1000.0, np.inf]))
     array([0.5, 0.5, 0. ])
     """
-    return _softmax(x * -1, axis, where)
+    return normalized_exp(x * -1, axis, where)
 
 
 @op("real", fuse_from=ALWAYS)
@@ -101,7 +53,7 @@ def quiet_softmax(x: Array, axis: Axes = -1, where: Mask | None = None) -> Array
     array([[0.25, 0.25, 0.25],
            [0.5 , 0.5 , 0.  ]])
     """
-    xp, axes, x = array_namespace(x), some_axes(axis, x.shape), _masked(x, where)
+    xp, axes, x = array_namespace(x), some_axes(axis, x.shape), masked_scores(x, where)
     if 0 in x.shape:
         return x * 1
     top = xp.maximum(xp.max(xp.stop_gradient(x), axis=axes, keepdims=True), 0.0)

@@ -91,7 +91,7 @@ def _filtered(
     width = max(step, unit) if smooth else unit
     taps = -(-2 * reach * width // unit)
     before, rest = places(x, count, step, start - reach * width, unit)
-    offsets = xp.positions(x, taps) + 1
+    offsets = xp.iota(x, taps) + 1
     gaps = xp.abs(offsets * unit - (rest[:, None] + reach * width))
     lanczos = reach == _REACH["lanczos"]
     if lanczos:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ...backends import Array, Operand, array_namespace
-from ...backends.gathering import laid_along
-from ...backends.sampling import clamped
+from ...base.indices import laid_along
 from ...dispatch import op
+from ...primitives.sampling import clamped
 from .convolution import with_bias
 from .geometry import Sizes, check_fit, per_axis, windows_over
 from .taps import picked
@@ -24,7 +24,7 @@ _MARGIN = 3
 def _counted(like: Any, count: int) -> Any:
     """Return 0 to ``count - 1`` in the dtype of ``like``."""
     xp = array_namespace(like)
-    return xp.astype(xp.positions(like, count), like.dtype)
+    return xp.astype(xp.iota(like, count), like.dtype)
 
 
 def _mirrored(x: Any, reach: float) -> Any:
@@ -37,7 +37,7 @@ def _mirrored(x: Any, reach: float) -> Any:
 def _extended(x: Any, axis: int, reflect: bool, corners: bool) -> Any:
     """Add margins that repeat the outer pixels, or mirror the image about their centres or edges."""
     xp, size = array_namespace(x), x.shape[axis]
-    pixels = xp.positions(x, size + 2 * _MARGIN) - _MARGIN
+    pixels = xp.iota(x, size + 2 * _MARGIN) - _MARGIN
     if reflect and size > 1:
         period = 2 * (size - corners)
         pixels = xp.minimum(pixels % period, period - (not corners) - pixels % period)

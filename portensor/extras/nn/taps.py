@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Shape, array_namespace
-from ...backends.gathering import laid_along
+from ...base.indices import laid_along
 
 # With more taps than this, one gather and a sum is quicker than a gather for each.
 _FEW = 4
@@ -18,7 +18,7 @@ def places(like: Any, count: int, step: int, start: int, unit: int) -> tuple[Any
     Both are exact, where a float32 coordinate would be a whole element off on a long axis.
     """
     xp = array_namespace(like)
-    i = xp.positions(like, count)
+    i = xp.iota(like, count)
     scaled = i * step + start
     if count * step + start <= xp.iinfo(i.dtype).max:
         return scaled // unit, scaled % unit
@@ -47,7 +47,7 @@ def tapped(x: Any, axis: int, first: Any, weights: Any) -> Any:
             for tap in range(taps)
         ]
         return functools.reduce(operator.add, terms)
-    values = picked(x, axis, xp.reshape(first[:, None] + xp.positions(x, taps), (count * taps,)))
+    values = picked(x, axis, xp.reshape(first[:, None] + xp.iota(x, taps), (count * taps,)))
     values = xp.reshape(values, (*x.shape[:axis], count, taps, *x.shape[axis + 1 :]))
     return xp.sum(times(values, weights[(..., *[None] * (x.ndim - axis - 1))]), axis=axis + 1)
 

@@ -6,8 +6,8 @@ import math
 from typing import Any, TypeVar
 
 from ...backends import Array, Operand, array_namespace, backend_of
-from ...backends.dtypes import HALVES
-from ...backends.scaling import SCALE_LIMIT, rescaled, root
+from ...base.dtypes import HALVES
+from ...base.scaling import SCALE_LIMIT, rescaled, root
 from ...dispatch import ALWAYS, named, op
 from .leaves import dtype_of, floating_leaves
 from .settings import in_range
@@ -62,7 +62,7 @@ def clip_by_global_norm(gradients: Tree, max_norm: float) -> tuple[Tree, Any]:
 
     Parameters
     ----------
-    gradients : arrays nested in lists, tuples and dicts
+    gradients : arrays nested in lists, tuples, dicts and dataclasses
         Real floating. Each keeps its dtype. The norm is float64 where the device has that.
     max_norm : float
         Not negative. With ``inf``, the norm is only measured.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...backends import array_namespace, backend_of
-from ...backends.dtypes import KIND
 from ...backends.registry import is_array_or_tracer, plain_like
-from ...backends.trees import VARYING, library
+from ...base.dtypes import KIND
+from ...base.trees import VARYING, FieldName, flattened
 from ..paths import Place, spelled
 
 Leaves = dict[Place, Any]
@@ -13,8 +13,8 @@ Leaves = dict[Place, Any]
 
 def leaves_of(tree: Any) -> tuple[Leaves, Any]:
     """Return the leaves by their places, and a structure with an ``unflatten`` method."""
-    places, leaves, structure = library().tree_flatten_with_path(tree, namespace=VARYING)
-    return dict(zip(places, leaves, strict=True)), structure
+    leaves, structure = flattened(tree, namespace=VARYING)
+    return dict(zip(structure.paths(), leaves, strict=True)), structure
 
 
 def dtype_of(x: Any) -> str:
@@ -40,6 +40,8 @@ def floating_leaves(name: str, tree: Any) -> tuple[Leaves, Any]:
             leaves[place] = backend.asarray(x, backend.default_dtype("f", like), like)
         elif not is_array_or_tracer(x) or KIND[dtype_of(x)] != "f":
             got = dtype_of(x) if is_array_or_tracer(x) else type(x).__name__
+            if place and isinstance(place[-1], FieldName):
+                got += '; if it is a setting, declare it with field(metadata={"static": True})'
             raise TypeError(f"{spelled(name, place)} must be a real floating array, got {got}")
     return leaves, structure
 

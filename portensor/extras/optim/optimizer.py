@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
 from ...backends import array_namespace, backend_of
-from ...backends.dtypes import HALVES
 from ...backends.registry import is_array_or_tracer
+from ...base.dtypes import HALVES
 from ...dispatch import named
 from ..paths import spelled
 from .leaves import Leaves, check_places, dtype_of, floating_leaves, leaves_of, matching, real_count

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...backends import array_namespace
-from ...backends.shapes import integer
+from ...base.shapes import integer
 from ...dispatch import named
 from .leaves import real_count
 from .settings import in_range

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ...autodiff import hvp, value_and_grad
 from ...backends import array_namespace, backend_of
-from ...backends.moving import convert, to_numpy
+from ...backends.conversion import convert, to_numpy
 from ...backends.registry import plain_like
+from ...transforms import hvp, value_and_grad
 from .leaves import dtype_of, floating_leaves, leaves_of
 
 _USE_HESSIAN = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
@@ -43,7 +43,7 @@ def minimize(
     ----------
     function : callable
         It returns a real scalar.
-    params : arrays nested in lists, tuples and dicts
+    params : arrays nested in lists, tuples, dicts and dataclasses
         Where to start. float32 or float64; SciPy's default tolerances suit float64.
     args : tuple
         Further arguments, such as the data, which may be Dask arrays.
@@ -51,7 +51,7 @@ def minimize(
         One of SciPy's, apart from those that need the whole Hessian.
     more : keywords
         For SciPy, such as ``tol`` and ``options``. Its ``bounds``, ``constraints`` and ``callback`` see one
-        flat vector of the arrays in order, with the keys of dicts sorted.
+        flat vector of the arrays in order, with the keys of dicts sorted and fields as declared.
 
     Examples
     --------

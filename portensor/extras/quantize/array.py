@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, final
 
 from ...backends import Index, Operand, Shape, backend_of
-from ...backends.containers import Container
-from ...backends.shapes import sizes_of
+from ...base.containers import Container
+from ...base.shapes import sizes_of
 from ...dispatch import named, promoted
 from .layout import Blocks, bits_of, packed_shape
 

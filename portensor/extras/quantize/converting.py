@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
-from ...backends.shapes import check_expands
+from ...base.shapes import check_expands
 from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized
 from .layout import Blocks, bits_of, greatest_code, packed, unpacked

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...backends import Shape, array_namespace
-from ...backends.shapes import integer, one_axis
+from ...base.shapes import integer, one_axis
 
 
 def bits_of(bits: int) -> int:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
-from ...backends.containers import refuse_containers
-from ...backends.shapes import check_expands
+from ...base.containers import refuse_containers
+from ...base.shapes import check_expands
 from ...core.shape import concatenate
 from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized

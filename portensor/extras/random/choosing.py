@@ -7,7 +7,7 @@ from typing import Any
 
 from ...backends import array_namespace, backend_of
 from ...core.gather import take
-from ..nn import softmax
+from ...core.softmax import softmax
 
 
 def by_logits(logits: Any, axis: int, uniforms: Any) -> Any:
@@ -16,13 +16,13 @@ def by_logits(logits: Any, axis: int, uniforms: Any) -> Any:
     weights = xp.widened(softmax(xp.moveaxis(xp.stop_gradient(logits), axis, -1)))
     *batch, classes = weights.shape
     # A sum that is taken as a tree need not be monotonic, or stand still at a weight of 0.
-    totals = xp.running(
+    totals = xp.cumulative_extreme(
         xp.where(weights == 0, 0.0, xp.cumulative_sum(weights, axis=-1)), "maximum", len(batch)
     )
     whole = totals[..., -1]
     whole = xp.checked(whole, whole > 0, "each slice of logits needs a finite maximum, and no NaN")
     wanted, flat = xp.widened(uniforms) * whole, xp.reshape(totals, (-1,))
-    starts = xp.reshape(xp.positions(flat, math.prod(batch)), tuple(batch)) * classes
+    starts = xp.reshape(xp.iota(flat, math.prod(batch)), tuple(batch)) * classes
     passed = xp.zeros_like(wanted, dtype=starts.dtype)
     for power in reversed(range((classes - 1).bit_length())):
         further = passed + (1 << power)

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ...backends import Shape, array_namespace, backend_of
-from ...backends.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
+from ...backends import Proxy, Shape, array_namespace, backend_of
 from ...backends.registry import is_array, plain_like
-from ...backends.shapes import broadcast, check_expands, integer, one_axis
 from ...backends.staging import Stage, current_stage
-from ...backends.threefry import threefry
+from ...base.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
+from ...base.shapes import broadcast, check_expands, integer, one_axis
 from ...core.along_axis import multiply_broadcast
 from ...core.gather import take
 from ...dispatch import named
+from ...primitives.threefry import threefry
 from .choosing import by_logits, in_order_of
 from .samplers import sample
 
@@ -62,10 +62,12 @@ def _packed(keys: Sequence[Key], parameters: Sequence[int], dtype: str, like: An
     backend, words = backend_of(like), [word for key in keys for word in key]
     if isinstance(words[0], int):
         return backend.asarray([wrap_integer(word, "int32") for word in (*words, *parameters)], dtype, like)
-    parts = [backend.astype(backend.receive(word, backend_of(word), like), dtype) for word in words]
+    moved: list[Any] = [x if isinstance(x, Proxy) else backend.receive(x, backend_of(x), like) for x in words]
+    xp = array_namespace(*moved)
+    parts = [xp.astype(x, backend.dtypes[dtype], copy=False) for x in moved]
     if parameters:
         parts.append(backend.asarray([wrap_integer(word, "int32") for word in parameters], dtype, like))
-    return backend.xp.concat(parts)
+    return xp.concat(parts)
 
 
 class Generator:
@@ -136,8 +138,8 @@ class Generator:
         words = _packed(self._keys(), parameters, counted, like)
         values = sample([words, *axes], layout, sampler, backend.dtypes[dtype])
         if math.prod(layout) != size:
-            values = backend.xp.reshape(values, (-1,))[:size]
-        return values if layout == shape else backend.xp.reshape(values, shape)
+            values = array_namespace(values).reshape(values, (-1,))[:size]
+        return values if layout == shape else array_namespace(values).reshape(values, shape)
 
     def _floating(self, dtype: Any, *parameters: Any) -> str:
         backend = backend_of(self._like)
@@ -191,7 +193,10 @@ class Generator:
         shape, (low, high) = self._given(size, name, low=low, high=high)
         backend = backend_of(self._like)
         subtract = array_namespace(low, high).subtract if _is_array(low) and _is_array(high) else operator.sub
-        width, most = backend.quietly(subtract, high, low), float(backend.xp.finfo(backend.dtypes[name]).max)
+        width, most = (
+            backend.without_warnings(subtract, high, low),
+            float(backend.xp.finfo(backend.dtypes[name]).max),
+        )
         width = width if _is_array(width) else float(width)
         width = _checked(
             width, (width >= 0) & (width <= most), f"high - low must fit {name}, and not be negative"
@@ -291,7 +296,7 @@ class Generator:
         dtype = backend.dtype_name(number.dtype)
         if number.ndim or KIND[dtype] not in "iu":
             raise TypeError(f"number must be one integer, but is {tuple(number.shape)} of {dtype}")
-        if backend is backend_of(plain_like(None)):
+        if backend is backend_of(plain_like(None)) and not isinstance(number, Proxy):
             return self.fold_in(int(number))
         xp = array_namespace(number)
         word = xp.reshape(xp.astype(number, xp.int32), (1,))

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...backends import Array, array_namespace
-from ...backends.special import polynomial
 from ...dispatch import ALWAYS, op
+from ...primitives.special import polynomial
 
 #: Takes the namespace, a function from 0 or 1 to two random words, a dtype and any int32 parameters.
 Sampler = Callable[..., Any]

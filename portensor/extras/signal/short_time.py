@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from ...backends import Array, Operand, Proxy, array_namespace, backend_of
-from ...backends.dtypes import HALVES
 from ...backends.registry import is_array
-from ...backends.shapes import integer
-from ...backends.windowing import Window
+from ...base.dtypes import HALVES
+from ...base.shapes import integer
+from ...base.windows import Window
 from ...core.padding import pad
 from ...dispatch import NEVER, op
 
@@ -49,7 +49,7 @@ def _centred(window: Any, like: Any, framing: _Framing) -> Any:
     """Return the window, by default of ones, between the zeros that make it as long as a frame."""
     xp, spare = array_namespace(like, window), framing.size - framing.width
     if window is None:
-        window = xp.ones_like(xp.positions(like, framing.width), dtype=like.dtype)
+        window = xp.ones_like(xp.iota(like, framing.width), dtype=like.dtype)
     return xp.padded(window, ((spare // 2, spare - spare // 2),), 0) if spare else window
 
 
@@ -167,7 +167,7 @@ def stft(
 def _overlapped(frames: Any, hop: int) -> Any:
     """Add up ``(..., frames, size)``, each a hop after the last."""
     xp, (count, size) = array_namespace(frames), frames.shape[-2:]
-    return xp.overlaid(xp.matrix_transpose(frames), [Window((count - 1) * hop + size, size, hop, 1, 0, 0)])
+    return xp.col2im(xp.matrix_transpose(frames), [Window((count - 1) * hop + size, size, hop, 1, 0, 0)])
 
 
 @op("floating", fuse_from=1 << 12)
@@ -199,7 +199,7 @@ def _cover(window: Any, hop: int, count: int, like: Any, start: int) -> Any:
         f"istft: window cannot be inverted, as it gives some sample no weight in any frame at hop_length "
         f"{hop}; take a shorter hop, center=True, or a window that is not 0 at its ends",
     )
-    places = xp.positions(like, like.shape[-1]) + start
+    places = xp.iota(like, like.shape[-1]) + start
     return xp.gather(sums, places - xp.clip((places - size) // hop, 0, count - few) * hop, 0)
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import array_namespace, backend_of
-from ...backends.dtypes import KIND
 from ...backends.registry import plain_like
-from ...backends.shapes import integer
+from ...base.dtypes import KIND
+from ...base.shapes import integer
 from ...dispatch.composites import named
 from ..nn import scalars
 
@@ -34,7 +34,7 @@ def _sum_of_cosines(factors: Sequence[float], length: int, periodic: bool, dtype
     if KIND[name] != "f":
         raise TypeError(f"dtype must be real floating, got {name}")
     period = max(length if periodic else length - 1, 1)
-    places = xp.positions(beside, length)
+    places = xp.iota(beside, length)
     places = xp.astype(xp.minimum(places, period - places), backend.dtypes[backend.arithmetic_dtype(name)])
     rise = xp.square(xp.sin(xp.widened(places) * (math.pi / period)))
     window = xp.full_like(rise, factors[0] if length > 1 else 1.0)

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
-from ...backends.moving import convert, to_numpy
-from ...backends.shapes import integer
+from ...backends.conversion import convert, to_numpy
+from ...base.shapes import integer
 from ...core.gather import checked, take
 from ...core.scatter import segment_sum
 from ...dispatch import named, op, promoted
@@ -17,7 +17,7 @@ from .matrix import SparseMatrix, check_sparse, entries, narrowed
 def _first_marked(marks: Any, count: int) -> Index:
     """Return the places of the true elements of a vector, followed by -1s up to ``count``."""
     xp = array_namespace(marks)
-    places = xp.chunk_like(xp.positions(marks, marks.shape[0]), marks)
+    places = xp.chunk_like(xp.iota(marks, marks.shape[0]), marks)
     ranks = xp.cumulative_sum(xp.astype(marks, places.dtype))
     ranks = xp.checked(
         ranks, xp.all(ranks[-1:] <= count), f"x has more non-zeros than count, which is {count}"
@@ -31,7 +31,7 @@ def _marked(marks: Any) -> Index:
     xp = array_namespace(marks)
     if backend_of(marks).data_dependent_shapes:
         return xp.nonzero(marks)[0]
-    return _first_marked(marks, int(xp.sum(xp.astype(marks, xp.positions(marks, 0).dtype))))
+    return _first_marked(marks, int(xp.sum(xp.astype(marks, xp.iota(marks, 0).dtype))))
 
 
 @named
@@ -61,7 +61,7 @@ def from_dense(x: Operand, *, count: int | None = None) -> SparseMatrix:
     if count is not None and (count := integer(count, "count")) < 0:
         raise ValueError(f"count must not be negative, got {count}")
     if 0 in shape:
-        places, values = xp.positions(x, 0), flat
+        places, values = xp.iota(x, 0), flat
     elif count is not None:
         found = _first_marked(marks, count)
         places = xp.where(found < 0, 0, found)

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, Weight, array_namespace
-from ...backends.containers import refuse_containers
-from ...backends.gathering import resized
-from ...backends.shapes import check_expands, one_axis
+from ...base.containers import refuse_containers
+from ...base.shapes import check_expands, one_axis, resized
 from ...core.accumulate import accumulate, weighted
 from ...core.gather import checked
 from ...core.shape import concatenate, joining_axis

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, final
 
 from ...backends import Index, Operand, Shape, array_namespace, backend_of
-from ...backends.containers import Container
-from ...backends.dtypes import integer_range
-from ...backends.shapes import sizes_of
+from ...base.containers import Container
+from ...base.dtypes import integer_range
+from ...base.shapes import sizes_of
 from ...core.gather import checked
 from ...dispatch import named, promoted
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace
-from ...backends.containers import refuse_containers
+from ...base.containers import refuse_containers
 from ...dispatch import named, op
 from .matrix import SparseMatrix, check_sparse
 

@@ -1,0 +1,1 @@
+"""Dtypes, shapes, index keys, nested structures and caches. Nothing here knows an array library."""

@@ -1,0 +1,179 @@
+"""Lowers a kernel, given the strides of its arrays, to a list of launches."""
+
+import math
+from collections.abc import Sequence
+
+from ..backends import Shape
+from ..base.dtypes import BITS
+from .kernel import REDUCTIONS, WINDOW_LIMIT, Dims, Expr, Kernel, carried, find_varying, levels
+from .llvm.costs import cost_of
+from .loop_nest import Access, Nest, dense_strides
+from .target import Launch, Target
+
+# The most instructions in an unrolled window, which bounds the time to compile.
+_MAX_UNROLLED = 400
+
+
+def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
+    by_loop = dict(zip(dims, strides, strict=True))
+    return tuple([by_loop.get(dim, 0) for dim in range(len(kernel.sizes))])
+
+
+def _shape(kernel: Kernel, dims: Dims) -> Shape:
+    return tuple([1 if dim is None else kernel.sizes[dim] for dim in dims])
+
+
+def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: str) -> Shape:
+    """Lay a result out as its inputs are, if they agree, so that a transposed input needs no transposing."""
+    axes = [axis for axis, dim in enumerate(dims) if dim is not None]
+    # Small windows overlap in memory, so their strides are no guide to the result's layout.
+    windowed = (
+        len(kernel.reduced) > 1 and math.prod([kernel.sizes[dim] for dim in kernel.reduced]) <= WINDOW_LIMIT
+    )
+    orders = [
+        sorted(axes, key=lambda axis: -abs(steps[dims[axis] or 0]))
+        for steps in ([] if windowed else reads)
+        if all(steps[dims[axis] or 0] for axis in axes)
+    ]
+    order = min(orders, default=axes)
+    if order == axes:
+        order = list(range(len(dims)))
+    else:
+        order = [axis for axis, dim in enumerate(dims) if dim is None] + order
+    return dense_strides(_shape(kernel, dims), order, dtype)
+
+
+def _worth_unrolling(nest: Nest) -> bool:
+    """Whether the reductions run over a small window of several axes, which one block cannot reduce."""
+    taps = math.prod([nest.sizes[dim] for dim in nest.reduced])
+    cost = sum(
+        1 if expr.op in REDUCTIONS else cost_of(expr.op, expr.dtype)
+        for expr in nest.exprs
+        if expr.op != "load"
+    )
+    return 1 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
+
+
+class Schedule:
+    """The launches of one kernel on arrays of one layout.
+
+    A call's arrays are a workspace, then the kernel's array loads, then its stores.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        kernel: Kernel,
+        scalars: Sequence[int | None],
+        reads: Sequence[Shape],
+        writes: Sequence[Shape | None],
+    ) -> None:
+        """``scalars`` has the slot of each load that is a scalar. ``writes`` has None for new arrays."""
+        self.target = target
+        arrays = 1 + len(reads) + len(writes)
+        dtypes = {expr.args[0]: expr.dtype for expr in kernel.exprs if expr.op == "load"}
+        numbered = enumerate(reads, 1)
+        loads = []
+        for place, ((_, dims), slot) in enumerate(zip(kernel.loads, scalars, strict=True)):
+            if slot is None:
+                array, strides = next(numbered)
+                loads.append(Access(array, BITS[dtypes[place]] // 8, _along_loops(kernel, dims, strides)))
+            else:
+                loads.append(Access(-1, 8, (0,) * len(kernel.sizes), 8 * (arrays + slot)))
+        #: The shape, dtype and strides of each result.
+        self.results: list[tuple[Shape, str, Shape]] = []
+        stores = []
+        for array, ((_, dims, index), given) in enumerate(
+            zip(kernel.stores, writes, strict=True), 1 + len(reads)
+        ):
+            dtype = kernel.exprs[index].dtype
+            strides = (
+                result_strides(kernel, [x.strides for x in loads], dims, dtype) if given is None else given
+            )
+            self.results.append((_shape(kernel, dims), dtype, strides))
+            stores.append(Access(array, BITS[dtype] // 8, _along_loops(kernel, dims, strides)))
+        self.launches: list[Launch] = []
+        #: Bytes of workspace, for partial results.
+        self.memory = 0
+        results = tuple([index for _, _, index in kernel.stores])
+        self._add(Nest(kernel.sizes, kernel.reduced, kernel.exprs, tuple(loads), tuple(stores), results))
+
+    def _add(self, nest: Nest) -> None:
+        nest = nest.coalesced()
+        nest = nest.unrolled() if _worth_unrolling(nest) else nest
+        layout = self.target.layout(nest)
+        if layout.partial:
+            self._split(nest)
+        else:
+            self.launches.append(self.target.lower(nest, layout))
+
+    def _temporary(self, sizes: Shape, order: Sequence[int], dtype: str) -> Access:
+        item = BITS[dtype] // 8
+        access = Access(0, item, dense_strides(sizes, order, dtype), self.memory)
+        self.memory += -(-math.prod([sizes[dim] for dim in order]) * item // 64) * 64
+        return access
+
+    def _split(self, nest: Nest) -> None:
+        """Give each stage its own launches, because no block holds a whole reduction."""
+        exprs = nest.exprs
+        level, varying = levels(exprs), find_varying(exprs, [nest.varies(x) for x in nest.loads])
+        order = nest.order()
+        kept = [dim for dim in order if dim not in nest.reduced]
+        stores = list(zip(nest.results, nest.stores, strict=True))
+        needed = carried(exprs, varying, nest.results)
+        known: dict[int, Access] = {}
+        for stage in range(1, max(level) + 1):
+            reductions = [
+                index for index, expr in enumerate(exprs) if expr.op in REDUCTIONS and level[index] == stage
+            ]
+            sizes, partials = self._reduce_partially(nest, reductions, known, order)
+            # Reduce the partial results, and compute the uniform values that depend on the totals.
+            finishing, loads = _over_partials(nest, reductions, partials)
+            shift = len(reductions)
+            results = [
+                (index, x) for index, x in stores if not nest.varies(x) and max(1, level[index]) == stage
+            ]
+            fresh = {i: self._temporary(sizes, kept, exprs[i].dtype) for i in needed if level[i] == stage}
+            results += [
+                (index, x)
+                for index, x in fresh.items()
+                if stage < max(level) or any(map(nest.varies, nest.stores))
+            ]
+            rest = nest._replace(sizes=sizes, exprs=finishing, loads=loads)
+            earlier = {index + shift: access for index, access in known.items()}
+            self._add(rest.part([index + shift for index, _ in results], [x for _, x in results], earlier))
+            known |= fresh
+        if remaining := [(index, x) for index, x in stores if nest.varies(x)]:
+            self._add(nest.part([index for index, _ in remaining], [x for _, x in remaining], known))
+
+    def _reduce_partially(
+        self, nest: Nest, reductions: Sequence[int], known: dict[int, Access], order: Sequence[int]
+    ) -> tuple[Shape, list[Access]]:
+        """Add a launch that reduces each block. Return the loop sizes and accesses of the partial results."""
+        part = nest.part(reductions, [], known)
+        layout = self.target.layout(part, partial=True)
+        block = layout.reduced_block
+        sizes = tuple(
+            [-(-n // block) if dim == layout.reduced_dim else n for dim, n in enumerate(nest.sizes)]
+        )
+        order = sorted(order, key=lambda dim: dim == layout.lanes)
+        partials = [self._temporary(sizes, order, nest.exprs[r].dtype) for r in reductions]
+        self.launches.append(self.target.lower(part._replace(stores=tuple(partials)), layout))
+        return sizes, partials
+
+
+def _over_partials(
+    nest: Nest, reductions: Sequence[int], partials: Sequence[Access]
+) -> tuple[tuple[Expr, ...], tuple[Access, ...]]:
+    """Return a nest's expressions and loads, rewritten so that ``reductions`` read ``partials``."""
+    exprs = [
+        Expr("load", nest.exprs[r].dtype, (place,)) for place, r in enumerate(reductions, len(nest.loads))
+    ]
+    for index, expr in enumerate(nest.exprs):
+        args = (
+            (reductions.index(index),)
+            if index in reductions
+            else tuple([arg + len(reductions) for arg in expr.operands])
+        )
+        exprs.append(expr if expr.op == "load" else expr._replace(args=args))
+    return tuple(exprs), (*nest.loads, *partials)

@@ -1,0 +1,1 @@
+"""Lowering of elementwise primitives to LLVM IR. Each target puts its own loops around them."""

@@ -1,0 +1,102 @@
+"""A graph planned for inputs of given shapes, ready to run."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from ..backends import Shape
+from ..base.dtypes import KIND
+from ..base.settings import Settings
+from ..ir.graph import Graph
+from ..ir.primitive import INPUT, RESULT
+from ..primitives.fft import RFFT
+from ..primitives.products import PRODUCTS
+from ..primitives.shapes import CONCAT, RESHAPE
+from .fusion import Concat, plan
+from .kernel import Kernel
+from .steps import ConcatStep, KernelStep, LibraryCallStep, LibraryConcatStep, ReshapeStep, Scalars, Step
+from .target import Target
+from .tiled_steps import ResultStep, TiledStep
+from .tiling import TILED, tile_and_fuse
+
+
+def _lower_node(target: Target, graph: Graph, shapes: Sequence[Shape], index: int) -> Step:
+    node = graph.nodes[index]
+    if node.primitive is TILED:
+        return TiledStep(target, graph, shapes, index, tiled_program_for)
+    if node.primitive is RESULT:
+        return ResultStep(graph, index)
+    usual = all(
+        0 not in shapes[each] and (KIND[graph.nodes[each].dtype] != "c" or node.primitive is RFFT)
+        for each in (index, *node.args)
+    )
+    kind = ReshapeStep if node.primitive is RESHAPE else target.lowerings.get(node.primitive)
+    if not (usual and kind and kind.covers(graph, node)):
+        kind = LibraryConcatStep if node.primitive is CONCAT else LibraryCallStep
+    return kind(target, graph, shapes, index)
+
+
+class Program:
+    """The steps that compute a graph. Liveness decides which values are freed after each step."""
+
+    def __init__(self, target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> None:
+        self.target, self.graph = target, graph
+        self.shapes = graph.shapes(input_shapes)
+        positions = {
+            node.params[0]: index for index, node in enumerate(graph.nodes) if node.primitive is INPUT
+        }
+        self.inputs = [positions[position] for position in range(len(input_shapes))]
+        self.steps: list[Step] = []
+        for planned in plan(graph, self.shapes, target.emits):
+            if isinstance(planned, Kernel):
+                self.steps.append(KernelStep(target, graph, self.shapes, planned))
+            elif isinstance(planned, Concat):
+                self.steps.append(ConcatStep(target, graph, self.shapes, planned))
+            else:
+                self.steps.append(_lower_node(target, graph, self.shapes, planned.node))
+        last_use = {node: step for step in self.steps for node in step.reads if node not in graph.outputs}
+        self.dead_after: dict[Step, list[int]] = {step: [] for step in self.steps}
+        for node, step in last_use.items():
+            if node not in positions.values():
+                self.dead_after[step].append(node)
+        self._reuse_buffers()
+        # A copy that is then reshaped would otherwise be made twice.
+        reshaped = {step.reads[0] for step in self.steps if isinstance(step, ReshapeStep)}
+        for step in self.steps:
+            if isinstance(step, KernelStep) and len(step.results) == 1 and step.results[0] in reshaped:
+                step.row_major = all(expr.op in ("load", "astype") for expr in step.kernel.exprs)
+
+    def _reuse_buffers(self) -> None:
+        """Buffer assignment: let a kernel overwrite a dead temporary that no view aliases."""
+        nodes = self.graph.nodes
+        fresh = {node for step in self.steps if isinstance(step, KernelStep) for node in step.results}
+        fresh |= {index for index, node in enumerate(nodes) if node.primitive in (*PRODUCTS, RESULT)}
+        fresh -= {node for step in self.steps if step.is_view for node in step.reads}
+        for step, dead_after in self.dead_after.items():
+            if isinstance(step, KernelStep):
+                for node in fresh.intersection(dead_after):
+                    same_type = (self.shapes[node], nodes[node].dtype) == step.types[0]
+                    if same_type and step.overwrites_safely(node):
+                        step.spare = node
+
+    def run(self, inputs: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None) -> list[Any]:
+        """Return the outputs. The last step writes ``into`` an array, if one is given."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for step, dead_after in self.dead_after.items():
+            step.run(values, scalars, settings, into if step is self.steps[-1] else None)
+            for node in dead_after:
+                del values[node]
+        return [values[node] for node in self.graph.outputs]
+
+
+@lru_cache(maxsize=512)
+def program_for(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
+    """Return the program for a graph."""
+    return Program(target, graph, input_shapes)
+
+
+@lru_cache(maxsize=512)
+def tiled_program_for(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
+    """Return a program that tiles and fuses wherever that avoids a large temporary."""
+    tiled = tile_and_fuse(graph, input_shapes, target.can_tile, target.tile_bytes)
+    return program_for(target, tiled, input_shapes)

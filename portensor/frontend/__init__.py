@@ -1,0 +1,1 @@
+"""Traced arrays: spellings, promotion, decomposition into primitives, and views and writes."""

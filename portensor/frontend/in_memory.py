@@ -1,0 +1,357 @@
+"""The scope of ``fuse``. Its arrays get real memory when it is needed, and the library makes the writes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from ..backends import backend_of
+from ..backends.layout import axis_order, shares_memory
+from ..base.settings import LARGE_TRACED, SETTINGS
+from ..base.slicing import is_basic, items_of
+from ..compiler.lazy import SMALL, LazyTrace, Symbol
+from ..ir.errors import into_plain_array, written_elsewhere
+from ..ir.trace import Tracer, bind, concrete, each_result, same_sequence
+from ..primitives.elementwise import ASTYPE
+from .aliases import LAID_OUT
+from .aliasing import peek
+from .array import TracedArray
+from .calls import (
+    LibraryCall,
+    aliasing,
+    arrays_of,
+    as_given,
+    at_home,
+    decomposed,
+    is_pure,
+    is_scalar,
+    is_transformed,
+    run_usual,
+    standard_forms,
+)
+from .functional import with_integers
+from .guards import Watches, private_name
+from .metadata import METADATA, described
+from .scope import SCOPE, Invocation, Scope
+from .views import strides_in_memory
+
+_SIZED_BY_VALUES = ("nonzero", "unique", "repeat", "select", "compress")
+
+
+class _Memory:
+    """What the arrays that may share some memory have in common. An array that shares none has no record."""
+
+    __slots__ = ("argument", "borrowed", "lent")
+
+    def __init__(self, argument: Any = None, borrowed: bool = False) -> None:
+        #: The caller's array, if it is an argument's memory.
+        self.argument = argument
+        #: Whether untraced code can reach it, and so may write to it at any time.
+        self.borrowed = borrowed
+        #: The last transform inside this scope that has read it.
+        self.lent: Scope | None = None
+
+
+def _memory_of(x: TracedArray) -> _Memory:
+    if x.alias is None:
+        x.alias = _Memory()
+    memory: _Memory = x.alias
+    return memory
+
+
+class MemoryScope(Scope):
+    """One run of a fused function. As a context manager, it is the innermost scope."""
+
+    def __init__(self, lazy: LazyTrace) -> None:
+        super().__init__(lazy.backend)
+        self.lazy, self.inspected = lazy, False
+        #: Whether the arrays have all been small, and the function's path has not depended on their values.
+        self._small = True
+        #: Whether pending work reads a large array that untraced code may write.
+        self._urgent = False
+        self._watches = Watches()
+
+    @property
+    def nothing_to_fuse(self) -> bool:
+        """Whether another call with the same shapes may as well run as written."""
+        return self._small and not self.lazy.used and not self.inspected
+
+    def __enter__(self) -> Self:
+        self._token = SCOPE.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        SCOPE.reset(self._token)
+        refused = self._watches.refused(error)
+        try:
+            self._settle()  # This also evaluates arrays that were stored away, which go on working.
+        finally:
+            self.open = False
+        if refused:
+            raise written_elsewhere("fuse") from error
+
+    def _settle(self) -> None:
+        """Evaluate all that is pending, so that memory may be written."""
+        try:
+            self.lazy.flush()
+        finally:
+            changed, self._urgent = self._watches.release(), False
+        if changed:
+            raise written_elsewhere("fuse")
+
+    # Into the scope
+
+    def argument(self, x: Any) -> TracedArray:
+        """Return the traced array for an argument."""
+        traced = TracedArray(private_name(x), self)
+        traced.alias = _Memory(x)
+        self.lazy.held.add(id(traced.value))
+        return traced
+
+    def capture(self, x: Any) -> Any:
+        """Return an array from outside in a form that pending work can read."""
+        if self.backend.lazy or backend_of(x).size(x) <= SMALL:
+            return backend_of(x).snapshot(x)
+        self._urgent = True
+        return x
+
+    def borrow(self, key: Any, borrowed: Any) -> None:
+        self._urgent = True
+
+    def _watched(self, x: TracedArray) -> tuple[Any, bool]:
+        value, memory = peek(x), x.alias
+        if memory is None or isinstance(value, Tracer):
+            return value, False
+        if self.backend.lazy:  # Assignment changes a Dask array itself.
+            return x.backend.snapshot(value), False
+        if memory.argument is not None and not memory.borrowed and self.open:
+            self._watches.add(memory.argument)
+        return value, memory.borrowed or not self.open
+
+    def lend(self, x: TracedArray, reader: Scope) -> tuple[Any, bool]:
+        """Give a transform inside this scope an array's value, and say whether untraced code may write it."""
+        memory = _memory_of(x)
+        if memory.lent is None or not memory.lent.open:
+            memory.lent = reader
+        return self._watched(x)
+
+    def _operand(self, x: Any) -> Any:
+        if not isinstance(x, TracedArray):
+            return self.capture(x)
+        value, borrowed = self._watched(x) if x.scope is self else (concrete(peek(x)), True)
+        return self.capture(value) if borrowed else value
+
+    def adopt(self, value: Any, scalar: bool = False, memory: _Memory | None = None) -> Any:
+        if self._urgent:
+            SETTINGS.get().note("evaluated at once, as it reads a large array that is not an argument:")
+            self._settle()
+        if not isinstance(value, Tracer):
+            if not self._accepts(value):
+                if memory is not None:
+                    memory.borrowed = True
+                return value
+            self._small &= math.prod(value.shape) < LARGE_TRACED
+        return self._named(
+            value if scalar or not isinstance(value, np.generic) else np.asarray(value), memory, scalar
+        )
+
+    def _named(self, value: Any, memory: _Memory | None, scalar: bool = False) -> TracedArray:
+        x = TracedArray(value, self)
+        x.scalar = x.backend.scalar_results and (
+            scalar or (memory is not None and isinstance(value, np.generic))
+        )
+        if not x.scalar:
+            x.alias = memory
+        elif type(value) is np.ndarray:  # A scalar is a copy, which no later write changes.
+            x.value = value[()]
+        elif type(value) is Symbol and value.term.primitive.kind == "view":
+            x.value = bind(ASTYPE, (value,), x.dtype_name)
+        return x
+
+    def _accepts(self, x: Any) -> bool:
+        backend = self.backend
+        if backend_of(x) is not backend or (backend.autograd and backend.autograd.in_custom_forward()):
+            return False
+        return backend.lazy or backend.executor([backend.finish(x)]) == self.lazy.executor
+
+    # Calls
+
+    def _defers(self, values: Sequence[Any]) -> bool:
+        autograd = self.backend.autograd
+        if not values or is_transformed(values) or (autograd and autograd.in_custom_forward()):
+            return False
+        return self.lazy.defers(values) and not self.backend.exact_errors()
+
+    def direct(self, x: TracedArray) -> Any:
+        value, autograd = x.value, self.backend.autograd
+        if SCOPE.get() is not self or (autograd is not None and autograd.in_custom_forward()):
+            return None
+        if type(value) is Symbol and value.term.args:
+            return value
+        # A function that has nothing to fuse gets the library's own calls, as it will when it is not traced.
+        if not self.lazy.used and math.prod(value.shape) < LARGE_TRACED:
+            return None
+        value, borrowed = self._watched(x)
+        return None if borrowed or (autograd is not None and value.requires_grad) else value
+
+    def call(self, call: Invocation) -> Any:
+        if call.name == "getitem" and not self.backend.lazy:
+            x, key = call.args[0], with_integers(call.args[1])
+            known = (
+                type(x) is TracedArray and x.scope is self and type(x.value) is np.ndarray and not x.scalar
+            )
+            if known and is_basic(items_of(key)):
+                return self._named(x.value[key], _memory_of(x))
+            call = call._replace(args=(x, key))
+        if (usual := run_usual(self, call)) is not None:
+            y, views = usual
+            return self._named(y.value, _memory_of(call.args[0]), y.scalar) if views else y
+        if call.native and call.name in METADATA and isinstance(call.args[0], TracedArray):
+            return described(call, peek(call.args[0]))
+        arrays = arrays_of(call)
+        call, values = at_home(call, arrays), list(map(peek, arrays))
+        traced = any(isinstance(x, TracedArray) for x in arrays)
+        if traced and call.name.lstrip(".") not in LAID_OUT and self._defers(values):
+            for form, rule in standard_forms(call):
+                aliased = aliasing(call, form, arrays)
+                views = rule.views and (form.name != "getitem" or is_basic(items_of(form.args[1])))
+                if aliased == "same":
+                    return arrays[0]
+                # The library makes the views of memory that exists, and those that are not primitives.
+                pending = type(values[0]) is Symbol and form.kwargs.get("copy") is not False
+                if aliased or (views and not pending and not self.backend.lazy):
+                    return self._library(call, arrays, True, noted=False)
+                if not rule.fuses:
+                    break
+                if (result := decomposed(form, rule, self._operand)) is not None:
+                    memory = _memory_of(arrays[0]) if views and isinstance(arrays[0], TracedArray) else None
+                    if isinstance(result, TracedArray):
+                        return self.adopt(result.value, is_scalar(form, rule, result), memory)
+                    return same_sequence(result, [self.adopt(y.value, False, memory) for y in result])
+        return self._library(call, arrays, is_pure(call))
+
+    def _library(self, call: Invocation, arrays: Sequence[Any], pure: bool, noted: bool = True) -> Any:
+        traced = [x for x in arrays if isinstance(x, TracedArray)]
+        if not pure:
+            self._settle()
+        library, values = LibraryCall(call, arrays), list(map(peek, arrays))
+        if is_transformed(values):
+            concrete(next(x for x in values if is_transformed([x])), library.opaque.name)
+        if traced and self.open and noted and SETTINGS.get().log is not None:
+            reason = "on its values" if self.lazy.defers(values) else "as it is small"
+            SETTINGS.get().note(f"on {self.backend.name}: {library.opaque.name.lstrip('.')}, {reason}")
+        values = self.lazy.values(values)
+        flat = library.opaque.function(*(self.backend.in_one_pass(values) if pure else values))
+        masked = call.name == "getitem" and any(x.dtype_name == "bool" for x in traced[1:])
+        if traced and (library.opaque.other or masked or any(each in call.name for each in _SIZED_BY_VALUES)):
+            self._small = False
+        if library.opaque.smooth and not pure and not isinstance(library.template, (float, complex, list)):
+            for x in traced:  # Such an object may give access to their memory.
+                self._expose(x)
+        results = []
+        for value, scalar in zip(flat, library.scalars, strict=False):
+            position = library.source(value)
+            source = None if position is None else arrays[position]
+            memory = None
+            if isinstance(source, TracedArray) and source.scope is self:
+                memory = _memory_of(source)
+            elif source is not None or (not arrays and call.name in ("asarray", "from_dlpack")):
+                memory = _Memory(borrowed=True)
+            same = position is not None and value is library.given[position]
+            if same and (self._keeps(source) if isinstance(source, TracedArray) else not pure):
+                results.append(source)
+            else:
+                results.append(self.adopt(value, scalar, memory) if self.open else value)
+        return library.result(results)
+
+    def _keeps(self, x: TracedArray) -> bool:
+        """Whether a call that returns its operand should return the traced one."""
+        return not (self.backend.autograd and self.backend.autograd.in_custom_forward())
+
+    def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        values = list(map(self._operand, operands))
+
+        def adopted(value: Any) -> Any:
+            for x, given in zip(operands, values, strict=True):
+                known = not isinstance(value, Tracer) and not isinstance(given, Tracer)
+                shared = shares_memory(value, given) if known else value is given
+                if isinstance(x, TracedArray) and (
+                    shared or (type(value) is Symbol and value.term.primitive.kind == "view")
+                ):
+                    return self.adopt(
+                        value, False, _memory_of(x) if x.scope is self else _Memory(borrowed=True)
+                    )
+            return self.adopt(value)
+
+        return each_result(adopted, function(*values))
+
+    def apply_into(
+        self, out: Any, function: Any, direct: Callable[..., Any], operands: Sequence[Any]
+    ) -> None:
+        self._write(out, Invocation(direct.__name__, direct, operands, {"out": out}, self.backend, True))
+
+    # Writes
+
+    def _write(self, target: Any, call: Invocation) -> Any:
+        arrays = arrays_of(call)
+        if is_transformed(list(map(peek, arrays))):
+            raise into_plain_array()
+        if isinstance(target, TracedArray) and getattr(getattr(target.alias, "lent", None), "open", False):
+            raise written_elsewhere(target.alias.lent.name)
+        return self._library(call, arrays, False)
+
+    def set_item(self, target: Any, key: Any, value: Any) -> None:
+        if target.scalar:  # Code that cannot tell it from an array, such as array-api-extra's, assigns to it.
+            target.value, target.scalar = np.array(concrete(target.value)), False
+        self._write(
+            target, Invocation("setitem", operator.setitem, (target, key, value), {}, self.backend, True)
+        )
+
+    def update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
+        call = Invocation(in_place.__name__, in_place, (target, other), {}, self.backend, True)
+        old = peek(target)
+        unseen = target.alias is None and not getattr(old, "requires_grad", False) and SCOPE.get() is self
+        if unseen and self._defers(list(map(peek, arrays_of(call)))):
+            result = binary(target, other)
+            fits = isinstance(result, TracedArray) and (result.shape, result.dtype) == (
+                target.shape,
+                target.dtype,
+            )
+            if (
+                fits
+                and len({tuple(axis_order(x.shape, strides_in_memory(x.value))) for x in (target, result)})
+                == 1
+            ):
+                target.value = result.value
+                return target
+        return self._write(target, call)
+
+    # Out of the scope
+
+    def _expose(self, x: TracedArray) -> None:
+        if x.scope is self and not self.backend.lazy:
+            _memory_of(x).borrowed = True
+
+    def convert(self, host: Callable[..., Any], x: Any, *args: Any) -> Any:
+        self._small = False
+        return host(as_given(x, concrete(x.value)), *args)
+
+    def export(self, x: Any, convert: Callable[[Any], Any], stored: bool = False) -> Any:
+        self._small = False
+        if self.open and not x.scalar:
+            self._settle()
+            self._expose(x)
+        return convert(self.result(x))
+
+    def result(self, x: Any) -> Any:
+        """Return what a traced array stands for, and anything else as it is."""
+        if not isinstance(x, TracedArray):
+            return x
+        if x.scope is not self:
+            return x.exported(lambda array: array)
+        value, memory = concrete(x.value), x.alias
+        if memory is not None and isinstance(memory.argument, np.ndarray) and id(value) in self.lazy.held:
+            return memory.argument
+        return as_given(x, value)

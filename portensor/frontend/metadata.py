@@ -1,0 +1,26 @@
+"""A library's attributes and functions that read an array's type and layout, and none of its values."""
+
+from typing import Any
+
+from ..ir.trace import Tracer, concrete, ground
+from .array import TracedArray
+from .scope import Invocation
+from .views import blank_like
+
+_NAMES = (
+    "_meta chunks chunksize dim element_size flags is_complex is_contiguous is_cpu is_cuda is_floating_point "
+    "iscomplexobj isrealobj itemsize layout nbytes ndim npartitions numblocks numel requires_grad shape size "
+    "stride strides"
+).split()
+METADATA = frozenset([*_NAMES, *[f".{name}" for name in _NAMES]])
+#: These create an array, and read no more than that of their first argument.
+LIKE = frozenset("empty_like full_like new_empty new_full new_ones new_zeros ones_like zeros_like".split())
+
+
+def described(call: Invocation, value: Any) -> Any:
+    """Answer such a call about a value."""
+    array = ground(value)
+    if isinstance(array, Tracer) or array.shape != value.shape:
+        x = TracedArray(value)
+        array = concrete(value, call.name, False) if x.backend.lazy else blank_like(x)
+    return call.host(array, *call.args[1:], **call.kwargs)

@@ -1,1 +1,0 @@
-"""The expression emitter: elementwise primitives as LLVM IR, for any executor to put loops around."""

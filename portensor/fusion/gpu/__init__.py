@@ -1,1 +1,0 @@
-"""The GPU executor: the planner's kernels as PTX, launched through the CUDA driver."""

@@ -1,0 +1,1 @@
+"""The primitive record, `bind`, and graphs."""

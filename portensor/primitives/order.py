@@ -1,0 +1,132 @@
+"""Primitives that sort and select by order, each along one axis."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..backends.base import Backend, add_portable
+from ..backends.registry import backend_of
+from ..base.indices import laid_along
+from ..base.shapes import resized
+from ..base.slicing import span
+from ..ir.batching import BatchedCall, shifting
+from ..ir.indexing_maps import whole_along
+from ..ir.primitive import Primitive, Rule
+from .formulas import nonzero
+
+
+def _along(name: str, signature: str, size: Callable[..., int], **fields: Any) -> Primitive:
+    """Define a primitive that takes the axis in its ``signature`` whole, and gives it a new size."""
+    place = signature.partition(";")[2].split().index("axis")
+    return Primitive(
+        name,
+        "other",
+        signature,
+        shape=lambda shapes, *p: resized(shapes[0], p[place], size(shapes[0][p[place]], *p)),
+        indexing=lambda shapes, result, *params: [whole_along(shapes[0], params[place], len(result))],
+        batch=shifting(place),
+        **fields,
+    )
+
+
+def _top_k(xp: Any, x: Any, k: int, axis: int, largest: bool, /) -> tuple[Any, Any]:
+    """Return the ``k`` best values in order, and their indices. Ties keep their order; NaN ranks highest."""
+    keys = xp.astype(x, xp.int8) if x.dtype == xp.bool else x
+    # The standard does not say where NaN sorts.
+    if backend_of(x).sorts_nan or not xp.isdtype(x.dtype, "real floating"):
+        order = xp.argsort(keys, axis=axis, descending=largest, stable=True)
+    else:
+        missing = xp.isnan(x)
+        order = xp.argsort(xp.where(missing, 0, x), axis=axis, descending=largest, stable=True)
+        flags = xp.gather(xp.astype(missing, xp.int8), order, axis)
+        order = xp.gather(order, xp.argsort(flags, axis=axis, descending=largest, stable=True), axis)
+    best = xp.astype(order[span(axis, None, k)], order.dtype)  # a copy, which frees the rest
+    return xp.gather(x, best, axis), best
+
+
+add_portable("top_k", _top_k)
+#: The indices that the namespace's ``top_k`` gives.
+TOP_K = _along(
+    "top_k",
+    "x; k axis largest",
+    lambda _, k, *rest: k,
+    impl=lambda backend, args, dtype, *params: backend.xp.top_k(*args, *params)[1],
+    dtype="index",
+    vjp=(),
+)
+
+
+def _medians(xp: Any, x: Any, axis: int, /) -> Any:
+    size, ordered = x.shape[axis], xp.sort(x, axis=axis)
+    return xp.concat([ordered[span(axis, n, n + 1)] for n in ((size - 1) // 2, size // 2)], axis=axis)
+
+
+def _medians_vjp(xp: Any, g: Any, x: Any, y: Any, axis: int) -> Any:
+    """Ties share the cotangent evenly."""
+    total: Any = 0
+    for key in (span(axis, 0, 1), span(axis, 1, 2)):
+        chosen = x == y[key]
+        count = xp.sum(xp.astype(chosen, g.dtype), axis=axis, keepdims=True)
+        total = total + xp.where(chosen, g[key] / nonzero(xp, count), 0)
+    return total
+
+
+#: The lower and the upper median, along an axis of size 2. With NaN they are not defined.
+MEDIANS = _along("medians", "x; axis", lambda *_: 2, portable=_medians, vjp=[_medians_vjp])
+
+
+def _by_doubling(xp: Any, x: Any, name: str, axis: int, /) -> Any:
+    x, step = xp.astype(x, x.dtype), 1
+    while step < x.shape[axis]:
+        later, earlier = x[span(axis, step, None)], x[span(axis, None, -step)]
+        x = xp.concat([x[span(axis, None, step)], getattr(xp, name)(later, earlier)], axis=axis)
+        step *= 2
+    return x
+
+
+def _cumulative_extreme_vjp(xp: Any, g: Any, x: Any, y: Any, axis: int) -> Any:
+    """Each result comes from the latest element that equals it."""
+    places = laid_along(xp, xp.iota(x, x.shape[axis]), axis, x.ndim)
+    sources = xp.cumulative_extreme(xp.where((x == y) | xp.isnan(x), places, 0), "maximum", axis)
+    return xp.scatter_reduce(g, sources, x.shape[axis], axis, "add")
+
+
+#: The cumulative ``"maximum"`` or ``"minimum"``.
+CUMULATIVE_EXTREME = _along(
+    "cumulative_extreme",
+    "x; name axis",
+    lambda size, *_: size,
+    portable=_by_doubling,
+    vjp=[_cumulative_extreme_vjp],
+)
+
+
+def _with_keywords(name: str, keywords: str, *vjp: Rule) -> Primitive:
+    def impl(backend: Backend, args: Sequence[Any], dtype: str, *params: Any) -> Any:
+        return getattr(backend.xp, name)(args[0], **dict(zip(keywords.split(), params, strict=True)))
+
+    return Primitive(name, "library", f"x; {keywords}", impl, vjp=vjp, batch=shifting(0))
+
+
+def _sort_vjp(xp: Any, g: Any, x: Any, axis: int, descending: bool) -> Any:
+    """Equal elements keep their order."""
+    order = xp.argsort(x, axis=axis, descending=descending, stable=True)
+    return xp.scatter_reduce(g, order, x.shape[axis], axis, "add")
+
+
+SORT = _with_keywords("sort", "axis descending stable", _sort_vjp)
+ARGSORT = _with_keywords("argsort", "axis descending stable")
+ARGMAX, ARGMIN = _with_keywords("argmax", "axis keepdims"), _with_keywords("argmin", "axis keepdims")
+
+
+def _batched_search(call: BatchedCall, side: str) -> Any:
+    return None if call.mapped[0] else call.again(call.args, side)
+
+
+SEARCHSORTED = Primitive(
+    "searchsorted",
+    "library",
+    "ordered values; side",
+    lambda backend, args, dtype, side: backend.xp.searchsorted(*args, side=side),
+    vjp=(),
+    batch=_batched_search,
+)

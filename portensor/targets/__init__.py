@@ -1,0 +1,48 @@
+"""Who runs a graph: kernels on the CPU or a GPU, or tasks on Dask. Each loads when it is first needed."""
+
+from typing import Any
+
+from ..backends.base import LOWERINGS, Backend
+from ..compiler.compile import TARGETS, Runner, can_compile
+from ..compiler.runner import ProgramRunner
+
+
+def _start_jit() -> None:
+    from .cpu.runtime import runtime
+
+    runtime()
+
+
+def _on_cpu(backend: Backend, *program: Any) -> Runner:
+    if not can_compile(_start_jit):
+        return Runner(backend, *program)
+    from .cpu.target import cpu_for
+
+    return ProgramRunner(cpu_for(backend), *program)
+
+
+def _on_gpu(backend: Backend, *program: Any) -> Runner:
+    if not can_compile(_start_jit):
+        return Runner(backend, *program)
+    from .cuda.target import gpu_for
+
+    return ProgramRunner(gpu_for(backend, backend.gpu), *program)
+
+
+def _on_chunks(backend: Backend, *program: Any) -> Runner:
+    from .dask.builder import ChunkedRunner
+
+    return ChunkedRunner(backend, *program)
+
+
+def _across_chunks() -> dict[str, Any]:
+    from .dask import ctc, gather, halos, median, scatter, sort, stages, top_k
+
+    tables = [module.REPAIRS for module in (ctc, gather, halos, median, scatter, sort, top_k)]
+    return {name: each for table in tables for name, each in table.items()} | {
+        "in_one_pass": stages.in_one_pass
+    }
+
+
+TARGETS.update({"cpu": _on_cpu, "gpu": _on_gpu, "chunks": _on_chunks})
+LOWERINGS["dask"] = _across_chunks

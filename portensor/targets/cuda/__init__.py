@@ -1,0 +1,1 @@
+"""The CUDA target: fused kernels lowered to PTX and launched through the CUDA driver."""

@@ -1,0 +1,86 @@
+"""What ``explain`` says of a Dask graph: its passes, its tasks and its projected peak of memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+from dask.core import istask
+from dask.system import CPU_COUNT
+from dask.task_spec import Alias
+from dask.utils import format_bytes
+
+from ...backends import Shape
+from ...backends.dask.chunks import known
+from ...backends.dask.memory import cluster
+from ...base.dtypes import BITS
+from ...base.settings import Log, Settings
+from ...compiler.fusion import plan, results_of
+from ...compiler.kernel import Dims
+from ...ir.graph import Graph, Node
+from . import graph_statistics, stages
+from .grids import Chunks
+
+
+def block_bytes(shape: Shape, dims: Dims, grid: Chunks, dtype: str) -> int:
+    """Return the size of a node's largest block."""
+    sizes = [size if cut is None else max(grid[cut]) for size, cut in zip(shape, dims, strict=True)]
+    return math.prod(sizes) * BITS[dtype] // 8
+
+
+def _chunk_bytes(x: Any) -> int:
+    return int(math.prod(x.chunksize) * x.itemsize) if isinstance(x, da.Array) and known(x) else 0
+
+
+def _add(log: Log, operands: Sequence[Any], made: int) -> None:
+    """Count a layer of tasks. Reading a chunk may take its size twice: once encoded, and once decoded."""
+    arrays = [x for x in operands if isinstance(x, da.Array)]
+    log.working = max(log.working, made + sum(2 * _chunk_bytes(x) for x in arrays if x.npartitions > 1))
+    log.held.update({x.name: x.nbytes for x in arrays if known(x) and not stages.is_large(x)})
+
+
+def tasks(settings: Settings, graph: Graph, operands: Sequence[Any], result: Any) -> None:
+    """Describe a layer of fused tasks."""
+    if (log := settings.log) is None:
+        return
+    shapes = graph.shapes([x.chunksize for x in operands])
+    materialised = [index for step in plan(graph, shapes, lambda *_: True) for index in results_of(step)]
+    nodes = [(graph.nodes[index], shapes[index]) for index in materialised]
+    _add(
+        log, operands, sum(math.prod(s) * BITS[n.dtype] // 8 for n, s in nodes if n.primitive.kind != "view")
+    )
+    names = dict.fromkeys(node.primitive.name for node in graph.nodes if node.args)
+    settings.note(f"tasks: {result.npartitions}, one for each chunk: {', '.join(names)}")
+
+
+def across_chunks(settings: Settings, node: Node, operands: Sequence[Any], result: Any) -> None:
+    """Describe a node that Dask's own functions run."""
+    if settings.log is not None:
+        _add(settings.log, operands, 2 * _chunk_bytes(result))
+        settings.note(f"on dask: {node.primitive}, across chunks")
+
+
+def count_tasks(arrays: Sequence[Any]) -> int:
+    """Return how many tasks computing some arrays together takes."""
+    nodes = [pair for x in dask.optimize(*arrays) for pair in x.dask.items()]
+    return len({key for key, node in nodes if istask(node) and not isinstance(node, Alias)})
+
+
+def summary(log: Log, results: Sequence[Any]) -> str:
+    """Return the first line of an explanation, given the Dask arrays that the function returned."""
+    reads = graph_statistics.reads(results)
+    count = count_tasks(results)
+    client = cluster()
+    threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
+    # A finished chunk may wait for the next task while its thread starts on another.
+    working = max(log.working, *[3 * _chunk_bytes(x) for x in results])
+    peak = (
+        (threads + 1) * working
+        + sum(log.held.values())
+        + (0 if client else graph_statistics.shuffled_bytes(results))
+    )
+    return (
+        f"{reads} pass(es) over the data, {count} task(s), and a projected peak of {format_bytes(int(peak))} "
+        f"on {threads} thread(s), apart from the results"
+    )

@@ -1,0 +1,98 @@
+"""What runs on the workers."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...backends import backend_of, common_backend
+from ...backends.dask.chunks import on_chunks, plain_chunk
+from ...base.settings import LARGE, Settings, changed
+from ...compiler.compile import run_fused, runner_for
+from ...ir.graph import Graph
+from ...ir.primitive import INPUT
+from ...primitives.products import PRODUCTS
+from ..blas import with_one_blas_thread
+
+
+class Results:
+    """The results of one task. Dask would take a tuple for a task, or a list for several chunks."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self.arrays = arrays
+
+    def __sizeof__(self) -> int:
+        return sum(x.nbytes for x in self.arrays)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A graph for one chunk. Each worker compiles it for its own processor."""
+
+    graph: Graph
+    scalars: tuple[Any, ...]
+    settings: Settings
+    #: Whether it gives `Results`, rather than one array.
+    several: bool
+
+    def __dask_tokenize__(self) -> str:
+        return repr(self)
+
+    def __call__(self, *blocks: Any) -> Any:
+        chunks = list(map(plain_chunk, _chunks(list(blocks[:-1]))))
+        backend = common_backend(chunks)
+        # A Dask array's dtype is only a promise about its chunks, and a kernel must be sure.
+        dtypes = [node.dtype for node in self.graph.nodes if node.primitive is INPUT]
+        inputs = [
+            backend.astype(backend.adopt(backend.finish(x)), to) for x, to in zip(chunks, dtypes, strict=True)
+        ]
+        shapes = tuple([x.shape for x in inputs])
+        runner = runner_for(
+            backend.executor(inputs), backend, self.graph, self.scalars, shapes, self.settings
+        )
+        if not self.settings.threaded and any(node.primitive in PRODUCTS for node in self.graph.nodes):
+            results = with_one_blas_thread(runner.run, inputs, self.settings)
+        else:
+            results = runner.run(inputs, self.settings)
+        return Results(results) if self.several else results[0]
+
+
+def _chunks(nested: Any) -> Iterator[Any]:
+    """Unwrap the lists in which Dask passes the chunks along an axis that a result lacks."""
+    if isinstance(nested, list):
+        for each in nested:
+            yield from _chunks(each)
+    else:
+        yield nested
+
+
+def combined(names: Sequence[str], parts: Any, axis: Any, keepdims: bool) -> Any:
+    """Combine partial results, in order, each with the function of its name."""
+    if hasattr(parts, "shape"):  # Dask is finding out what the result is like.
+        return parts
+    totals = []
+    for name, arrays in zip(names, zip(*[part.arrays for part in _chunks(parts)], strict=True), strict=True):
+        backend = backend_of(arrays[0])
+        totals.append(
+            backend.finish(backend.without_warnings(functools.reduce, backend.function(name), arrays))
+        )
+    return Results(totals)
+
+
+def picked(place: int, results: Any, shape: Any) -> Any:
+    """Return one of a task's results."""
+    return next(_chunks(results)).arrays[place]
+
+
+def with_kernels(name: str, count: int, /, *args: Any) -> Any:
+    """Call a primitive on chunks, which are the first ``count`` arguments, with kernels on one thread."""
+
+    def formula(*chunks: Any) -> tuple[Any, ...]:
+        result = on_chunks(name, count, *chunks, *args[count:])
+        return result if isinstance(result, tuple) else (result,)
+
+    if sum(x.size for x in args[:count]) < LARGE:
+        return on_chunks(name, count, *args)
+    with changed(threaded=False):
+        results = run_fused((name, args[count:]), formula, args[:count])
+    return results if len(results) > 1 else results[0]

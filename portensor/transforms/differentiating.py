@@ -1,0 +1,41 @@
+"""What the traces of forward and reverse mode have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..base.dtypes import INEXACT
+from ..frontend.array import with_namespace
+from ..ir.errors import escaped, lost
+from ..ir.primitive import Primitive
+from ..ir.trace import Trace, backend_among, bind, dtype_of
+from ..primitives.calls import LIBRARY
+
+
+class DifferentiatingTrace(Trace):
+    """A trace whose tracers carry derivatives, which are never silently lost."""
+
+    differentiates = confined = True
+
+    def lower(self, x: Any, reader: str, smooth: bool) -> Any:
+        if not self.open and reader not in ("repr", "str"):
+            raise escaped()
+        if smooth:
+            raise lost(reader)
+        return x.value
+
+    def with_no_derivative(
+        self, primitive: Primitive, args: Sequence[Any], values: Sequence[Any], params: Any
+    ) -> Any:
+        """Trace a primitive's portable definition, or allow a library call whose results are discrete."""
+        if primitive.portable is not None:
+            return with_namespace(backend_among(args), primitive.portable, *args, *params)
+        if primitive is not LIBRARY:
+            raise lost(f"{primitive}, which has no derivative,")
+        results, opaque = bind(LIBRARY, values, "", *params), params[0]
+        if any(y is not None for y in results[len(results) - len(values) :]):
+            raise lost(f"{opaque.name}, which writes in place,")
+        if opaque.smooth:
+            raise lost(f"{opaque.name}, which gives a {opaque.other},")
+        if any(y is not None and dtype_of(y) in INEXACT for y in results):
+            raise lost(f"{opaque.name}, which in this form is not in the array API standard,")
+        return results
