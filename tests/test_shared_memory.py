@@ -228,6 +228,7 @@ def test_no_grad_means_the_same_wherever_it_is_nested(outer):
     assert found.requires_grad == (outer is contextlib.nullcontext)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile's own, after any graph break
 def test_a_custom_derivative_holds_under_torchs_own_transforms():
     rounded = pt.custom_vjp(torch.round)
     rounded.defvjp(lambda x: (torch.round(x), x), lambda x, g: (g * x,))

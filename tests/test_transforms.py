@@ -327,3 +327,29 @@ def test_calls_that_read_no_differentiated_value():
     assert (
         pt.grad(lambda x: torch.cat([torch.empty(0), x + x.new_ones(2)]).sum())(torch.ones(2, 2)).sum() == 4
     )
+
+
+def test_torch_compile_calls_the_transforms():
+    x = torch.arange(3.0)
+    for f in (
+        pt.grad(squares),
+        pt.vmap(pt.grad(squares)),
+        lambda x: pt.vjp(torch.square, x)[1](x * 0 + 1)[0],
+    ):
+        assert_array_equal(torch.compile(f, backend="eager")(x), 2 * x)
+
+
+def test_operands_that_numpy_converts_itself():
+    big_endian, indices = np.arange(3.0).astype(">f8"), np.asarray([2, 2], ">i4")
+    assert_array_equal(pt.grad(lambda x: (x * big_endian).sum() + x[indices].sum())(X), [0, 1, 4])
+    assert_array_equal(pt.grad(lambda x: pt.array_namespace(x).sum([x, x]))(X), [2, 2, 2])
+    assert pt.fuse(lambda x: pt.array_namespace(x).add.reduce(x))(X) == X.sum()
+
+
+def test_a_jacobian_through_a_mask_on_dask():
+    def f(p, data):
+        y = data * p
+        y[y > 0.2] = 0
+        return y
+
+    assert_allclose(pt.jacobian(f)(X, da.from_array(BATCH, chunks=2)).compute(), pt.jacobian(f)(X, BATCH))

@@ -26,10 +26,6 @@ class Autograd:
         """Whether `attach` needs functions that keep nothing between the two passes."""
         return True
 
-    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a function that the library's compiler calls rather than reads."""
-        return function
-
     def enabled(self) -> bool:
         """Whether recording is on."""
         return True

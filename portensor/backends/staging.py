@@ -3,12 +3,17 @@
 A draw of any library's arrays is repeated there, so this asks each library that is loaded, and imports none.
 """
 
+import functools
 import importlib
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Stage(NamedTuple):
@@ -79,3 +84,15 @@ def current_stage() -> Stage | None:
     stage = stage or (_jax_stage(jax) if hasattr(jax, "numpy") else None)
     compiler = getattr(torch, "compiler", None)  # torch.compile cannot read a context variable.
     return stage if stage or (compiler and compiler.is_compiling()) else OUR_STAGE.get()
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Return a function that ``torch.compile`` calls rather than reads. It cannot follow traced arrays."""
+
+    @functools.wraps(function, updated=())
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        compiler = getattr(sys.modules.get("torch"), "compiler", None)
+        run: Callable[P, R] = compiler.disable(function) if compiler and compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return call

@@ -1,5 +1,6 @@
 """The two ways to carry out a call: in primitives, or else by the array library."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..primitives.calls import LIBRARY, Opaque
 from .aliases import restated
 from .array import OPTIONS, TracedArray, is_traceable, unwrapped, wrapped
 from .decompositions import Decomposition, decomposition_of
-from .scope import SCOPE, SEQUENCES, Invocation, Scope, is_numbers
+from .scope import SCOPE, SEQUENCES, Invocation, Scope, is_numbers, traced_in
 
 _NO_RULE_FITS = (NotRecordable, AttributeError, TypeError, ValueError, IndexError, OverflowError)
 # The namespace's functions that have no decomposition. Unlike a library's own, they write to no argument.
@@ -158,6 +159,23 @@ def run_usual(scope: Scope, call: Invocation) -> tuple[TracedArray, bool] | None
         return None
     y.scope, y.scalar = scope, not y.value.shape and is_scalar(call, rule, y)
     return y, rule.views
+
+
+def with_usual_operands(call: Invocation) -> Invocation | None:
+    """Convert the operands that NumPy would convert itself and primitives do not take, if there are any."""
+
+    def converted(x: Any, listed: bool = False) -> Any:
+        if type(x) is np.ndarray and not is_traceable(x):  # such as big-endian data, or ml_dtypes' bfloat16
+            wanted = np.dtype("f") if x.dtype.isnative else x.dtype.newbyteorder()
+            return x.astype(wanted) if np.can_cast(x.dtype, wanted) else x
+        if listed and isinstance(x, SEQUENCES) and (found := traced_in(x)):
+            return found[0].__array_namespace__().asarray(x)
+        items = list(map(converted, x)) if type(x) in SEQUENCES and not is_numbers(x) else ()
+        return type(x)(items) if any(map(operator.is_not, items, x if items else ())) else x
+
+    listed = call.name in ("max", "mean", "min", "prod", "std", "sum", "var")
+    args = [converted(x, listed and not place) for place, x in enumerate(call.args)]
+    return call._replace(args=args) if any(map(operator.is_not, args, call.args)) else None
 
 
 def is_scalar(form: Invocation, rule: Decomposition, y: TracedArray) -> bool:

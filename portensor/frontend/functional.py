@@ -33,6 +33,7 @@ from .calls import (
     replaced,
     run_usual,
     standard_forms,
+    with_usual_operands,
 )
 from .decompositions import Decomposition
 from .exports import Exports
@@ -266,6 +267,8 @@ class FunctionalScope(Scope):
                     return result
         if transformed and call.name.lstrip(".") in LIKE and call.args and call.args[0] is arrays[0]:
             return self._any(call._replace(args=(blank_like(arrays[0]), *call.args[1:])))
+        if transformed and (converted := with_usual_operands(call)) is not None:
+            return self._any(converted)
         return self._library(call, arrays, transformed)
 
     def _primitives(self, call: Invocation, form: Invocation, rule: Decomposition, arrays: list[Any]) -> Any:

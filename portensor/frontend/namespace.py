@@ -60,6 +60,8 @@ class _Wrapping:
             if value is not host:
                 value.__name__ = value.__qualname__ = name
                 vars(value)["__wrapped__"], value.__doc__ = self._with_signature(name, host), host.__doc__
+                for method in ("accumulate", "at", "outer", "reduce") if isinstance(host, np.ufunc) else ():
+                    vars(value)[method] = getattr(host, method)
         vars(self)[name] = value
         return value
 

@@ -15,7 +15,7 @@ from ..base.types import Shape
 from ..ir.batching import BatchedCall, arranged, moved, stretched
 from ..ir.cotangents import Erased, Masked, Patch
 from ..ir.primitive import Primitive
-from ..ir.trace import bind
+from ..ir.trace import bind, dtype_of
 from .shapes import SLICE
 
 Key = tuple[Any, ...]
@@ -213,7 +213,8 @@ def _by_scattering(xp: Any, x: Any, value: Any, *rest: Any) -> Any:
 
 def _batched_with_item(call: BatchedCall, key: Key, donate: bool) -> Any:
     (x, value, *arrays), (shape, given, *_) = call.args, call.shapes()
-    if any(call.mapped[2:]):
+    masked = key == (ARRAY,) and dtype_of(arrays[0]) == "bool" and not given
+    if masked or any(call.mapped[2:]):
         return _by_scattering
     if not call.mapped[0]:
         x, donate = stretched(x, (call.size, *shape)), False

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backends import Backend, array_namespace, backend_of, common_backend
 from ..backends.registry import is_array_or_tracer
+from ..backends.staging import uncompiled
 from ..base.trees import flattened
 from ..frontend.aliasing import peek
 from ..frontend.arguments import mapped
@@ -82,12 +83,7 @@ class custom_vjp(Generic[P, R]):
             if bound.kwargs:
                 raise TypeError(f"custom_vjp: {self.name} cannot take keyword-only arguments")
             values = bound.args
-        run = _run
-        for x in values:
-            if is_array_or_tracer(x) and (autograd := backend_of(x).autograd) is not None:
-                run = autograd.uncompiled(_run)
-                break
-        result: R = run(self, values)
+        result: R = _run(self, values)
         return result
 
 
@@ -255,6 +251,7 @@ class _Call:
         return tuple(autograd.attach(lambda *_: stop_gradient(results), backward, arrays))
 
 
+@uncompiled
 def _run(custom: custom_vjp[Any, Any], args: tuple[Any, ...]) -> Any:
     arrays = [x for x in flattened(args)[0] if is_array_or_tracer(x)]
     traced = [x for x in arrays if isinstance(x, TracedArray)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backends import backend_of
+from ..backends.staging import uncompiled
 from ..base.dtypes import INEXACT
 from ..base.trees import VARYING, flattened
 from ..compiler.compile import is_large
@@ -164,6 +165,7 @@ def _split_output(session: Session, trace: JvpTrace, y: Any) -> tuple[Any, Any]:
     return y, TracedArray(tangent)
 
 
+@uncompiled
 def jvp(
     function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], /, has_aux: bool = False
 ) -> Any:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..backends.staging import uncompiled
 from ..base.shapes import integer
 from ..ir.errors import GradientError
 from .linearization import Linearization, matching, nested, value_from_outside
@@ -50,7 +51,7 @@ def transformed(
         aux = run.aux_structure.unflatten(map(session.deliver, run.aux)) if has_aux else None
         return assemble(run.output_structure, list(map(session.deliver, run.outputs)), derivatives, aux)
 
-    return call
+    return uncompiled(call)
 
 
 def _gradients(session: Session, run: Linearization) -> list[list[Any]]:
@@ -121,6 +122,7 @@ def _pulled(session: Session, run: Linearization, what: str, cotangent: Any, onc
     return list(map(session.fresh, gradients))
 
 
+@uncompiled
 def vjp(function: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run a function, and return its output with a function that multiplies a cotangent by its Jacobian.
 
@@ -139,6 +141,7 @@ def vjp(function: Function, /, *primals: Any, has_aux: bool = False) -> tuple[An
     output = run.output_structure.unflatten(map(session.deliver, run.outputs))
     detaches = session.detaches
 
+    @uncompiled
     def pull(cotangent: Any) -> tuple[Any, ...]:
         with Session("vjp", (cotangent,), {}) as back:
             back.detaches = detaches
@@ -151,6 +154,7 @@ def vjp(function: Function, /, *primals: Any, has_aux: bool = False) -> tuple[An
     return output, pull
 
 
+@uncompiled
 def hvp(function: Function, x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Multiply the Hessian of a real scalar function at ``x`` by ``v``, without forming the Hessian.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backends import Shape, backend_of
-from ..backends.staging import OUR_STAGE, Stage
+from ..backends.staging import OUR_STAGE, Stage, uncompiled
 from ..base.trees import flattened
 from ..frontend.array import TracedArray, is_traceable
 from ..ir.errors import GradientError
@@ -163,6 +163,7 @@ class FunctionGraph:
         """The names of the graph's operations, in order."""
         return [node.primitive.name for node in self._closed.graph.nodes if node.args]
 
+    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = flattened((args, kwargs))
         if structure != self._structure:
@@ -206,4 +207,4 @@ def make_graph(function: Callable[..., Any], /) -> Callable[..., FunctionGraph]:
     def recorded(*args: Any, **kwargs: Any) -> FunctionGraph:
         return FunctionGraph(function, args, kwargs)
 
-    return recorded
+    return uncompiled(recorded)

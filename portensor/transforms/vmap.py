@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends import backend_of
 from ..backends.registry import is_array_or_tracer
-from ..backends.staging import OUR_STAGE, Stage
+from ..backends.staging import OUR_STAGE, Stage, uncompiled
 from ..base.dtypes import SCALAR_KINDS
 from ..base.shapes import one_axis
 from ..base.trees import flattened
@@ -97,6 +97,7 @@ def _written(
     return found
 
 
+@uncompiled
 def _call(
     function: Callable[..., Any], in_axes: Any, out_axes: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:

@@ -66,10 +66,6 @@ class TorchAutograd(Autograd):
     def functional(self) -> bool:
         return bool(internals.in_functorch() or internals.in_forward_mode())
 
-    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        disable: Callable[..., Callable[..., Any]] = torch.compiler.disable
-        return disable(function) if torch.compiler.is_compiling() else function
-
     def switched(self, on: bool) -> AbstractContextManager[Any]:
         return torch.enable_grad() if on else torch.no_grad()
 
