@@ -39,8 +39,6 @@ def test_every_public_op_has_a_spec():
 
 #: Calls that should fuse, and do not yet.
 NOT_YET_FUSED = {
-    "gather_nd": "a single tuple of coordinates runs as written",
-    "scatter_nd": "a single tuple of coordinates runs as written",
     "einsum": "an index that is repeated in one operand runs as written",
 }
 

@@ -195,11 +195,12 @@ def make_graph(function: Callable[..., Any], /) -> Callable[..., FunctionGraph]:
     >>> pt.make_graph(pt.grad(lambda x: np.tanh(x).sum()))(np.ones(3))
     %0: float64[3] = input(0)
     %1: float64[3] = constant(0)
-    %2: float64[3] = tanh(%0)
-    %4: float64[3] = multiply(%2, %2)
-    %5: float64[3] = subtract(1.0, %4)
-    %6: float64[3] = multiply(%1, %5)
-    return %6
+    %3: float64[3] = astype(%0)
+    %4: float64[3] = tanh(%3)
+    %5: float64[3] = multiply(%4, %4)
+    %6: float64[3] = subtract(1.0, %5)
+    %7: float64[3] = multiply(%1, %6)
+    return %7
     """
     check_callable("make_graph", function)
 

@@ -103,11 +103,14 @@ def _contract(a: Any, b: Any, labels: Labels, /) -> Any:
     dtype, rank = np.result_type(a.dtype, b.dtype), len(labels[2])
     if 0 in (*a.shape, *b.shape):
         return filled(a, tuple(map(label_sizes(a.shape, b.shape, labels).__getitem__, labels[2])), dtype, 0)
+    # A contraction has a part for each pair of chunks, which Dask would warn of as a poor choice of chunks.
+    chunks, (a, b) = da.unify_chunks(a, labels[0], b, labels[1], warn=False)
     parts = da.blockwise(
         partial(_chunk_contraction, labels=labels, terms=len(terms)),
         labels[2] + terms,
         *(a, labels[0], b, labels[1]),
-        adjust_chunks=dict.fromkeys(terms, 1),
+        adjust_chunks=chunks | dict.fromkeys(terms, 1),
+        align_arrays=False,
         meta=meta(a, rank + len(terms), dtype),
         token="contract",
     )
