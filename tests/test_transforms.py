@@ -353,3 +353,16 @@ def test_a_jacobian_through_a_mask_on_dask():
         return y
 
     assert_allclose(pt.jacobian(f)(X, da.from_array(BATCH, chunks=2)).compute(), pt.jacobian(f)(X, BATCH))
+
+
+def test_a_check_of_each_example_leaves_a_batch_its_chunks():
+    def positive(x):
+        xp = pt.array_namespace(x)
+        return xp.checked(x, xp.all(x > 0), "x must be positive")
+
+    x = np.arange(1.0, 15.0).reshape(2, 7)
+    result = pt.vmap(positive)(da.from_array(x, chunks=(1, 7)))
+    assert result.chunks == ((1, 1), (7,))
+    np.testing.assert_array_equal(result.compute(), x)
+    with pytest.raises(ValueError, match="x must be positive"):
+        pt.vmap(positive)(da.from_array(14 - x, chunks=(1, 7))).compute()
