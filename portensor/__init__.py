@@ -39,10 +39,12 @@ from .transforms import (
     jvp,
     make_graph,
     plain,
+    scan,
     stop_gradient,
     value_and_grad,
     vjp,
     vmap,
+    while_loop,
 )
 
 __version__ = "0.3.0"
@@ -107,6 +109,7 @@ __all__ = [
     "plain",
     "quantize",
     "random",
+    "scan",
     "scatter",
     "scatter_along_axis",
     "scatter_nd",
@@ -129,4 +132,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]

@@ -16,6 +16,7 @@ from ..base.types import Axes, Namespace, Shape
 from . import norms, scalars
 from .autograd import Autograd
 from .gpu import Gpu
+from .loops import Loops
 from .numpy_internals import without_warnings
 from .openmp import OpenMp
 from .summation import BLOCK, blocked_sum
@@ -68,6 +69,8 @@ class Backend:
 
     #: The library's own automatic differentiation.
     autograd: Autograd | None = None
+    #: The library's own loops, which ``scan`` and ``while_loop`` then use.
+    loops: Loops | None = None
     #: The library's own threads, if the CPU's kernels should run on those.
     openmp: OpenMp | None = None
 
@@ -292,6 +295,10 @@ class Backend:
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
         """Return the values of some lazy arrays."""
         raise NotImplementedError
+
+    def persisted(self, arrays: Sequence[Any]) -> list[Any]:
+        """Return some values, with the lazy arrays among them computed and kept, but still lazy."""
+        return list(arrays)
 
     def astype(self, x: Any, dtype: str) -> Any:
         """Cast ``x``, which may be returned as it is."""

@@ -14,6 +14,7 @@ from ..base.shapes import resized
 from .autograd import Autograd, Backward
 from .base import Backend, ScanBody
 from .clipping import clip
+from .loops import Loops, Step
 from .summation import BLOCK
 
 
@@ -64,10 +65,32 @@ class _JaxAutograd(Autograd):
         return function(*arrays)
 
 
+class _JaxLoops(Loops):
+    def scan(
+        self,
+        step: Step,
+        carry: list[Any],
+        xs: list[Any],
+        length: int,
+        reverse: bool,
+        unroll: int = 1,
+        checkpoint: bool = False,
+    ) -> tuple[list[Any], list[Any]]:
+        body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
+        carry, ys = jax.lax.scan(body, carry, xs, length, reverse, unroll)
+        return carry, ys
+
+    def while_loop(
+        self, condition: Callable[[list[Any]], Any], body: Callable[[list[Any]], list[Any]], carry: list[Any]
+    ) -> list[Any]:
+        return list(jax.lax.while_loop(condition, body, carry))
+
+
 class Jax(Backend):
     """JAX arrays, and the tracers of ``jax.jit`` and ``jax.grad``."""
 
     autograd = _JaxAutograd()
+    loops = _JaxLoops()
     writable = False
     sorts_nan = True
     natives: ClassVar[dict[str, Any]] = {"erf": jax.lax.erf, "erfc": jax.lax.erfc}

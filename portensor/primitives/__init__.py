@@ -10,6 +10,7 @@ from . import (  # noqa: F401  Importing one registers its primitives.
     gather_scatter,
     items,
     linalg,
+    loops,
     lu,
     order,
     products,

@@ -8,6 +8,7 @@ from .forward import jvp
 from .fuse import explain, fuse
 from .gradients import grad, hvp, value_and_grad, vjp
 from .jacobians import hessian, jacobian
+from .loops import scan, while_loop
 from .make_graph import make_graph
 from .vmap import vmap
 
@@ -25,8 +26,10 @@ __all__ = [
     "jvp",
     "make_graph",
     "plain",
+    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]

@@ -1,13 +1,13 @@
 """The trace behind ``vmap``. Its values have a batch axis in front, which the function does not see."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ..compiler.compile import is_large
 from ..frontend.array import with_namespace
 from ..ir.batching import BatchedCall, arranged, stretched
 from ..ir.errors import GradientError
-from ..ir.primitive import Primitive
+from ..ir.primitive import Primitive, Rule
 from ..ir.trace import (
     Trace,
     Tracer,
@@ -16,11 +16,13 @@ from ..ir.trace import (
     dtype_of,
     each_result,
     is_differentiated,
+    layers,
     same_sequence,
 )
 from ..primitives.calls import CALL, CHECKPOINT, CUSTOM_VJP, LIBRARY, Custom
 from ..primitives.items import GETITEM
 from ..primitives.shapes import CONCAT
+from .loops_recording import StepTrace
 from .tape import zeros
 
 
@@ -51,6 +53,8 @@ class BatchTrace(Trace):
     """One run of a function on a batch of examples."""
 
     confined = True
+    #: ``rule(trace, operands, *params)`` for each loop. Such a rule needs this class, so it is added later.
+    loop_rules: ClassVar[dict[Primitive, Rule]] = {}
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -90,6 +94,8 @@ class BatchTrace(Trace):
                 f"custom_vjp: {self._inside}: it uses a traced value that is not an argument; "
                 "pass that value as one"
             )
+        if primitive in self.loop_rules:
+            return self.loop_rules[primitive](self, args, *params)
         mapped = list(map(self.owns, args))
         values = [x.value if each else x for x, each in zip(args, mapped, strict=True)]
         call = BatchedCall(primitive, values, mapped, dtype, self.size)
@@ -117,7 +123,9 @@ class BatchTrace(Trace):
             result = call.again(values, inner.derived("vmap", _mapped(inner.function, mapped), mapped))
             return each_result(self.tracer, result)
         autograd = backend_among(values).autograd
-        if not any(map(is_differentiated, values)) and autograd is None:
+        # A carry may gain a derivative at a later step than the one that is recorded.
+        in_loop = any(isinstance(each.trace, StepTrace) for x in values for each in layers(x))
+        if not any(map(is_differentiated, values)) and autograd is None and not in_loop:
             return inner.function(*args)
         self._inside = inner.name
         try:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ..backends import backend_of
 from ..backends.staging import uncompiled
@@ -12,7 +12,7 @@ from ..compiler.compile import is_large
 from ..frontend.array import TracedArray, is_traceable, with_namespace
 from ..ir.cotangents import Masked
 from ..ir.errors import escaped
-from ..ir.primitive import Primitive
+from ..ir.primitive import Primitive, Rule
 from ..ir.trace import Call, Tracer, backend_among, bind, dtype_of, same_sequence
 from ..primitives.calls import CALL, CHECKPOINT, CUSTOM_VJP
 from ..primitives.elementwise import ADD, FULL_LIKE
@@ -56,6 +56,9 @@ def _through_tape(primitive: Primitive, values: Sequence[Any], dtype: str, param
 
 class JvpTrace(DifferentiatingTrace):
     """One run of a function whose directional derivative is wanted."""
+
+    #: ``rule(trace, operands, *params)`` for each loop. Such a rule needs this class, so it is added later.
+    loop_rules: ClassVar[dict[Primitive, Rule]] = {}
 
     def tracer(self, value: Any, tangent: Any) -> Any:
         """Return a value with a tangent, of which None stands for 0."""
@@ -130,6 +133,8 @@ class JvpTrace(DifferentiatingTrace):
             return results[0] if len(flat) % 2 else results
         if primitive is CHECKPOINT:  # The results that it knows have their tangents already.
             return self._each(bind(CHECKPOINT, values, "", *params), tangents[params[1] :])
+        if primitive in self.loop_rules:
+            return self.loop_rules[primitive](self, args, *params)
         if primitive is CUSTOM_VJP:
             results, residuals, backward = params[0].forward(values, needs, self.level)
             return self._each(results, _transposed(lambda gs: backward(residuals, gs), results, tangents))

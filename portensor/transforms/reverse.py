@@ -4,14 +4,14 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ..base.dtypes import INEXACT
 from ..base.settings import DEFAULT, LARGE_TRACED, SETTINGS
 from ..compiler.compile import is_large
 from ..ir.cotangents import Masked
 from ..ir.errors import UnknownSizesError, escaped
-from ..ir.primitive import Primitive
+from ..ir.primitive import Primitive, Rule
 from ..ir.trace import LAZY, Call, Tracer, backend_among, bind, dtype_of, same_sequence
 from ..primitives.calls import CALL, CHECKPOINT, CUSTOM_VJP
 from .differentiating import DifferentiatingTrace
@@ -32,6 +32,9 @@ class ReverseTracer(Tracer):
 class ReverseTrace(DifferentiatingTrace):
     """One run of a function that is being differentiated."""
 
+    #: ``rule(trace, operands, *params)`` for each loop. Such a rule needs this class, so it is added later.
+    loop_rules: ClassVar[dict[Primitive, Rule]] = {}
+
     def __init__(self) -> None:
         super().__init__()
         #: Whether any derivative is a user's own, and so perhaps not traceable.
@@ -44,6 +47,10 @@ class ReverseTrace(DifferentiatingTrace):
         """Return a tracer to take a gradient for."""
         self.largest = max(self.largest, math.prod(value.shape))
         return self._tracer(value, None, None, False)
+
+    def owns(self, x: Any) -> bool:
+        """Whether a value is on this tape."""
+        return type(x) is ReverseTracer and x.trace is self
 
     def _tracer(self, value: Any, edges: Any, vjp: Any, tracked: bool = True) -> ReverseTracer:
         x = ReverseTracer()
@@ -147,7 +154,7 @@ class ReverseTrace(DifferentiatingTrace):
 
         return same_sequence(results, [output(place, y) for place, y in enumerate(results)])
 
-    def _joint(
+    def joint(
         self, results: Any, own: Sequence[tuple[int, Any]], pullback: Callable[..., Any], *how: Any
     ) -> Any:
         """Record a function as one node. ``pullback`` gives a cotangent, or None, for every operand."""
@@ -173,18 +180,20 @@ class ReverseTrace(DifferentiatingTrace):
                 return call.function(*args)
             # The backward pass runs what it needs of the function again, so only the operands are kept.
             y = bind(CALL, values, "", call)
-            return self._joint(y, own, lambda gs: call_vjp(call, needs, masks, gs, values), True)
+            return self.joint(y, own, lambda gs: call_vjp(call, needs, masks, gs, values), True)
         if primitive is CHECKPOINT:
             call, count = params
             y, inputs = bind(CHECKPOINT, values, "", *params), values[:count]
             own = [(place, x) for place, x in own if place < count]
-            return self._joint(
+            return self.joint(
                 y, own, lambda gs: pull_through(call.function, needs, masks, gs, inputs), True, needs[count:]
             )
+        if primitive in self.loop_rules:
+            return self.loop_rules[primitive](self, args, *params)
         if primitive is CUSTOM_VJP:
             self.customized = True
             results, residuals, custom_backward = params[0].forward(values, needs, self.level)
-            return self._joint(results, own, lambda gs: custom_backward(residuals, gs), False)
+            return self.joint(results, own, lambda gs: custom_backward(residuals, gs), False)
         return self.with_no_derivative(primitive, args, values, params)
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import array_api_compat.dask.array as compat
+import dask
 import dask.array as da
 import numpy as np
 
@@ -109,6 +110,10 @@ class Dask(Backend):
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
         x = backend_of(like._meta).receive(x, source, like._meta)
         return da.from_array(x, chunks="auto" if x.size else -1, asarray=False, name=False)
+
+    def persisted(self, arrays: Sequence[Any]) -> list[Any]:
+        kept = iter(dask.persist(*[x for x in arrays if isinstance(x, da.Array)]))
+        return [next(kept) if isinstance(x, da.Array) else x for x in arrays]
 
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(arrays)]
