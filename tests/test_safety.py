@@ -153,6 +153,53 @@ def test_calls_after_a_fork_while_other_threads_compile():
     )
 
 
+_FORK_WHILE_PAUSED = """
+    import os, signal, sys, threading, warnings
+    from portensor.extras.random import generator
+    from portensor.frontend import guards
+    from portensor.targets import blas
+    warnings.simplefilter("ignore")
+    x = np.ones((700, 700))
+    paused, forking, forked = threading.Event(), threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set, after_in_parent=forked.set)
+
+    def pause(frame, event, _):
+        if event == "call" and (frame.f_globals.get("__name__"), frame.f_code.co_name) == {place}:
+            sys.setprofile(None)
+            with guards._locking, generator._counting, blas._lock:
+                paused.set()
+                {until}.wait()
+
+    def work():
+        pt.grad(lambda x: pt.erf(x).sum())(x), pt.nn.softmax(x), pt.random.default_rng(0).normal(3)
+        blas.with_one_blas_thread(int)
+
+    thread = threading.Thread(target=lambda: (sys.setprofile(pause), work()))
+    thread.start()
+    assert paused.wait(60)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        work()
+        os._exit(0)
+    print(os.waitpid(child, 0)[1])
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("place", "until"),
+    [
+        (("portensor.compiler.program", "tiled_program_for"), "forked"),
+        # A fork waits for these to end.
+        (("portensor.targets.cpu.jit", "<module>"), "forking"),
+        (("portensor.targets.cpu.jit", "_tidy"), "forking"),
+    ],
+    ids=["planning", "importing", "compiling"],
+)
+def test_a_child_waits_for_no_lock_that_another_thread_held(place, until):
+    assert run(_FORK_WHILE_PAUSED.format(place=place, until=until)) == "0"
+
+
 @linux_only
 def test_ctrl_c_stops_a_long_call_and_leaves_the_library_working():
     assert (

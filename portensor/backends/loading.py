@@ -1,10 +1,12 @@
 """Imports the adapter for a type of array when the first one is met."""
 
+import sys
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
+from ..base.locks import NO_FORK
 from ..base.types import name_of
 from .base import Backend
 from .generic import Generic
@@ -52,8 +54,15 @@ def _adapter(x: Any) -> Backend | None:
     return None
 
 
+def _load(x: Any) -> Backend | None:
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+        return _adapter(x)  # torch.compile cannot follow a lock.
+    with NO_FORK:
+        return _adapter(x)
+
+
 def _find(x: Any) -> Backend:
-    if type(x) not in _generic_types and (backend := _adapter(x)) is not None:
+    if type(x) not in _generic_types and (backend := _load(x)) is not None:
         BY_TYPE[type(x)] = backend
         return backend
     _generic_types.add(type(x))

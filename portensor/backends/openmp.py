@@ -7,9 +7,9 @@ have to fight them for the processors.
 import ctypes
 import os
 from collections.abc import Callable
-from functools import cached_property
 
 from ..base import system
+from ..base.cache import cached_property
 
 _SOFT_PAUSE = 1
 # OpenMP hangs in a child that was forked while it had threads.

@@ -8,20 +8,19 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, partial
-from threading import RLock
+from functools import cached_property, partial  # noqa: TID251
 from typing import Any
 
 import numpy as np
 
 from .containers import KINDS, Container
+from .locks import NO_FORK
 
 #: The two ways to see a container: as all its arrays, or as those that have gradients.
 ARRAYS, VARYING = "portensor", "portensor.varying"
 
 _registered: set[type] = set()
 _dataclasses: set[type] = set()
-_registering = RLock()
 
 
 @dataclass(frozen=True)
@@ -47,15 +46,17 @@ def _with_varying(kind: type[Container], rest: _Rest, arrays: Any) -> Container:
 
 def _library() -> Any:
     """Return optree, which knows the containers in the namespaces `ARRAYS` and `VARYING`."""
-    import optree
-
     if len(_registered) < len(KINDS):
-        register: Any = optree.register_pytree_node
-        with _registering:
+        with NO_FORK:
+            import optree
+
+            register: Any = optree.register_pytree_node
             for kind in set(KINDS.values()) - _registered:
                 register(kind, _all_of, kind.put_together, namespace=ARRAYS)
                 register(kind, _varying_of, partial(_with_varying, kind), namespace=VARYING)
                 _registered.add(kind)
+    import optree
+
     return optree
 
 
@@ -114,7 +115,7 @@ def _add_dataclass(kind: Any) -> None:
         values = dict(zip(map(str, rest.names), leaves, strict=True))
         return assembled(kind, **values, **dict(rest.static), **rest.others)
 
-    with _registering:
+    with NO_FORK:
         if kind not in _dataclasses:
             for namespace in (ARRAYS, VARYING):
                 _library().register_pytree_node(kind, flatten, unflatten, namespace=namespace)

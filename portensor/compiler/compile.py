@@ -3,11 +3,11 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Self
 
 from ..backends import Backend, Executor, Shape, backend_of
-from ..base.cache import BoundedCache
+from ..base.cache import BoundedCache, cached_property
 from ..base.settings import SETTINGS, Settings
 from ..ir.graph import Graph
 from ..ir.primitive import INPUT, SCALAR

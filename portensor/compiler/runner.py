@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any
 
 from ..backends import Shape
+from ..base.cache import cached_property
 from ..base.settings import Settings
 from ..ir.graph import Graph
 from .compile import Runner

@@ -1,6 +1,5 @@
 """Notices a write to an array that a transform still needs, made through a name that it does not follow."""
 
-import threading
 import weakref
 from contextlib import suppress
 from types import SimpleNamespace
@@ -10,13 +9,14 @@ import numpy as np
 
 from ..backends import backend_of
 from ..backends.generic import Generic
+from ..base.locks import process_lock
 
 # Up to this many elements, a fingerprint is all of an array's bytes. Beyond it, it is this many samples.
 _WHOLE, _SAMPLES = 1 << 12, 16
 #: By id, each array that we have made read-only, and how many watches want it so.
 _locks: dict[int, list[Any]] = {}
 _waiting: dict[int, Any] = {}
-_locking = threading.RLock()
+_locking = process_lock()
 
 
 def fingerprint(x: Any) -> Any:

@@ -3,12 +3,14 @@
 from typing import Any
 
 from ..backends.base import LOWERINGS, Backend
+from ..base.locks import NO_FORK
 from ..compiler.compile import TARGETS, Runner, can_compile
 from ..compiler.runner import ProgramRunner
 
 
 def _start_jit() -> None:
-    from .cpu.runtime import runtime
+    with NO_FORK:
+        from .cpu.runtime import runtime
 
     runtime()
 
@@ -16,7 +18,8 @@ def _start_jit() -> None:
 def _on_cpu(backend: Backend, *program: Any) -> Runner:
     if not can_compile(_start_jit):
         return Runner(backend, *program)
-    from .cpu.target import cpu_for
+    with NO_FORK:
+        from .cpu.target import cpu_for
 
     return ProgramRunner(cpu_for(backend), *program)
 
@@ -24,19 +27,22 @@ def _on_cpu(backend: Backend, *program: Any) -> Runner:
 def _on_gpu(backend: Backend, *program: Any) -> Runner:
     if not can_compile(_start_jit):
         return Runner(backend, *program)
-    from .cuda.target import gpu_for
+    with NO_FORK:
+        from .cuda.target import gpu_for
 
     return ProgramRunner(gpu_for(backend, backend.gpu), *program)
 
 
 def _on_chunks(backend: Backend, *program: Any) -> Runner:
-    from .dask.builder import ChunkedRunner
+    with NO_FORK:
+        from .dask.builder import ChunkedRunner
 
     return ChunkedRunner(backend, *program)
 
 
 def _across_chunks() -> dict[str, Any]:
-    from .dask import ctc, gather, halos, median, scatter, sort, stages, top_k
+    with NO_FORK:
+        from .dask import ctc, gather, halos, median, scatter, sort, stages, top_k
 
     tables = [module.REPAIRS for module in (ctc, gather, halos, median, scatter, sort, top_k)]
     return {name: each for table in tables for name, each in table.items()} | {

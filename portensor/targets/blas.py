@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from ..base import system
+from ..base.locks import NO_FORK, process_lock
 
 R = TypeVar("R")
 
@@ -63,11 +64,12 @@ def _on_another_thread(function: Callable[[], object]) -> None:
 
 @functools.cache
 def _libraries() -> list[_Library]:
-    controllers = ThreadpoolController().select(user_api="blas").lib_controllers
+    with NO_FORK:  # The search holds a lock of the dynamic loader.
+        controllers = ThreadpoolController().select(user_api="blas").lib_controllers
     return [_Library(each) for each in controllers if each.num_threads is not None]
 
 
-_lock = threading.RLock()
+_lock = process_lock()
 #: The thread of each call that is running under the limit.
 _users: dict[object, int] = {}
 
@@ -80,8 +82,6 @@ def _leave(call: object) -> None:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
     if _users:
         _users.clear()
         _leave(None)

@@ -7,7 +7,6 @@ import hashlib
 import math
 import operator
 import secrets
-import threading
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -16,6 +15,7 @@ from ...backends import Proxy, Shape, array_namespace, backend_of
 from ...backends.registry import is_array, plain_like
 from ...backends.staging import Stage, current_stage
 from ...base.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
+from ...base.locks import process_lock
 from ...base.shapes import broadcast, check_expands, integer, one_axis
 from ...core.along_axis import multiply_broadcast
 from ...core.gather import take
@@ -32,7 +32,7 @@ Key: TypeAlias = tuple[Any, Any]
 _ROW = 1 << 12
 # The second word of `fold_in`'s counter, which no count of calls reaches.
 _FOLDED = -1
-_counting = threading.Lock()
+_counting = process_lock()
 
 
 def shape_of(size: Size) -> Shape:

@@ -7,8 +7,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ...base import system
+from ...base.locks import NO_FORK
 from ...compiler.llvm.builder import Function, Value
-from ...compiler.llvm.locking import llvm_lock
 
 llvm.check_jit_execution()  # which raises where the system refuses executable memory
 llvm.initialize_native_target()
@@ -27,21 +27,22 @@ VECTOR_BYTES = 64 if _FEATURES.get("avx512bw") else 32 if _FEATURES.get("avx2") 
 CONVERTS_FLOAT16 = system.ARM or bool(_FEATURES.get("f16c"))
 
 
-def _dispose(*resources: Any) -> None:
-    with llvm_lock():
-        for resource in resources:
-            resource.close()
+#: The engines and contexts of code that is no longer used. The next compilation frees them.
+_unused: list[tuple[Any, Any]] = []
 
 
 class Compiled:
-    """Machine code for some functions, each given with its result. It is freed with this object."""
+    """Machine code for some functions, each given with its result. It lasts as long as this object."""
 
     def __init__(self, functions: Sequence[tuple[Function, Value | None]]) -> None:
         defined = tuple(f"@{function.name}(" for function, _ in functions)
         declarations = {line for function, _ in functions for line in function.declarations}
         external = sorted(line for line in declarations if not any(name in line for name in defined))
         text = "\n".join([*external, *(function.text(result) for function, result in functions)])
-        with llvm_lock():
+        with NO_FORK:
+            while _unused:
+                for resource in _unused.pop():
+                    resource.close()
             machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(
                 cpu=llvm.get_host_cpu_name(), features=_FEATURES.flatten(), opt=2, jit=True
             )
@@ -56,7 +57,7 @@ class Compiled:
                 f.name: engine.get_function_address(f.name) for f, _ in functions
             }
             # Not freed at exit, when another thread may still be running it.
-            weakref.finalize(self, _dispose, engine, context).atexit = False
+            weakref.finalize(self, _unused.append, (engine, context)).atexit = False
 
 
 def _tidy(module: Any, machine: Any) -> None:

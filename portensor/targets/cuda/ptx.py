@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import llvmlite.binding as llvm
 
-from ...compiler.llvm.locking import llvm_lock
+from ...base.locks import NO_FORK
 from .kernel import Spec, kernel_text
 
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -23,7 +23,7 @@ def ptx_of(spec: Spec) -> str:
     """Return the PTX of a kernel."""
     text = kernel_text(spec)
     with (
-        llvm_lock(),
+        NO_FORK,
         llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=_ARCHITECTURE, opt=2) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
