@@ -25,6 +25,7 @@ from .core.shape import chunk, concatenate, flatten, merge, sliding_window, spli
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
 from .extras import io, nn, optim, quantize, random, signal, sparse
+from .frontend.decompositions.numpy import OPS as _NUMPY_OPS
 from .frontend.namespace import array_namespace
 from .transforms import (
     GradientError,
@@ -48,6 +49,8 @@ from .transforms import (
 )
 
 __version__ = "0.3.0"
+
+_NUMPY_OPS.update(einsum=einsum, fmod=fmod, median=median, pad=pad)
 
 sys.modules.update(
     {

@@ -17,6 +17,7 @@ from ..primitives.calls import LIBRARY, Opaque
 from .aliases import restated
 from .array import OPTIONS, TracedArray, is_traceable, unwrapped, wrapped
 from .decompositions import Decomposition, decomposition_of
+from .decompositions.numpy import numpy_rule
 from .scope import SCOPE, SEQUENCES, Invocation, Scope, is_numbers, traced_in
 
 _NO_RULE_FITS = (NotRecordable, AttributeError, TypeError, ValueError, IndexError, OverflowError)
@@ -101,6 +102,8 @@ def standard_forms(call: Invocation) -> Iterator[tuple[Invocation, Decomposition
     found = restated(call.backend.name, call.name, call.args, call.kwargs) if call.args else None
     if found is not None and (rule := decomposition_of(found[0])) is not None:
         yield Invocation(found[0], call.backend.function(found[0]), *found[1:], call.backend), rule
+    if (rule := numpy_rule(call)) is not None:
+        yield Invocation(f"numpy.{call.name}", *call[1:]), rule
 
 
 def decomposed(form: Invocation, rule: Decomposition, value_of: Callable[[Any], Any]) -> Any:
@@ -185,7 +188,7 @@ def is_scalar(form: Invocation, rule: Decomposition, y: TracedArray) -> bool:
     if form.name == "getitem":
         key = form.args[1]
         return key is not ... and not (type(key) is tuple and any(item is ... for item in key))
-    keeps = (rule.views and form.name != "unstack") or form.name == "astype"
+    keeps = (rule.views and form.name not in ("unstack", "numpy.einsum")) or form.name == "astype"
     return not keeps or getattr(form.args[0], "scalar", False)
 
 

@@ -12,8 +12,9 @@ from ..ir.errors import into_plain_array, lost
 from ..primitives.elementwise import STRAIGHT_THROUGH
 from .aliasing import alias_of, region_in_root, replace_value, root_of
 from .array import TracedArray, apply
-from .calls import is_transformed, replaced, standard_forms
+from .calls import decomposed, is_transformed, replaced, standard_forms
 from .decompositions.indexing import with_item
+from .decompositions.numpy import numpy_rule
 from .namespace import namespace_for
 from .promotion import as_array, cast
 from .scope import Invocation, traced_in
@@ -127,6 +128,11 @@ def as_write(scope: Any, call: Invocation) -> tuple[Any] | None:
         return None
     if "out" in call.kwargs and out is None:
         return (scope.call(call._replace(kwargs={k: x for k, x in call.kwargs.items() if k != "out"})),)
+    rule = numpy_rule(call, writes=True)
+    traced = rule is not None and is_transformed([x.value for x in traced_in((*args, *call.kwargs.values()))])
+    if traced and rule is not None and (new := decomposed(call, rule, scope.reader())) is not None:
+        overwrite(scope, args[0], new)
+        return (None,)
     if out is None and not in_place and (name not in _ASSIGNERS or getattr(args[0], "scalar", False)):
         return None
     if not is_transformed([x.value for x in traced_in((*args, *call.kwargs.values()))]):

@@ -18,12 +18,12 @@ class UnknownSizesError(GradientError, ValueError):
     """A lazy array's sizes are not known, and a derivative needs them."""
 
 
-def lost(what: str) -> GradientError:
+def lost(what: str, advice: str = "") -> GradientError:
     """Return the error for handing a differentiated value to code that is not traced."""
     return GradientError(
-        f"{what} would lose the gradient of a value that is being differentiated. Compute with the functions "
-        "of pt.array_namespace(x), and pass other arrays as arguments. To treat the value as a constant, use "
-        "pt.stop_gradient(x); to give other code a derivative, use pt.custom_vjp"
+        f"{what} would lose the gradient of a value that is being differentiated. {advice}Compute with the "
+        "functions of pt.array_namespace(x), and pass other arrays as arguments. To treat the value as a "
+        "constant, use pt.stop_gradient(x); to give other code a derivative, use pt.custom_vjp"
     )
 
 

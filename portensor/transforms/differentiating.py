@@ -5,6 +5,7 @@ from typing import Any
 
 from ..base.dtypes import INEXACT
 from ..frontend.array import with_namespace
+from ..frontend.decompositions.numpy import advice
 from ..ir.errors import escaped, lost
 from ..ir.primitive import Primitive
 from ..ir.trace import Trace, backend_among, bind, dtype_of
@@ -33,9 +34,12 @@ class DifferentiatingTrace(Trace):
             raise lost(f"{primitive}, which has no derivative,")
         results, opaque = bind(LIBRARY, values, "", *params), params[0]
         if any(y is not None for y in results[len(results) - len(values) :]):
-            raise lost(f"{opaque.name}, which writes in place,")
-        if opaque.smooth:
-            raise lost(f"{opaque.name}, which gives a {opaque.other},")
-        if any(y is not None and dtype_of(y) in INEXACT for y in results):
-            raise lost(f"{opaque.name}, which in this form is not in the array API standard,")
-        return results
+            reason = "writes in place"
+        elif opaque.smooth:
+            reason = f"gives a {opaque.other}"
+        elif any(y is not None and dtype_of(y) in INEXACT for y in results):
+            reason = "in this form has no derivative"
+        else:
+            return results
+        instead = advice(opaque.name) if backend_among(args).name in ("numpy", "dask") else ""
+        raise lost(f"{opaque.name}, which {reason},", instead)

@@ -1,0 +1,7 @@
+"""NumPy's own functions, methods and keywords, in terms of the namespace's."""
+
+from . import elementwise, products, reductions, ufunc_methods  # noqa: F401  They fill the table.
+from .advice import advice
+from .table import OPS, TABLE, numpy_rule
+
+__all__ = ["OPS", "TABLE", "advice", "numpy_rule"]

@@ -1,0 +1,172 @@
+"""Every example in the table of NumPy's functions agrees with NumPy, and with finite differences."""
+
+import math
+import warnings
+
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose
+
+import portensor as pt
+from portensor.frontend.decompositions.numpy import TABLE
+
+SHAPES = {"x": (3, 4), "p": (3, 4), "t": (2, 3, 4), "m": (4, 4), "u": (3,), "v": (4,), "s": ()}
+HOLES = np.arange(12).reshape(3, 4) % 5 == 1
+#: The examples' other names. ``k`` holds traced integers, and ``i`` constant ones.
+DERIVED = {
+    "z": "x + 1j * p",
+    "n": "np.where(HOLES, np.nan, x)",
+    "k": "(p[0] * 7).astype(int) % 4",
+    "i": "np.array([2, 0, 2, 1])",
+}
+
+
+def inputs(seed):
+    rng = np.random.default_rng(seed)
+    arrays = {name: rng.normal(size=shape) for name, shape in SHAPES.items()}
+    return arrays | {"p": np.abs(arrays["p"]) + 0.2, "m": arrays["m"] + np.diag([4.0, 8, 12, 16])}
+
+
+POINT, OTHER, DIRECTION = inputs(0), inputs(1), inputs(2)
+
+
+class Case:
+    """One example of an entry, as a function of the arrays that it names."""
+
+    def __init__(self, entry, example):
+        self.entry, self.code = entry, compile(f"(lambda *a, **k: (a, k))({example})", example, "eval")
+        self.derived = {name: compile(text, name, "eval") for name, text in DERIVED.items()}
+        self.derived = {name: code for name, code in self.derived.items() if name in self.code.co_names}
+        used = {name for code in (self.code, *self.derived.values()) for name in code.co_names}
+        self.names = [name for name in SHAPES if name in used]
+
+    def pick(self, arrays, dtype=float):
+        return [np.asarray(arrays[name] * (5 if dtype is int else 1)).astype(dtype) for name in self.names]
+
+    def __call__(self, arrays):
+        scope = {"np": np, "HOLES": HOLES, **dict(zip(self.names, arrays, strict=True))}
+        scope |= {name: eval(code, scope) for name, code in self.derived.items()}
+        (args, kwargs), name = eval(self.code, scope), self.entry.name
+        if name[0] == ".":
+            found = getattr(args[0], name[1:])
+            y = found(*args[1:], **kwargs) if callable(found) else found
+        else:
+            y = eval(name, {**vars(np), "special": scipy.special})(*args, **kwargs)
+        if self.entry.writes:
+            assert y is None
+            return [args[0]]
+        return list(y) if isinstance(y, (list, tuple)) else [y]
+
+
+def cases(keep=lambda entry, place: True):
+    return [
+        pytest.param(Case(entry, example), id=f"{entry.name}({example})")
+        for entry in TABLE.values()
+        if entry.name[0] == "." or entry.name.startswith("special") or hasattr(np, entry.name.split(".")[0])
+        for place, example in enumerate(entry.examples)
+        if keep(entry, place)
+    ]
+
+
+def loss(results):
+    """Weigh each element differently, so that one out of place shows."""
+    total = 0.0
+    for y in results:
+        weights = np.cos(np.arange(math.prod(y.shape))).reshape(y.shape)
+        y = (y * (1 + 0.5j)).real if y.dtype.kind == "c" else y
+        total = total + np.sum(np.where(np.isfinite(y), y, 0) * weights)
+    return total
+
+
+def check(found, expected, tolerance=1e-11):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def check_case(case):
+    point, other, direction = map(case.pick, (POINT, OTHER, DIRECTION))
+    expected, scalars = case(point), []
+
+    def forward(arrays):
+        results = case(arrays)
+        scalars[:] = map(np.isscalar, results)
+        return loss(results), results
+
+    gradient, results = pt.grad(forward, has_aux=True)(point)
+    check(results, expected)
+    assert scalars == list(map(np.isscalar, expected))
+
+    ahead, behind = ([x + h * d for x, d in zip(point, direction, strict=True)] for h in (1e-6, -1e-6))
+    single = any(y.dtype == np.float32 for y in expected)
+    slope = sum(np.vdot(g, d) for g, d in zip(gradient, direction, strict=True))
+    assert_allclose(pt.jvp(lambda a: loss(case(a)), (point,), (direction,))[1], slope, rtol=1e-5, atol=1e-6)
+    if not single:  # whose rounding would swamp so small a step
+        assert_allclose(slope, (loss(case(ahead)) - loss(case(behind))) / 2e-6, rtol=1e-5, atol=1e-6)
+
+    if case.entry.name not in SIZED_BY_VALUES:
+        both = [np.stack(pair) for pair in zip(point, other, strict=True)]
+        batch = pt.vmap(case)(both)
+        check(batch, [np.stack(pair) for pair in zip(expected, case(other), strict=True)], 1e-6)
+        for ours, theirs in zip(batch, expected, strict=True):
+            if not any(np.shares_memory(theirs, x) for x in point):
+                assert not any(np.shares_memory(ours, x) for x in both)
+        # A graph has no values to read, and would show a call that is left to NumPy.
+        graph = pt.make_graph(case)(point)
+        assert "library" not in str(graph)
+        check(graph(other), case(other), 1e-6)
+
+
+SIZED_BY_VALUES = ()
+
+
+@pytest.mark.parametrize("case", cases())
+def test_values_derivatives_batches_and_graphs(case):
+    check_case(case)
+
+
+@pytest.mark.parametrize("case", cases())
+def test_other_dtypes(case):
+    for dtype in (np.float32, int):
+        point = case.pick(POINT, dtype)
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                expected = case(point)
+            except (TypeError, ValueError):
+                continue
+            results = pt.vmap(case)([x[None] for x in point])
+        check([y[0] for y in results], expected, 2e-4)
+
+
+@pytest.mark.parametrize("case", cases(lambda entry, place: not entry.writes))
+def test_a_write_to_the_result_reaches_the_operand_only_if_numpy_gives_a_view(case):
+    def written(arrays):
+        arrays = [x * 1 for x in arrays]
+        for y in case(arrays):
+            if y.ndim:
+                y[...] = 7
+        return arrays
+
+    point = case.pick(POINT)
+    try:
+        expected = written(point)
+    except ValueError:  # The view is read-only.
+        return
+    if case.entry.name.lstrip(".") in ("real", "imag"):
+        with pytest.raises(pt.GradientError, match="another dtype"):
+            pt.jvp(written, (point,), (point,))
+        return
+    check(pt.jvp(written, (point,), (point,))[0], expected)
+
+
+@pytest.mark.parametrize("case", cases())
+def test_dask(case):
+    if case.entry.name[0] == "." and not hasattr(da.Array, case.entry.name[1:]):
+        pytest.skip("Dask has no such method")
+    point = case.pick(POINT)
+    gradient = pt.grad(lambda arrays: (loss(results := case(arrays)), results), has_aux=True)
+    with warnings.catch_warnings(action="error"):
+        lazy = gradient([da.from_array(x, chunks=3) for x in point])
+    for found, expected in zip(lazy, gradient(point), strict=True):
+        check(da.compute(*found, scheduler="sync", optimize_graph=False), expected, 1e-6)
