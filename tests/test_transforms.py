@@ -366,3 +366,18 @@ def test_a_check_of_each_example_leaves_a_batch_its_chunks():
     np.testing.assert_array_equal(result.compute(), x)
     with pytest.raises(ValueError, match="x must be positive"):
         pt.vmap(positive)(da.from_array(14 - x, chunks=(1, 7))).compute()
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_check_that_is_batched_otherwise_than_its_array(axes, lazy):
+    def check(x, y):
+        xp = pt.array_namespace(x, y)
+        return xp.checked(x, xp.all(y > 0), "y must be positive")
+
+    batches = da.from_array(BATCH, chunks=(4, 2)) if lazy else BATCH, da.from_array(BATCH + 2, chunks=1)
+    x, y = (each[0] if axis is None else each for each, axis in zip(batches, axes, strict=True))
+    result = pt.vmap(check, axes)(x, y)
+    assert_array_equal(result, np.broadcast_to(x, BATCH.shape), strict=True)
+    with pytest.raises(ValueError, match="y must be positive"):
+        np.asarray(pt.vmap(check, axes)(x, y - 1))

@@ -11,11 +11,11 @@ from ..backends.base import Backend
 from ..base.dtypes import INEXACT, KIND, SCALAR_KINDS
 from ..base.shapes import broadcast
 from ..base.types import Shape
-from ..ir.batching import broadcasting
+from ..ir.batching import BatchedCall, broadcasting
 from ..ir.cotangents import Masked
 from ..ir.indexing_maps import broadcast_maps
 from ..ir.primitive import PRIMITIVES, Primitive, Rule
-from ..ir.trace import Tracer, bind
+from ..ir.trace import Tracer, backend_among, bind
 from .formulas import conj, is_complex, nonzero
 
 
@@ -274,12 +274,25 @@ STRAIGHT_THROUGH = Primitive(
     jvp=lambda xp, tangents, old, new: tangents[0],
     batch=lambda call: call.again(call.all_mapped()),
 )
-#: ``x``, once ``valid`` is seen to be all true.
+
+
+def _batched_check(call: BatchedCall, message: str) -> Any:
+    """Line ``valid`` up with ``x``, in its axes and in its chunks, which the result must keep."""
+    x, valid = call.all_mapped()[0], call.aligned()[1]
+    if call.mapped[1] and backend_among([x]).lazy and 0 not in x.shape:
+        like = bind(PRIMITIVES["slice"], (x,), call.dtype, tuple(map(range, valid.shape)))
+        valid = bind(PRIMITIVES["chunk_like"], (valid, like), "bool")
+    elif call.mapped[1]:
+        valid = bind(PRIMITIVES["all"], (valid,), "bool", tuple(range(len(valid.shape))), False)
+    return call.again([x, valid], message)
+
+
+#: ``x``, once ``valid``, which broadcasts to it, is seen to be all true.
 CHECKED = Primitive(
     "checked",
     "library",
     "x valid; message",
     vjp=[_same],
     jvp=lambda xp, tangents, *rest: tangents[0],
-    batch=lambda call, message: call.again(call.all_mapped(), message),
+    batch=_batched_check,
 )

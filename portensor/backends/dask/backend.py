@@ -33,9 +33,6 @@ from .operands import taking_operands, together, with_plain_chunks
 
 def _checked(x: Any, valid: Any, message: str, /) -> Any:
     x, valid = lazy(x), lazy(valid)
-    pairs = zip(reversed(valid.numblocks), reversed(x.numblocks), strict=False)
-    if valid.ndim > x.ndim or any(own not in (1, other) for own, other in pairs):
-        valid = valid.all()  # Dask would give the result the chunks of valid.
     return da.map_blocks(partial(on_chunks, "checked", 2), x, valid, message, meta=x._meta)
 
 
