@@ -301,6 +301,18 @@ def test_a_staged_body_refuses_what_it_could_not_repeat():
         pt.make_graph(hides)(XS)
 
 
+def test_a_staged_body_may_write_to_its_copy_of_an_array_from_outside():
+    def function(w, xs):
+        def step(c, x):
+            flat = w.T.reshape(-1)
+            flat[0] = x[0]
+            return c + flat, None
+
+        return pt.scan(step, np.zeros(9), xs)[0]
+
+    assert_same(staged(function)(W, XS), function(W, XS))
+
+
 def test_draws_are_never_repeated():
     def noise(steps, folded):
         rng = pt.random.default_rng(1, like=steps)
@@ -479,4 +491,6 @@ def test_a_scan_on_dask_is_lazy():
     xs = da.from_array(XS, chunks=(2, 2))
     with dask.config.set(scheduler=refuse):
         last, ys = pt.scan(lambda c, x: (c + x, c * x), np.zeros(3), xs)
+        results = pt.scan(lambda c, x: (c + 1, c), 0, xs) + pt.scan(lambda c, x: (c, c), XS[0], xs[:0])
+    assert all(isinstance(x, da.Array) for x in results)
     assert_same((last.compute(), ys.compute()), (XS.sum(0), (np.cumsum(XS, 0) - XS) * XS))

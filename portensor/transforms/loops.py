@@ -162,7 +162,7 @@ def scan(
         once = functools.partial(run, [_with_rows(x, 1) for x in arrays], 1)
         _, ys, nesting = carry.backend.without_warnings(_until_typed, once)
         last, ys = unchanged(outer, carry), [_with_rows(y, 0) for y in ys]
-    return carry.structure.unflatten(last), nesting.unflatten(ys)
+    return carry.structure.unflatten(map(carry.lazy, last)), nesting.unflatten(map(carry.lazy, ys))
 
 
 @uncompiled
@@ -206,5 +206,5 @@ def while_loop(cond_fun: Callable[[C], Any], body_fun: Callable[[C], C], init_va
             carry.given,
         )
 
-    result: C = nested(_until_typed(run))
+    result: C = nested(map(carry.lazy, _until_typed(run)))
     return result

@@ -92,6 +92,14 @@ class Carry:
         x = _NUMBERS[KIND[dtype]](x)
         return np.asarray(x, dtype)[()] if on_numpy else self.backend.asarray(x, dtype, self._like)
 
+    def lazy(self, x: Any) -> Any:
+        """Return a NumPy array as a lazy one if the loop has others, and anything else as it is."""
+        return (
+            self.backend.receive(x, backend_of(x), self._like)
+            if self.backend.lazy and type(x) is np.ndarray
+            else x
+        )
+
     def start(self) -> list[Any]:
         """Return the first leaves, as arrays."""
         leaves = [self.array(x, self._tried.get(place, [None])[-1]) for place, x in enumerate(self.given)]

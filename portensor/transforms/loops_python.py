@@ -13,6 +13,7 @@ from ..frontend.functional import FunctionalScope
 from ..frontend.guards import fingerprint
 from ..frontend.namespace import array_namespace
 from ..frontend.scope import Scope
+from ..ir.trace import Tracer
 from ..primitives.loops import holds, row
 from .loops_carry import Carry, home_of
 
@@ -44,13 +45,13 @@ class _Copier:
 
     def first(self) -> list[Any]:
         """Return the carry of the first step."""
-        return list(map(self.own, self.carry.start(), self.carry.scalars))
+        return [self.carry.lazy(x) for x in map(self.own, self.carry.start(), self.carry.scalars)]
 
     def next(self, given: Sequence[Any], new: Sequence[Any], ys: Sequence[Any] = ()) -> list[Any]:
         """Return the carry of the next step. What was only written in place is not copied."""
         autograd = self.carry.backend.autograd
         # The library's tape may hold an array, and would object to the next write.
-        watched = self.scope is None and autograd and autograd.watching(list(map(_known, (*new, *ys))))
+        watched = self.scope is None and autograd and autograd.watching(_known([*new, *ys]))
         free = set() if watched else set(map(id, given))
         leaves = []
         for x, scalar in zip(new, self.carry.scalars, strict=True):
@@ -82,8 +83,8 @@ def unchanged(outer: Scope, carry: Carry) -> list[Any]:
     return copier.last(copier.first())
 
 
-def _known(x: Any) -> Any:
-    return x.backend.xp.zeros(()) if isinstance(x, TracedArray) else x
+def _known(arrays: Sequence[Any]) -> list[Any]:
+    return [x for x in map(peek, arrays) if not isinstance(x, Tracer)]
 
 
 def _stacked(rows: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..backends.staging import OUR_STAGE, Stage
-from ..frontend.aliasing import alias_of
+from ..frontend.aliasing import alias_of, root_of
 from ..frontend.array import TracedArray
 from ..frontend.functional import FunctionalScope
 from ..frontend.scope import Scope
@@ -23,13 +23,12 @@ class _BodyScope(FunctionalScope):
 
     def __init__(self, carry: Carry) -> None:
         super().__init__(carry.name, carry.backend)
-        #: By id, each count of writes to memory from outside that has been read, and its value then.
-        self._counts: dict[int, tuple[list[int], int]] = {}
+        #: By id, each array from outside that has been read, and the count of writes to its memory then.
+        self._outside: dict[int, tuple[TracedArray, int]] = {}
 
     def operand(self, x: Any) -> Any:
         if isinstance(x, TracedArray) and isinstance(x.scope, FunctionalScope) and x.scope.level < self.level:
-            count = alias_of(x).family
-            self._counts.setdefault(id(count), (count, count[0]))
+            self._outside.setdefault(id(x), (x, alias_of(x).family[0]))
         return super().operand(x)
 
     def run(self, function: Callable[..., Any], *args: Any, inside: Any = None) -> Any:
@@ -41,7 +40,8 @@ class _BodyScope(FunctionalScope):
                 f"{self.name}: the body drew from a library's own generator, which would give every step the "
                 "same numbers. Draw outside and scan over the result, or use pt.random's fold_in"
             )
-        if any(count[0] != first for count, first in self._counts.values()):
+        read = self._outside.values()
+        if any(x.alias.family[0] > count and root_of(x).alias.written > count for x, count in read):
             raise GradientError(
                 f"{self.name}: the body writes to an array from outside it, but here it is traced once for "
                 "all steps; make that array a part of the carry"
