@@ -53,6 +53,10 @@ class Runner:
         """Put the graph's one output in ``out``."""
         self.backend.write(out, self.run(inputs, settings)[0])
 
+    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
+        """The same, with the bits that `run` gives, at the price of its temporaries."""
+        Runner.run_into(self, inputs, settings, out)
+
 
 def largest(graph: Graph, shapes: Sequence[Shape], inputs: bool = True) -> int:
     """Return the size of the largest array in a graph, with or without its ``inputs``."""

@@ -126,8 +126,8 @@ def run_into(
     inputs = [backend.snapshot(x) if position in small else x for position, x in enumerate(inputs)]
     overlaps = {position: same for position, same in overlaps.items() if position not in small}
     direct = _writes_directly(program, overlaps)
-    frugal = direct and not _has_large_temporary(program, math.prod(out.shape))
-    if whole or frugal or not _run_in_slabs(program, inputs, scalars, settings, out, overlaps):
+    whole = whole or (direct and not _has_large_temporary(program, math.prod(out.shape)))
+    if whole or not _run_in_slabs(program, inputs, scalars, settings, out, overlaps):
         if direct:
             backend.written(out)
             program.run(inputs, scalars, settings, out)

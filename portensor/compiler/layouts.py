@@ -79,6 +79,8 @@ def strides_of(backend: Backend, term: Term) -> Shape:
 def may_be_permuted(backend: Any, terms: Sequence[Term]) -> bool:
     """Whether any of some terms starts a layout that is not row-major."""
     for term in terms:
+        if term.strides is not None and term.args and not _is_row_major(term.shape, term.strides):
+            return True
         if term.primitive is ARRANGE:
             order = [axis for axis in term.params[0] if axis is not None]
         elif not term.args and len(term.shape) > 1:

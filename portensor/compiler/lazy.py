@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend, Executor, Shape, backend_of
+from ..backends.layout import dense, shares_memory
 from ..backends.registry import plain_like
 from ..base.dtypes import BITS, SCALAR_KINDS
-from ..base.settings import LARGE_TRACED, SETTINGS
+from ..base.settings import SETTINGS
 from ..ir.primitive import INPUT, SCALAR, Primitive
 from ..ir.terms import Term, ancestors, check_compilable, operand_terms, to_graph
 from ..ir.trace import LAZY, Call, NotRecordable, Trace, Tracer, backend_among, concrete
 from ..primitives.calls import CALL
+from ..primitives.elementwise import ASTYPE
 from ..primitives.gather_scatter import CHECK_INDICES
 from ..primitives.items import GETITEM, WITH_ITEM
 from ..primitives.shapes import IOTA
-from .compile import plan_for, runner_for
+from .compile import Runner, plan_for, runner_for
 from .layouts import laid_out, may_be_permuted, strides_of
+from .payoff import Ledger
 
 #: An array up to this many elements is cheap to copy or to hold.
 SMALL = 1 << 16
@@ -51,6 +54,19 @@ def _broadcast_size(shapes: Sequence[Shape]) -> int:
     return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
 
 
+def _owner(x: Any) -> int:
+    """Return the id of the array that owns the memory of ``x``."""
+    base = x.base if isinstance(x, np.ndarray) else getattr(x, "_base", None)
+    return id(x if base is None else base)
+
+
+def may_overlap(a: Any, b: Any) -> bool:
+    """Whether two arrays may have an element in common."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return bool(np.may_share_memory(a, b))
+    return shares_memory(a, b) is not False
+
+
 class LazyTrace(Trace):
     """The lowest trace. It sees plain arrays too, through `LAZY`, which nothing may write to meanwhile."""
 
@@ -59,11 +75,15 @@ class LazyTrace(Trace):
         self.backend, self.executor, self.like = backend, executor, plain_like(like)
         #: Whether anything has been deferred.
         self.used = False
-        #: The arrays that someone else keeps alive anyway, by id.
-        self.held: set[int] = set()
+        self.ledger = Ledger()
+        self._held: set[int] = set()
         self._counted: set[int] = set()
         self._pending: list[weakref.ref[Symbol]] = []
         self._terms = self._bytes = self._inside_call = 0
+
+    def hold(self, x: Any) -> None:
+        """Note that someone else keeps an array alive, so that pending work adds nothing by reading it."""
+        self._held.add(_owner(x))
 
     # What to defer
 
@@ -87,9 +107,15 @@ class LazyTrace(Trace):
         # Small work on known values is left to the library, exactly as if it were not traced.
         if not pending and not self._inside_call:
             size = max(size, _broadcast_size([x.shape for x in known]))
-            if not settings.wants(size, LARGE_TRACED):
+            if not settings.wants(size, self.ledger.fuse_from):
                 return False
         return self._accepts(known)
+
+    def must_raise(self) -> bool:
+        """Whether floating-point errors are wanted, so that work which another call would fuse is not."""
+        if wanted := self.backend.exact_errors():
+            self.ledger.exact = False
+        return wanted
 
     def _accepts(self, arrays: Sequence[Any]) -> bool:
         """Whether the executor takes these arrays, in the library's present state."""
@@ -114,7 +140,7 @@ class LazyTrace(Trace):
                     return result
             except (NotRecordable, IndexError):
                 pass
-        if deferred and primitive.shape is not None and not self.backend.exact_errors():
+        if deferred and primitive.shape is not None and not self.must_raise():
             try:
                 operands = operand_terms(primitive, args, dtype, self._term_of)
                 check_compilable(primitive, operands, dtype)
@@ -130,6 +156,8 @@ class LazyTrace(Trace):
     def _run(self, primitive: Primitive, args: Sequence[Any], dtype: str, params: tuple[Any, ...]) -> Any:
         values = self.values(args)
         backend = backend_among(values)
+        if primitive.kind in ("reduction", "other"):  # The function that it stands for may round otherwise.
+            self.ledger.exact = False
         if self.open and SETTINGS.get().log is not None:
             large = self.defers(values) or any(type(x) is Symbol for x in args)
             name = params[0] if primitive.name == "library" else primitive
@@ -151,10 +179,15 @@ class LazyTrace(Trace):
                 backend.autograd is not None and x.requires_grad
             ):  # Recording is off now, but may not be later.
                 x = x.detach()
-            if (size := backend.size(x)) > SMALL and id(x) not in self.held and id(x) not in self._counted:
-                self._counted.add(id(x))
-                self._bytes += int(size) * BITS[backend.names[x.dtype]] // 8
+            self._count(x)
         return Term(INPUT, tuple(x.shape), backend.names[x.dtype], x)
+
+    def _count(self, x: Any) -> None:
+        """Count the memory that pending work keeps alive by reading an array."""
+        size = self.backend.size(x)
+        if size > SMALL and (owner := _owner(x)) not in self._held and owner not in self._counted:
+            self._counted.add(owner)
+            self._bytes += int(size) * BITS[self.backend.names[x.dtype]] // 8
 
     def _term(self, primitive: Primitive, operands: list[Term], dtype: str, params: tuple[Any, ...]) -> Term:
         shape, backend = primitive.shape([x.shape for x in operands], *params), self.backend
@@ -165,6 +198,7 @@ class LazyTrace(Trace):
             return Term(INPUT, shape, dtype, backend.finish(view))
         term = Term(primitive, shape, dtype, None, operands, params)
         self._terms += 1
+        self.ledger.deferred(term)
         if primitive is CHECK_INDICES and not backend.lazy:  # so that an error comes where it would untraced
             self.evaluate([term])
         return term
@@ -240,14 +274,21 @@ class LazyTrace(Trace):
             result = view.primitive.impl(self.backend, [view.args[0].value], view.dtype, *view.params)
             view.settle(self.backend.finish(result))
 
+    def _to_keep(self, needed: Sequence[Term]) -> list[Term]:
+        """A named value is kept the second time that it is computed, or a loop would take quadratic time."""
+        again = {term for term in needed if term.visited and term.args and term.primitive.kind != "view"}
+        return [term for term in self._alive() if term in again] if again else []
+
+    def _runner(self, needed: Sequence[Term], roots: Sequence[Term]) -> tuple[Runner, list[Any]]:
+        graph, inputs, scalars = to_graph(needed, roots)
+        shapes = tuple([tuple(x.shape) for x in inputs])
+        self.ledger.evaluated(needed, roots, hash((graph, shapes)))
+        return runner_for(self.executor, self.backend, graph, scalars, shapes, SETTINGS.get()), inputs
+
     def _compute(self, roots: dict[Term, None]) -> None:
         needed, backend, settings = ancestors(list(roots)), self.backend, SETTINGS.get()
-        # A named value is kept the second time that it is computed, or a loop would take quadratic time.
-        if again := {term for term in needed if term.visited and term.args and term.primitive.kind != "view"}:
-            roots.update((term, None) for term in self._alive() if term in again)
-        graph, inputs, scalars = to_graph(needed, list(roots))
-        shapes = tuple([tuple(x.shape) for x in inputs])
-        runner = runner_for(self.executor, backend, graph, scalars, shapes, settings)
+        roots.update(dict.fromkeys(self._to_keep(needed)))
+        runner, inputs = self._runner(needed, list(roots))
         ordered = self.executor == "cpu" and any(len(term.shape) > 1 for term in roots)
         layouts = (
             [strides_of(backend, term) for term in roots]
@@ -269,6 +310,55 @@ class LazyTrace(Trace):
         if self._pending:
             self.evaluate(self._alive())
             self._pending, self._counted, self._terms, self._bytes = [], set(), 0, 0
+
+    # Writes to memory, on the CPU
+
+    def flush_readers(self, region: Any, but: Term | None = None) -> None:
+        """Evaluate the values that depend on some memory, so that it may be written."""
+        alive = self._alive()
+        if alive and alive != [but]:
+            stale: set[Term] = set()
+            for term in (terms := ancestors(alive)):
+                reads = term.primitive is INPUT and may_overlap(term.value, region)
+                if reads or not stale.isdisjoint(term.args):
+                    stale.add(term)
+            self.ledger.visited(terms)
+            self.evaluate([term for term in alive if term in stale and term is not but])
+
+    def store(self, term: Term, region: Any) -> bool:
+        """Compute a term straight into an array of its type, after `flush_readers`, or return False.
+
+        The term becomes a pending copy of ``region``, which costs nothing unless it is used again.
+        """
+        needed = ancestors([term])
+        if kept := self._to_keep(needed):
+            self.evaluate(kept)
+            needed = ancestors([term])
+        if not term.args:
+            return False
+        permuted = len(term.shape) > 1 and may_be_permuted(self.backend, needed)
+        strides = strides_of(self.backend, term) if permuted else dense(term.shape)
+        runner, inputs = self._runner(needed, [term])
+        token = LAZY.set(None)
+        try:
+            runner.assign(inputs, SETTINGS.get(), region)
+        finally:
+            LAZY.reset(token)
+        for each in needed:
+            each.visited = True
+        term.primitive, term.args, term.params = ASTYPE, [Term(INPUT, term.shape, term.dtype, region)], ()
+        term.strides, term.visited = strides, False
+        return True
+
+    def still_read(self, but: Term | None = None) -> list[Any]:
+        """Forget what has been evaluated, and return the arrays that pending work reads."""
+        self._pending = [ref for ref in self._pending if (x := ref()) is not None and x.term.args]
+        terms = ancestors([term for term in self._alive() if term is not but]) if self._pending else []
+        self._counted, self._terms, self._bytes = set(), sum(bool(term.args) for term in terms), 0
+        inputs = [term.value for term in terms if term.primitive is INPUT]
+        for x in inputs:
+            self._count(x)
+        return inputs
 
     def close(self) -> None:
         """Evaluate what is pending, and defer nothing more."""

@@ -53,3 +53,6 @@ class ProgramRunner(Runner):
                 run_into(self._untiled, inputs, self.packed, settings, out)
         else:
             super().run_into(inputs, settings, out)
+
+    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
+        run_into(self.program, inputs, self.packed, settings, out, whole=True)

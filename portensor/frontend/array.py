@@ -49,10 +49,14 @@ def _native(name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: di
     return enclosing(arrays).call(Invocation(name, host, args, kwargs, backend, True))
 
 
+def _forwarded(x: Any) -> Any:
+    return x.plain if type(x) is TracedArray and x.plain is not None else x
+
+
 class TracedArray(Proxy):
     """A stand-in for an array. It holds a value, which a write replaces, and hands all else to its scope."""
 
-    __slots__ = ("__weakref__", "alias", "backend", "dtype_name", "scalar", "scope", "value")
+    __slots__ = ("__weakref__", "alias", "backend", "dtype_name", "plain", "scalar", "scope", "value")
 
     def __init__(self, value: Any, scope: Any = None) -> None:
         self.value, self.scope = value, scope
@@ -60,6 +64,8 @@ class TracedArray(Proxy):
         self.alias: Any = None
         #: Whether it stands for a NumPy scalar, which cannot be written.
         self.scalar = False
+        #: The array to hand everything to, once ``fuse`` has stopped recording.
+        self.plain: Any = None
         if isinstance(value, Tracer):
             self.backend, self.dtype_name = value.backend, value.dtype_name
         else:
@@ -137,6 +143,8 @@ class TracedArray(Proxy):
 
     @property
     def T(self) -> Any:
+        if self.plain is not None:
+            return self.plain.T
         return self.__array_namespace__().permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
@@ -162,9 +170,14 @@ class TracedArray(Proxy):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
+        if self.plain is not None:
+            return self.plain[key]
         return dispatch(Invocation("getitem", self.backend.xp.getitem, (self, key), {}, self.backend))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if self.plain is not None and not self.scalar:
+            self.plain[key] = value
+            return
         if type(key) is int and isinstance(value, TracedArray) and value.alias is not None and value.shape:
             caller = sys._getframe(1)
             if caller.f_code.co_code[caller.f_lasti] != _STORE_SUBSCR and "shuffle" in caller.f_code.co_names:
@@ -184,7 +197,7 @@ class TracedArray(Proxy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or hasattr(TracedArray, name):
             raise AttributeError(name)
-        return self._attribute(name)
+        return self._attribute(name) if self.plain is None else getattr(self.plain, name)
 
     def _attribute(self, name: str) -> Any:
         kind = type(sample(self.value))
@@ -234,6 +247,8 @@ class TracedArray(Proxy):
         return self.exported(da.asarray)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self.plain is not None and not kwargs and self.backend.name == "numpy":
+            return getattr(ufunc, method)(*map(_forwarded, args))
         name, backend = ufunc.__name__, self.backend
         if method == "__call__" and ufunc is vars(np).get(name, np):
             usual = name in DIRECT and args[0] is self and not kwargs and backend.name == "numpy"
@@ -249,6 +264,8 @@ class TracedArray(Proxy):
         return _native(f"ufunc {name}", getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if self.plain is not None and args and args[0] is self:
+            return function(*map(_forwarded, args), **kwargs)
         name = f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
         own = self.backend.name in _NUMPY_LIKE
         return _native(name.removeprefix("numpy.") if own else name, function, args, kwargs)
@@ -341,6 +358,8 @@ def _add_operator(dunder: str, name: str) -> None:
     primitive = DIRECT.get(name)
 
     def forward(self: TracedArray, *other: Any) -> Any:
+        if self.plain is not None:
+            return host(self.plain, *map(_forwarded, other))
         if (
             primitive
             and (not other or other[0] is not None)
@@ -352,6 +371,8 @@ def _add_operator(dunder: str, name: str) -> None:
         return dispatch(Invocation(name, host, (self, *other), {}, self.backend))
 
     def reflected(self: TracedArray, other: Any) -> Any:
+        if self.plain is not None:
+            return host(other, self.plain)
         if primitive and other is not None and (result := directly(primitive, self, other, True)) is not None:
             return result
         return dispatch(Invocation(name, host, (other, self), {}, self.backend))

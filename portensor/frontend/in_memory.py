@@ -2,18 +2,20 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from ..backends import backend_of
-from ..backends.layout import axis_order, shares_memory
+from ..backends.layout import axis_order, item_size, shares_memory
 from ..base.settings import LARGE_TRACED, SETTINGS
 from ..base.slicing import is_basic, items_of
-from ..compiler.lazy import SMALL, LazyTrace, Symbol
+from ..compiler.lazy import SMALL, LazyTrace, Symbol, may_overlap
+from ..compiler.payoff import MEDIUM, OPERATION
 from ..ir.errors import into_plain_array, written_elsewhere
-from ..ir.trace import Tracer, bind, concrete, each_result, same_sequence
+from ..ir.trace import LAZY, Tracer, bind, concrete, each_result, same_sequence
 from ..primitives.elementwise import ASTYPE
 from .aliases import LAID_OUT
 from .aliasing import peek
@@ -33,8 +35,9 @@ from .calls import (
 )
 from .functional import with_integers
 from .guards import Watches, private_name
+from .loops import in_a_loop
 from .metadata import METADATA, described
-from .scope import SCOPE, Invocation, Scope
+from .scope import SCOPE, Invocation, Scope, traced_in
 from .views import strides_in_memory
 
 _SIZED_BY_VALUES = ("nonzero", "unique", "repeat", "select", "compress")
@@ -62,21 +65,39 @@ def _memory_of(x: TracedArray) -> _Memory:
 
 
 class MemoryScope(Scope):
-    """One run of a fused function. As a context manager, it is the innermost scope."""
+    """One run of a fused function. As a context manager, it is the innermost scope.
+
+    If recording does not pay, it steps aside: it closes early, and its arrays forward to plain ones.
+    """
 
     def __init__(self, lazy: LazyTrace) -> None:
         super().__init__(lazy.backend)
         self.lazy, self.inspected = lazy, False
-        #: Whether the arrays have all been small, and the function's path has not depended on their values.
-        self._small = True
+        self.ledger = lazy.ledger
+        #: Whether the arrays have all been small.
+        self.small = True
+        #: Whether another call with arguments of the same types would record the same operations.
+        self.repeatable = True
+        self._may_step_aside = not lazy.backend.lazy and SETTINGS.get().fuse == "large"
+        self._aside = self._busy = False
+        #: By the id of its private name, each argument.
+        self._arguments: dict[int, Any] = {}
         #: Whether pending work reads a large array that untraced code may write.
         self._urgent = False
         self._watches = Watches()
+        #: The watch on the last array that a value was stored in, for as long as that value is needed.
+        self._stored: tuple[Watches, Any] | None = None
 
     @property
-    def nothing_to_fuse(self) -> bool:
-        """Whether another call with the same shapes may as well run as written."""
-        return self._small and not self.lazy.used and not self.inspected
+    def may_run_as_written(self) -> bool:
+        """Whether a like call would give the same bits untraced, and lose nothing."""
+        if not self._may_step_aside or not self.repeatable or self.inspected:
+            return False
+        if self.small and not self.lazy.used:
+            return True
+        # What torch's autograd leaves to us depends on its state.
+        stateless = self.backend.autograd is None or self.small
+        return stateless and self.ledger.exact and (self._aside or self.ledger.profit < 0)
 
     def __enter__(self) -> Self:
         self._token = SCOPE.set(self)
@@ -97,9 +118,42 @@ class MemoryScope(Scope):
         try:
             self.lazy.flush()
         finally:
-            changed, self._urgent = self._watches.release(), False
+            changed, self._urgent = self._release(), False
         if changed:
             raise written_elsewhere("fuse")
+
+    def _release(self) -> bool:
+        """Stop watching the arguments. Return whether any has been written through another name."""
+        stored, self._stored = self._stored, None
+        return self._watches.release() | (stored is not None and stored[0].release())
+
+    # Stepping aside
+
+    def _records(self) -> bool:
+        """Count one of the function's operations. Return False if recording has stopped."""
+        if self.open and self._may_step_aside and not self._busy and SCOPE.get() is self:
+            self.ledger.charge(OPERATION)
+            if self.ledger.balance < 0:
+                self._settle()
+                SETTINGS.get().note("the rest is run as written, as recording does not pay")
+                self.open, self.lazy.open, self._aside = False, False, True
+                SCOPE.set(None)
+                LAZY.set(None)
+        return not self._aside
+
+    def _reads_values(self) -> None:
+        """Note that the function's path may depend on values from here on.
+
+        No later choice could stand for other calls, so this is the last chance to step aside for good.
+        """
+        if self._aside or not self.repeatable or self.ledger.balance == -math.inf:
+            return
+        idle = not self.lazy.used and not self.ledger.medium_results and SCOPE.get() is self
+        small = all(math.prod(x.shape) < MEDIUM for x in self._arguments.values())
+        if idle and self._may_step_aside and (small or in_a_loop()):
+            self.ledger.balance, self.ledger.fuse_from = -math.inf, math.inf
+        else:
+            self.repeatable = False
 
     # Into the scope
 
@@ -107,7 +161,11 @@ class MemoryScope(Scope):
         """Return the traced array for an argument."""
         traced = TracedArray(private_name(x), self)
         traced.alias = _Memory(x)
-        self.lazy.held.add(id(traced.value))
+        self._arguments[id(traced.value)] = x
+        if not self.backend.lazy:
+            self.lazy.hold(traced.value)
+            self.ledger.allow_for(math.prod(x.shape) * item_size(x))
+            self.small &= math.prod(x.shape) < LARGE_TRACED
         return traced
 
     def capture(self, x: Any) -> Any:
@@ -152,7 +210,9 @@ class MemoryScope(Scope):
                 if memory is not None:
                     memory.borrowed = True
                 return value
-            self._small &= math.prod(value.shape) < LARGE_TRACED
+            self.small &= (size := math.prod(value.shape)) < LARGE_TRACED
+            if memory is None and self._may_step_aside:
+                self.ledger.library_result(size)
         return self._named(
             value if scalar or not isinstance(value, np.generic) else np.asarray(value), memory, scalar
         )
@@ -182,38 +242,65 @@ class MemoryScope(Scope):
         autograd = self.backend.autograd
         if not values or is_transformed(values) or (autograd and autograd.in_custom_forward()):
             return False
-        return self.lazy.defers(values) and not self.backend.exact_errors()
+        return self.lazy.defers(values) and not self.lazy.must_raise()
+
+    def _is_left_to_library(self, call: Invocation) -> bool:
+        """Whether a call on known values gains nothing: it is complex, or a matrix by a vector."""
+        if not self._may_step_aside:
+            return False
+        values = [peek(x) for x in call.args if isinstance(x, (TracedArray, np.ndarray))]
+        if not values or any(isinstance(x, Tracer) for x in values):
+            return False
+        if call.name == "matmul" and len(values) == 2:
+            ranks = [len(x.shape) for x in values]
+            if min(ranks) == 1 and max(ranks) <= 2:
+                return True
+        return any(getattr(x, "dtype_name", "").startswith("complex") for x in call.args)
 
     def direct(self, x: TracedArray) -> Any:
         value, autograd = x.value, self.backend.autograd
         if SCOPE.get() is not self or (autograd is not None and autograd.in_custom_forward()):
             return None
+        if not self._busy:
+            self.ledger.charge(OPERATION // 2)
+            if self.ledger.balance < 0 and self._may_step_aside:
+                return None
         if type(value) is Symbol and value.term.args:
             return value
         # A function that has nothing to fuse gets the library's own calls, as it will when it is not traced.
-        if not self.lazy.used and math.prod(value.shape) < LARGE_TRACED:
+        if not self.lazy.used and math.prod(value.shape) < self.ledger.fuse_from:
             return None
         value, borrowed = self._watched(x)
         return None if borrowed or (autograd is not None and value.requires_grad) else value
 
     def call(self, call: Invocation) -> Any:
+        if not self._records():
+            return Scope.outside.call(call)
+        busy, self._busy = self._busy, True
+        try:
+            return self._call(call)
+        finally:
+            self._busy = busy
+
+    def _call(self, call: Invocation) -> Any:
         if call.name == "getitem" and not self.backend.lazy:
             x, key = call.args[0], with_integers(call.args[1])
             known = (
                 type(x) is TracedArray and x.scope is self and type(x.value) is np.ndarray and not x.scalar
             )
             if known and is_basic(items_of(key)):
+                self.ledger.charge(-OPERATION // 2)
                 return self._named(x.value[key], _memory_of(x))
             call = call._replace(args=(x, key))
-        if (usual := run_usual(self, call)) is not None:
-            y, views = usual
-            return self._named(y.value, _memory_of(call.args[0]), y.scalar) if views else y
         if call.native and call.name in METADATA and isinstance(call.args[0], TracedArray):
             return described(call, peek(call.args[0]))
         arrays = arrays_of(call)
         call, values = at_home(call, arrays), list(map(peek, arrays))
         traced = any(isinstance(x, TracedArray) for x in arrays)
         if traced and call.name.lstrip(".") not in LAID_OUT and self._defers(values):
+            if not self._is_left_to_library(call) and (usual := run_usual(self, call)) is not None:
+                y, views = usual
+                return self._named(y.value, _memory_of(call.args[0]), y.scalar) if views else y
             for form, rule in standard_forms(call):
                 aliased = aliasing(call, form, arrays)
                 views = rule.views and (form.name != "getitem" or is_basic(items_of(form.args[1])))
@@ -223,7 +310,7 @@ class MemoryScope(Scope):
                 pending = type(values[0]) is Symbol and form.kwargs.get("copy") is not False
                 if aliased or (views and not pending and not self.backend.lazy):
                     return self._library(call, arrays, True, noted=False)
-                if not rule.fuses:
+                if not rule.fuses or self._is_left_to_library(form):
                     break
                 if (result := decomposed(form, rule, self._operand)) is not None:
                     memory = _memory_of(arrays[0]) if views and isinstance(arrays[0], TracedArray) else None
@@ -246,7 +333,7 @@ class MemoryScope(Scope):
         flat = library.opaque.function(*(self.backend.in_one_pass(values) if pure else values))
         masked = call.name == "getitem" and any(x.dtype_name == "bool" for x in traced[1:])
         if traced and (library.opaque.other or masked or any(each in call.name for each in _SIZED_BY_VALUES)):
-            self._small = False
+            self._reads_values()
         if library.opaque.smooth and not pure and not isinstance(library.template, (float, complex, list)):
             for x in traced:  # Such an object may give access to their memory.
                 self._expose(x)
@@ -271,6 +358,8 @@ class MemoryScope(Scope):
         return not (self.backend.autograd and self.backend.autograd.in_custom_forward())
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        if not self._records():
+            return Scope.outside.apply(function, operands)
         values = list(map(self._operand, operands))
 
         def adopted(value: Any) -> Any:
@@ -294,22 +383,79 @@ class MemoryScope(Scope):
 
     # Writes
 
-    def _write(self, target: Any, call: Invocation) -> Any:
+    def _write(self, target: Any, call: Invocation, key: Any = None, value: Any = None) -> Any:
+        """Make a call that writes to ``target``. With a ``key``, it does only ``target[key] = value``."""
         arrays = arrays_of(call)
         if is_transformed(list(map(peek, arrays))):
             raise into_plain_array()
         if isinstance(target, TracedArray) and getattr(getattr(target.alias, "lent", None), "open", False):
             raise written_elsewhere(target.alias.lent.name)
-        return self._library(call, arrays, False)
+        region = None if key is None else self._region(target, key)
+        if region is None:
+            return self._library(call, arrays, False)
+        pending = peek(value) if isinstance(value, TracedArray) and value.scope is self else None
+        term = pending.term if type(pending) is Symbol and pending.term.primitive.kind != "view" else None
+        if term is not None and (term.shape, term.dtype) != (tuple(region.shape), target.dtype_name):
+            term = None
+        self.lazy.flush_readers(region, term)
+        if term is None:
+            self.lazy.values(list(map(peek, arrays)))
+        if self._release():
+            raise written_elsewhere("fuse")
+        try:
+            if term is not None and self.lazy.store(term, region):
+                self._watch_copy(target, region)
+                return target
+            return self._library(call, arrays, True)
+        finally:
+            for x in self.lazy.still_read(term):
+                for argument in self._arguments.values():
+                    if may_overlap(x, argument):
+                        self._watches.add(argument)
+
+    def _region(self, target: Any, key: Any) -> Any:
+        """Return a new view of what a key selects, if kernels can write it and only we can reach it."""
+        items, backend = items_of(key), self.backend
+        ours = self.open and SCOPE.get() is self and self.lazy.executor == "cpu" and not self._urgent
+        if not (ours and self.lazy.used and target.scope is self and is_basic(items)):
+            return None
+        value = concrete(target.value)
+        if getattr(target.alias, "borrowed", False) or getattr(value, "requires_grad", False):
+            return None
+        try:
+            region = value[items if any(item is ... for item in items) else (*items, ...)]
+            backend.check_out(region)
+        except (IndexError, TypeError, ValueError, RuntimeError):  # The library raises its own error.
+            return None
+        return region if 0 not in region.shape and self._accepts(region) else None
+
+    def _watch_copy(self, target: TracedArray, region: Any) -> None:
+        """Watch an argument for as long as a pending copy of a region of it exists."""
+        if (argument := getattr(target.alias, "argument", None)) is not None:
+            watches = Watches()
+            watches.add(argument)
+            self._stored = watches, weakref.ref(region, lambda _: watches.release())
 
     def set_item(self, target: Any, key: Any, value: Any) -> None:
         if target.scalar:  # Code that cannot tell it from an array, such as array-api-extra's, assigns to it.
-            target.value, target.scalar = np.array(concrete(target.value)), False
-        self._write(
-            target, Invocation("setitem", operator.setitem, (target, key, value), {}, self.backend, True)
-        )
+            target.value, target.scalar, target.plain = np.array(concrete(target.value)), False, None
+        if not self._records() and not is_transformed([x.value for x in traced_in((key, value))]):
+            self.result(target)[key] = self.result(value)
+            return
+        call = Invocation("setitem", operator.setitem, (target, key, value), {}, self.backend, True)
+        self._write(target, call, items_of(key), value)
 
     def update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
+        if not self._records() and not is_transformed([peek(other)]):
+            in_place(self.result(target), self.result(other))
+            return target
+        busy, self._busy = self._busy, True
+        try:
+            return self._update(target, binary, in_place, other)
+        finally:
+            self._busy = busy
+
+    def _update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
         call = Invocation(in_place.__name__, in_place, (target, other), {}, self.backend, True)
         old = peek(target)
         unseen = target.alias is None and not getattr(old, "requires_grad", False) and SCOPE.get() is self
@@ -326,7 +472,13 @@ class MemoryScope(Scope):
             ):
                 target.value = result.value
                 return target
-        return self._write(target, call)
+        term = getattr(peek(other), "term", None) if type(peek(other)) is Symbol else None
+        if term is not None and term.primitive.kind != "view" and self._region(target, ()) is not None:
+            result = binary(target, other)
+            if (result.shape, result.dtype) == (target.shape, target.dtype):
+                return self._write(target, call, (), result)
+            del result
+        return self._write(target, call, ())
 
     # Out of the scope
 
@@ -335,11 +487,11 @@ class MemoryScope(Scope):
             _memory_of(x).borrowed = True
 
     def convert(self, host: Callable[..., Any], x: Any, *args: Any) -> Any:
-        self._small = False
+        self._reads_values()
         return host(as_given(x, concrete(x.value)), *args)
 
     def export(self, x: Any, convert: Callable[[Any], Any], stored: bool = False) -> Any:
-        self._small = False
+        self._reads_values()
         if self.open and not x.scalar:
             self._settle()
             self._expose(x)
@@ -351,7 +503,13 @@ class MemoryScope(Scope):
             return x
         if x.scope is not self:
             return x.exported(lambda array: array)
+        if x.plain is not None:
+            return x.plain
         value, memory = concrete(x.value), x.alias
-        if memory is not None and isinstance(memory.argument, np.ndarray) and id(value) in self.lazy.held:
-            return memory.argument
-        return as_given(x, value)
+        given = (
+            memory is not None and isinstance(memory.argument, np.ndarray) and id(value) in self._arguments
+        )
+        array = memory.argument if given else as_given(x, value)
+        if self._aside:
+            x.plain = array
+        return array

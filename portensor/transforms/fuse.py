@@ -1,14 +1,19 @@
 """``fuse`` and ``explain``: fusion for a user's own function."""
 
 import functools
+import math
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from ..backends import Proxy, backend_of, common_backend
 from ..base.cache import BoundedCache
 from ..base.settings import DEFAULT, SETTINGS, Log, changed
 from ..compiler.lazy import LazyTrace, start_deferring
+from ..compiler.payoff import MEDIUM
 from ..frontend.arguments import SIMPLE, Copies, arrays_in
 from ..frontend.array import TracedArray
 from ..frontend.in_memory import MemoryScope
@@ -18,6 +23,7 @@ from .session import check_callable
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_OPTIONS = (*SIMPLE, np.integer, np.bool_)
 _FILLERS = ("random", "permuted")
 
 
@@ -80,7 +86,7 @@ def _call(
     kwargs: dict[str, Any],
     small: BoundedCache[Any, None] | None,
 ) -> Any:
-    """Call ``function``. ``small`` holds the shapes and options for which a trace found nothing to fuse."""
+    """Call ``function``. ``small`` holds the types and options for which recording did not pay."""
     values = (*args, *kwargs.values())
     found = list(map(arrays_in, values))
     arrays = [x for each in found for x in each]
@@ -92,8 +98,10 @@ def _call(
         return function(*args, **kwargs)
 
     settings = SETTINGS.get()
-    options = [x for x in values if isinstance(x, SIMPLE) and type(x) is not float]
-    if SCOPE.get() is not None:
+    options = [x for x in values if isinstance(x, _OPTIONS) and not isinstance(x, float)]
+    if (outer := SCOPE.get()) is not None:
+        if isinstance(outer, MemoryScope) and any(math.prod(x.shape) >= MEDIUM for x in arrays):
+            outer.repeatable = False  # If the caller ran as written, this call would fuse by itself.
         if backend is None or small is None or settings.fuse == "never":
             return function(*args, **kwargs)
         key: Any = (
@@ -102,25 +110,42 @@ def _call(
             *options,
         )
         return _inside_transform(function, args, kwargs, arrays, key if settings is DEFAULT else None, small)
-    key = (*[x.shape for x in arrays], *options)
+    if any(type(x) is TracedArray for x in values):  # Their own call may have stopped recording.
+        args, kwargs = tuple(map(_released, args)), {name: _released(x) for name, x in kwargs.items()}
+        if any(map(operator.is_not, (*args, *kwargs.values()), values)):
+            return _call(function, args, kwargs, small)
+    key = (*[(x.shape, x.dtype) for x in arrays], *options, *kwargs)
     if backend is None or any(isinstance(x, Proxy) for x in arrays):
         reason = "its arguments are not arrays of one library"
     elif settings.fuse == "never":
         reason = "fusion is turned off"
     elif small is None:
         reason = "a NumPy generator may write to its arrays"
-    elif not backend.lazy and settings is DEFAULT and key in small:
-        reason = "the arrays are small"
+    elif (
+        not backend.lazy and settings is DEFAULT and (key in small or _in_full(key, arrays, values) in small)
+    ):
+        reason = "recording does not pay"
     elif (executor := backend.executor(arrays)) is None:
         reason = f"no executor takes these {backend.name} arrays"
     else:
         scope = MemoryScope(LazyTrace(backend, executor, next(x for x in arrays if backend_of(x) is backend)))
         result = _traced(scope, function, args, kwargs, found)
-        if scope.nothing_to_fuse and not backend.lazy:
-            small.keep(key, None)
+        if scope.may_run_as_written:
+            small.keep(key if scope.small and not scope.lazy.used else _in_full(key, arrays, values), None)
         return result
     settings.note(f"run as written, as {reason}")
     return function(*args, **kwargs)
+
+
+def _in_full(key: Any, arrays: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Add what can change how large arrays are fused: their layouts, and floats such as an exponent."""
+    layouts = [x.strides for x in arrays if isinstance(x, np.ndarray)]
+    return key, *layouts, *[x for x in values if isinstance(x, float)]
+
+
+def _released(x: Any) -> Any:
+    closed = type(x) is TracedArray and isinstance(x.scope, MemoryScope) and not x.scope.open
+    return x.scope.result(x) if closed else x
 
 
 def _traced(

@@ -27,6 +27,14 @@ from .common import (
     with_options,
 )
 
+
+def _outer(name: str) -> Form:
+    def form(a: Any, b: Any) -> Call | None:
+        return call(name, a[(..., *[None] * b.ndim)], b) if min(ranks(a, b)) else None
+
+    return form
+
+
 _NUMPY: dict[str, Form] = {
     **BOTH,
     **{f"linalg.{name}": form for name, form in LINALG.items()},
@@ -46,6 +54,7 @@ _NUMPY: dict[str, Form] = {
     **{name: with_options(name, 1, "axis") for name in ("expand_dims", "flip", "stack", "unstack")},
     **{name: with_options(name, 1, "k") for name in ("tril", "triu")},
     **{name: with_options(name, 1, "dtype") for name in ("ones_like", "zeros_like")},
+    **{f"ufunc {name}.outer": _outer(name) for name in "add maximum minimum multiply subtract".split()},
     "append": lambda x, values, axis=None: ("concat", ([x, at_least(1, values)],), {"axis": axis}),
     "around": rounded,
     "astype": lambda x, dtype, *, copy=True: call("astype", x, dtype, copy=copy),

@@ -66,7 +66,7 @@ def _vecdot(host: Function, a: Any, b: Any, /, *, axis: int = -1) -> Any:
     return xp.sum(conj(xp, a) * b, axis=-1, dtype=a.dtype)
 
 
-@decomposes("linalg.outer", fuses=False)
+@decomposes("linalg.outer")
 def _outer(host: Function, a: Any, b: Any, /) -> Any:
     _, a, b = _promoted(a, b)
     if a.ndim != 1 or b.ndim != 1:
