@@ -30,6 +30,7 @@ SMALL = 1 << 16
 # Pending work is run once it has this many terms, or keeps this many bytes of temporaries alive. On Dask,
 # where each cut costs a pass over the data, it may have sixteen times as many terms.
 _MAX_TERMS, _MAX_BYTES = 256, 1 << 27
+_FEW_NAMES = 16
 
 
 class Symbol(Tracer):
@@ -214,7 +215,11 @@ class LazyTrace(Trace):
 
     def _bounded(self, result: Any) -> Any:
         limit = _MAX_TERMS * (16 if self.backend.lazy else 1)
-        if (self._terms > limit or self._bytes > _MAX_BYTES) and not self._inside_call:
+        long = self._terms > limit
+        if long and self._terms <= 4 * _MAX_TERMS:  # A long formula names many values that it need not store.
+            self._pending = [ref for ref in self._pending if ref() is not None]
+            long = len(self._pending) <= _FEW_NAMES
+        if (long or self._bytes > _MAX_BYTES) and not self._inside_call:
             SETTINGS.get().note("evaluated, to bound the memory that pending work holds:")
             self.flush()
         return result

@@ -46,11 +46,13 @@ _SIZED_BY_VALUES = ("nonzero", "unique", "repeat", "select", "compress")
 class _Memory:
     """What the arrays that may share some memory have in common. An array that shares none has no record."""
 
-    __slots__ = ("argument", "borrowed", "lent")
+    __slots__ = ("argument", "borrowed", "lent", "whole")
 
     def __init__(self, argument: Any = None, borrowed: bool = False) -> None:
         #: The caller's array, if it is an argument's memory.
         self.argument = argument
+        #: The value that stands for all of that argument.
+        self.whole: Any = None
         #: Whether untraced code can reach it, and so may write to it at any time.
         self.borrowed = borrowed
         #: The last transform inside this scope that has read it.
@@ -80,8 +82,7 @@ class MemoryScope(Scope):
         self.repeatable = True
         self._may_step_aside = not lazy.backend.lazy and SETTINGS.get().fuse == "large"
         self._aside = self._busy = False
-        #: By the id of its private name, each argument.
-        self._arguments: dict[int, Any] = {}
+        self._arguments: list[Any] = []
         #: Whether pending work reads a large array that untraced code may write.
         self._urgent = False
         self._watches = Watches()
@@ -109,7 +110,7 @@ class MemoryScope(Scope):
         try:
             self._settle()  # This also evaluates arrays that were stored away, which go on working.
         finally:
-            self.open = False
+            self.open, self._arguments = False, []
         if refused:
             raise written_elsewhere("fuse") from error
 
@@ -149,7 +150,7 @@ class MemoryScope(Scope):
         if self._aside or not self.repeatable or self.ledger.balance == -math.inf:
             return
         idle = not self.lazy.used and not self.ledger.medium_results and SCOPE.get() is self
-        small = all(math.prod(x.shape) < MEDIUM for x in self._arguments.values())
+        small = all(math.prod(x.shape) < MEDIUM for x in self._arguments)
         if idle and self._may_step_aside and (small or in_a_loop()):
             self.ledger.balance, self.ledger.fuse_from = -math.inf, math.inf
         else:
@@ -161,7 +162,8 @@ class MemoryScope(Scope):
         """Return the traced array for an argument."""
         traced = TracedArray(private_name(x), self)
         traced.alias = _Memory(x)
-        self._arguments[id(traced.value)] = x
+        traced.alias.whole = traced.value
+        self._arguments.append(x)
         if not self.backend.lazy:
             self.lazy.hold(traced.value)
             self.ledger.allow_for(math.prod(x.shape) * item_size(x))
@@ -238,11 +240,11 @@ class MemoryScope(Scope):
 
     # Calls
 
-    def _defers(self, values: Sequence[Any]) -> bool:
+    def _defers(self, values: Sequence[Any], size: int = 0) -> bool:
         autograd = self.backend.autograd
         if not values or is_transformed(values) or (autograd and autograd.in_custom_forward()):
             return False
-        return self.lazy.defers(values) and not self.lazy.must_raise()
+        return self.lazy.defers(values, size) and not self.lazy.must_raise()
 
     def _is_left_to_library(self, call: Invocation) -> bool:
         """Whether a call on known values gains nothing: it is complex, or a matrix by a vector."""
@@ -297,7 +299,8 @@ class MemoryScope(Scope):
         arrays = arrays_of(call)
         call, values = at_home(call, arrays), list(map(peek, arrays))
         traced = any(isinstance(x, TracedArray) for x in arrays)
-        if traced and call.name.lstrip(".") not in LAID_OUT and self._defers(values):
+        size = math.prod([math.prod(x.shape) for x in values]) if call.name.endswith("outer") else 0
+        if traced and call.name.lstrip(".") not in LAID_OUT and self._defers(values, size):
             if not self._is_left_to_library(call) and (usual := run_usual(self, call)) is not None:
                 y, views = usual
                 return self._named(y.value, _memory_of(call.args[0]), y.scalar) if views else y
@@ -409,7 +412,7 @@ class MemoryScope(Scope):
             return self._library(call, arrays, True)
         finally:
             for x in self.lazy.still_read(term):
-                for argument in self._arguments.values():
+                for argument in self._arguments:
                     if may_overlap(x, argument):
                         self._watches.add(argument)
 
@@ -506,9 +509,7 @@ class MemoryScope(Scope):
         if x.plain is not None:
             return x.plain
         value, memory = concrete(x.value), x.alias
-        given = (
-            memory is not None and isinstance(memory.argument, np.ndarray) and id(value) in self._arguments
-        )
+        given = memory is not None and isinstance(memory.argument, np.ndarray) and value is memory.whole
         array = memory.argument if given else as_given(x, value)
         if self._aside:
             x.plain = array
