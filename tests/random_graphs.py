@@ -28,7 +28,8 @@ LARGE_SHAPES = [(140_001,), (3, 140_001), (1100, 130), (40_000, 3), (1030, 5, 41
 # Functions that IEEE 754 or integer arithmetic fixes exactly, by the kinds of dtype that they take.
 EXACT = {
     "abs negative square sign floor ceil trunc round": ("iuf", 1),
-    "sqrt reciprocal isnan isinf isfinite": ("f", 1),
+    "sqrt reciprocal": ("f", 1),
+    "isnan isinf isfinite": ("biuf", 1),
     "bitwise_invert": ("biu", 1),
     "logical_not": ("biuf", 1),
     "add subtract multiply divide": ("iuf", 2),
@@ -42,6 +43,8 @@ EXACT = {
 ROUNDED = {
     "exp expm1 log log1p log2 tanh erf sin sqrt abs negative square": ("f", 1),
     "add subtract multiply divide maximum add subtract multiply": ("f", 2),
+    "log10 cos tan asin acos atan sinh cosh asinh acosh atanh": ("f", 1),
+    "pow atan2 hypot logaddexp": ("f", 2),
 }
 
 
@@ -219,7 +222,13 @@ def _bounded(name, function, operands, info):
         # Corners bound a function only where it is monotonic.
         unsure = [np.isinf(bound) | ((bound > 0) & (bound >= abs(each))) for each, bound in operands]
         unknown = sum(unsure) > 0
-        moved = np.maximum(moved, error) if name == "sin" else moved
+        moved = np.maximum(moved, error) if name in ("sin", "cos") else moved
+        if name == "tan":  # There may be a pole between the corners.
+            unknown |= error >= abs(np.cos(x))
+        if name == "pow":  # A negative base has powers only at whole exponents.
+            unknown = unknown | (np.signbit(x) & (operands[-1][1] > 0))
+        if name == "logaddexp":  # Its two terms may cancel.
+            scale = scale + 1
     scale = np.where(np.isfinite(value), scale, 0)
     unknown = unknown | (scale + moved > info.max / 2)
     slack = np.where(np.isfinite(value), 4 * (float(info.eps) * scale + float(info.smallest_subnormal)), 0)

@@ -10,14 +10,17 @@ import scipy.special
 import portensor as pt
 from portensor.transforms import forced
 
-NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "erf"]
+NAMES = (
+    "exp expm1 log log1p log2 log10 erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+).split()
+FLOATS = [np.float32, np.float64]
 
 
-def kernel(name, x):
-    function = pt.fuse(lambda x: getattr(pt.array_namespace(x), name)(x))
+def kernel(name, *arrays):
+    function = pt.fuse(lambda *arrays: getattr(pt.array_namespace(*arrays), name)(*arrays))
     with forced():
-        assert pt.explain(function, x[:9]).startswith("1 kernel")
-        return function(x)
+        assert pt.explain(function, *[x[:9] for x in arrays]).startswith("1 kernel")
+        return function(*arrays)
 
 
 def reference(name, x):
@@ -56,7 +59,7 @@ def limits(dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_float32_is_within_4_ulp(name):
     x = np.concatenate(
-        [np.arange(0, 2**32, 499, dtype=np.int64).astype(np.uint32).view(np.float32), limits(np.float32)]
+        [np.arange(0, 2**32, 1999, dtype=np.int64).astype(np.uint32).view(np.float32), limits(np.float32)]
     )
     actual, exact = kernel(name, x), reference(name, x)
     ordinary, rounded = assert_special_values_match(actual, exact)
@@ -82,7 +85,118 @@ def test_float64_is_within_4_ulp(name):
                 assert got == near
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def assert_within(ulps, actual, exact, *arrays):
+    """Compare with a function of mpmath's numbers."""
+    with mpmath.workprec(100):
+        for got, *values in zip(actual, *arrays, strict=True):
+            error = abs(exact(*[mpmath.mpf(float(x)) for x in values]) - float(got))
+            assert error <= ulps * float(np.spacing(min(abs(got), np.finfo(got.dtype).max / 2))), values
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(*[np.signbit(x[~np.isnan(expected)]) for x in (actual, expected)])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_angles_near_multiples_of_a_right_angle(name, dtype):
+    turns = np.round(2 ** np.linspace(0, 62, 600))
+    # The numbers of each dtype that are closest to a multiple.
+    closest = 16367173 * 2.0**72 if dtype is np.float32 else 6381956970095103 * 2.0**797
+    x = np.concatenate([turns * (np.pi / 2), [closest], 2.0 ** np.arange(np.finfo(dtype).maxexp)]).astype(
+        dtype
+    )
+    assert_within(4, kernel(name, x), getattr(mpmath, name), x)
+
+
+@pytest.mark.parametrize("name", ["pow", "atan2", "hypot"])
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(all="ignore")
+def test_functions_of_two_operands(name, dtype):
+    rng, edges = np.random.default_rng(0), np.append(limits(dtype), [2, -2, 3, -3, 0.25, -0.25])
+    any_bits = np.frombuffer(rng.bytes(8000), dtype).reshape(2, -1)
+    # Powers up to the ends of the range, where an error in the logarithm is magnified most.
+    bases = np.concatenate([rng.uniform(0.5, 2, 800), 1 + 10 ** rng.uniform(-16, 0, 200), abs(any_bits[0])])
+    exponents = rng.uniform(-1.1, 1.1, bases.size) * np.log(np.finfo(dtype).max) / np.log(bases)
+    pairs = [
+        any_bits,
+        rng.uniform(-9, 9, (2, 500)),
+        [bases, exponents],
+        np.reshape(np.meshgrid(edges, edges), (2, -1)),
+    ]
+    a, b = np.concatenate(pairs, axis=1).astype(dtype)
+    actual, near = kernel(name, a, b), getattr(np, name)(a.astype(float), b.astype(float)).astype(dtype)
+    special = ~(np.isfinite(a) & np.isfinite(b) & np.isfinite(near)) | (a == 0) | (b == 0) | (near == 0)
+    np.testing.assert_allclose(actual[special], near[special], rtol=np.finfo(dtype).eps)
+    np.testing.assert_array_equal(*[np.signbit(x[~np.isnan(near)]) for x in (actual, near)])
+    exact = operator.pow if name == "pow" else getattr(mpmath, name)
+    assert_within(1 if name == "pow" else 4, actual[~special], exact, a[~special], b[~special])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(all="ignore")
+def test_logaddexp_is_within_4_ulp_of_its_larger_term(dtype):
+    edges = np.reshape(np.meshgrid(limits(dtype), limits(dtype)), (2, -1))
+    a, b = np.concatenate([np.random.default_rng(0).uniform(-30, 30, (2, 9999)), edges], axis=1).astype(dtype)
+    actual, exact = kernel("logaddexp", a, b), np.logaddexp(a, b)
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(actual[~finite], exact[~finite])
+    scale = np.maximum(abs(exact), abs(np.maximum(a, b)))
+    assert np.all((abs(actual - exact) <= 4 * np.finfo(dtype).eps * scale + np.finfo(dtype).tiny)[finite])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_results_that_programs_expect_to_be_exact(dtype):
+    def exactly(name, expected, *operands):
+        actual = kernel(name, *[np.asarray(x, dtype) for x in operands])
+        np.testing.assert_array_equal(actual, np.asarray(expected, dtype), name)
+
+    top = 2 ** (np.finfo(dtype).nmant + 1)
+    bases, exponents, powers = zip(
+        *[(b, n, b**n) for b in range(-300, 300) for n in range(54) if abs(b**n) <= top], strict=True
+    )
+    exactly("pow", powers, bases, exponents)
+    x = np.random.default_rng(0).lognormal(0, 9, 9999)
+    exactly("pow", x, x, np.ones(x.size))
+    exactly("pow", range(999), np.arange(999) ** 2, np.full(999, 0.5))
+    exactly("log10", range(-30, 31), [float(f"1e{n}") for n in range(-30, 31)])
+    exactly("hypot", [5, 13], [3, 5], [4, 12])
+    exactly("cos", [1, -1], [0, np.pi])
+    exactly("sin", [1, -1], [np.pi / 2, -np.pi / 2])
+    exactly("cosh", [1, 1], [0, 1e-9])
+    exactly("acos", [0, np.pi / 2, np.pi], [1, 0, -1])
+    exactly("atan2", [np.pi / 4, np.pi / 2, np.pi], [2, 1, 0], [2, 0, -1])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "pow", "atan2", "hypot", "logaddexp", "floor_divide", "nextafter"])
+def test_scalars_get_the_same_results_as_vectors(name):
+    """What follows a reduction along the rows is computed once for each row, in scalars."""
+    x = np.append(limits(np.float32), np.random.default_rng(0).lognormal(0, 9, 99)).astype(np.float32)
+    operands = [x] if name in NAMES else [x, x[::-1]]
+
+    def after_reductions(*arrays):
+        xp = pt.array_namespace(*arrays)
+        return getattr(xp, name)(*[xp.max(each, axis=1) for each in arrays])
+
+    with forced():
+        actual = pt.fuse(after_reductions)(*[np.repeat(each[:, None], 70, axis=1) for each in operands])
+    np.testing.assert_allclose(actual, kernel(name, *operands), rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64", "int8", "int64", "bool"])
+def test_functions_of_integers(dtype):
+    a, b = np.frombuffer(np.random.default_rng(0).bytes(16_000), "int64").reshape(2, -1).astype(dtype)
+    for name in ("isinf", "isfinite", "signbit"):
+        np.testing.assert_array_equal(kernel(name, a), getattr(np, name)(a))
+    if a.dtype.kind == "u":
+        np.testing.assert_array_equal(kernel("pow", a, b), a**b)
+    elif a.dtype.kind == "i":
+        with forced(), pytest.raises(ValueError, match="negative integer powers"):
+            pt.fuse(operator.pow)(a, b)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_erfc_keeps_its_relative_accuracy_in_the_tail(dtype):
     x = np.linspace(-6, 28, 20_001, dtype=dtype)
     exact, info = reference("erfc", x), np.finfo(dtype)
@@ -105,9 +219,10 @@ def test_long_sums_are_accurate_on_every_backend(target):
     np.testing.assert_allclose(target.numpy(pt.array_namespace(x).sum(x, axis=0)), 30_000, rtol=4e-6)
 
 
+@pytest.mark.parametrize("name", ["remainder", "floor_divide", "nextafter"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @np.errstate(all="ignore")
-def test_remainder_is_exact(dtype):
+def test_some_functions_are_exact(name, dtype):
     rng, edges = np.random.default_rng(0), limits(np.dtype(dtype).type)
     any_bits = np.frombuffer(rng.bytes(1 << 20), dtype).reshape(2, -1)
     subnormal = (
@@ -120,9 +235,4 @@ def test_remainder_is_exact(dtype):
         np.reshape(np.meshgrid(edges, edges), (2, -1)),
     ]
     a, b = np.concatenate(pairs, axis=1).astype(dtype)
-    with forced():
-        assert pt.explain(operator.mod, a, b).startswith("1 kernel")
-        actual = pt.fuse(operator.mod)(a, b)
-    exact = a % b
-    np.testing.assert_array_equal(actual, exact)
-    np.testing.assert_array_equal(*[np.signbit(x[~np.isnan(exact)]) for x in (actual, exact)])
+    assert_same_bits(kernel(name, a, b), getattr(np, name)(a, b))

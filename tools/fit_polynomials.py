@@ -1,4 +1,4 @@
-"""Fit the coefficients in ``portensor/backends/special.py`` and ``fusion/codegen/elementary.py``.
+"""Fit the coefficients in ``portensor/primitives/special.py`` and ``portensor/compiler/llvm``.
 
 Each fit minimises the largest weighted error by Lawson's reweighted least squares, in 60 digits.
 Coefficients are printed lowest power first. Needs mpmath.
@@ -52,6 +52,24 @@ def erfcx(x: mp.mpf) -> mp.mpf:
     return mp.erfc(x) * mp.exp(x * x)
 
 
+def odd_rest(f: Function) -> Function:
+    """Return ``(f(x) - x) / x**3`` as a function of ``x**2``."""
+    return lambda z: (f(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def fit_odd(name: str, f: Function, end: float, top: int, bottom: int = 0) -> None:
+    rest = odd_rest(f)
+    fit(name, rest, lambda z: z / (1 + z * rest(z)), 0, end**2, top, bottom)
+
+
+def cos_rest(z: mp.mpf) -> mp.mpf:
+    return (mp.cos(mp.sqrt(z)) - 1) / z
+
+
+def atanh_rest(z: mp.mpf) -> mp.mpf:
+    return (odd_rest(mp.atanh)(z) - mp.mpf(1) / 3) / z
+
+
 if __name__ == "__main__":
     fit("exp beside 1, 32 bits", exp_rest, lambda r: r * r / mp.exp(r), -0.3467, 0.3468, 3)
     for bits, exp, log, erf, erfc, end in [(32, 4, 2, 6, 4, 10.5), (64, 10, 6, 12, 10, 27.5)]:
@@ -59,3 +77,16 @@ if __name__ == "__main__":
         fit(f"log, {bits} bits", log_rest, lambda z: z / 2, 0, 0.0295, log)
         fit(f"erf, {bits} bits", erf_rest, lambda z: 1 / (1 + erf_rest(z)), 0, 1, erf)
         fit(f"erfcx, {bits} bits", erfcx, lambda x: 1 / erfcx(x), 0, end, erfc, erfc + 1)
+    for bits, end, sin, cos, asin, atan, sinh, atanh in [
+        (32, 0.83, 2, 3, 4, 7, 2, 2),
+        (64, 0.786, 5, 6, 11, 19, 6, 6),
+    ]:
+        fit_odd(f"sin, {bits} bits", mp.sin, end, sin)
+        fit(f"cos, {bits} bits", cos_rest, lambda z: z / mp.cos(mp.sqrt(z)), 0, end**2, cos)
+        fit_odd(f"tan, {bits} bits", mp.tan, end, *{32: (1, 2), 64: (2, 3)}[bits])
+        fit_odd(f"asin, {bits} bits", mp.asin, 0.5, asin)
+        fit_odd(f"atan, {bits} bits", mp.atan, 1, atan)
+        fit_odd(f"sinh, {bits} bits", mp.sinh, 1, sinh)
+        fit(f"atanh for pow, {bits} bits", atanh_rest, lambda z: z * z, 0, 0.0295, atanh)
+    with mp.workprec(1300):
+        print(f"# 2 / pi\n{int(2**1168 * 2 / mp.pi):x}")

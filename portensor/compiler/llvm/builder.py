@@ -35,6 +35,10 @@ def suffix_of(dtype: str, lanes: int) -> str:
     return f"v{lanes}{scalar}" if lanes else scalar
 
 
+def _index(place: "int | Value") -> str:
+    return str(place) if isinstance(place, Value) else f"i32 {place}"
+
+
 class Value:
     """A register or a constant. Operators broadcast scalars, and take Python numbers in its dtype."""
 
@@ -85,6 +89,11 @@ class Value:
 
     def __neg__(self) -> "Value":
         return self.code.emit(f"fneg {self}", self.dtype, self.lanes) if KIND[self.dtype] == "f" else 0 - self
+
+    def __abs__(self) -> "Value":
+        if KIND[self.dtype] == "f":
+            return self.code.intrinsic("fabs", self)
+        return self.code.where(self < 0, -self, self)
 
     def __and__(self, other: Any) -> "Value":
         return self.binary(other, "", "and")
@@ -147,9 +156,13 @@ class Value:
         text = f"shufflevector {self}, {other or self}, <{len(picks)} x i32> <{mask}>"
         return self.code.emit(text, self.dtype, len(picks))
 
-    def lane(self, place: int) -> "Value":
+    def lane(self, place: "int | Value") -> "Value":
         """Return one element of this vector."""
-        return self.code.emit(f"extractelement {self}, i32 {place}", self.dtype)
+        return self.code.emit(f"extractelement {self}, {_index(place)}", self.dtype)
+
+    def with_lane(self, place: "int | Value", element: "Value") -> "Value":
+        """Return this vector with one element replaced."""
+        return self.code.emit(f"insertelement {self}, {element}, {_index(place)}", self.dtype, self.lanes)
 
     def load(self, dtype: str = "int64", lanes: int = 0, align: int = 1) -> "Value":
         """Read from this pointer, which is a multiple of ``align``."""
@@ -184,6 +197,7 @@ class Function:
     def __init__(self, name: str, dtypes: Sequence[str]) -> None:
         self.name = name
         self.args = [Value(self, f"%arg{index}", dtype) for index, dtype in enumerate(dtypes)]
+        #: What the module must hold for this function: declarations, and shared definitions.
         self.declarations: set[str] = set()
         #: Whether a multiply and an add may contract to an FMA. Users' own arithmetic never does.
         self.contracting = False
@@ -228,7 +242,7 @@ class Function:
         """Build a vector from scalars."""
         vector = Value(self, "poison", elements[0].dtype, len(elements))
         for place, element in enumerate(elements):
-            vector = self.emit(f"insertelement {vector}, {element}, i32 {place}", vector.dtype, vector.lanes)
+            vector = vector.with_lane(place, element)
         return vector
 
     def where(self, condition: Value, a: Any, b: Any) -> Value:
@@ -259,6 +273,16 @@ class Function:
         return self.call(
             f"llvm.{name}.{suffix_of(args[0].dtype, args[0].lanes)}", args, args[0].dtype, args[0].lanes
         )
+
+    def fma(self, a: Any, b: Any, c: Any) -> Value:
+        """Return ``a * b + c`` with one rounding, on any processor."""
+        return self.intrinsic("fma", a, b, c)
+
+    def any(self, condition: Value) -> Value:
+        """Whether a condition holds in some lane."""
+        if not condition.lanes:
+            return condition
+        return self.call(f"llvm.vector.reduce.or.v{condition.lanes}i1", [condition], "bool")
 
     def _label(self) -> str:
         self.line("")

@@ -7,6 +7,9 @@ _COSTS = {
     **dict.fromkeys(("max", "min", "sum", "prod", "all", "any"), 4),
     **dict.fromkeys(("floor_divide", "remainder", "threefry0", "threefry1"), 24),
     **{"exp": 16, "expm1": 20, "log": 24, "log2": 24, "log1p": 30, "tanh": 26, "erfc": 32, "erf": 44},
+    **{"log10": 26, "logaddexp": 48, "sinh": 28, "cosh": 22, "asinh": 44, "acosh": 40, "atanh": 38},
+    **{"sin": 26, "cos": 26, "tan": 30, "asin": 20, "acos": 22, "atan": 20, "atan2": 28},
+    **{"pow": 72, "hypot": 16, "nextafter": 8},
 }
 #: From this cost on, a value is worth keeping rather than computing again.
 COSTLY = 16

@@ -1,18 +1,18 @@
 """Vector ``exp``, ``log`` and their relatives, within 4 ulp over the whole range of float32 and float64.
 
-They need no maths library, and only ``remainder`` has a branch.
-``tools/fit_polynomials.py`` fits the coefficients.
+They need no maths library and have no branches. ``tools/fit_polynomials.py`` fits the coefficients.
 """
 
 import math
+from collections.abc import Sequence
 
 from ...base.dtypes import BITS
 from ...primitives.special import polynomial
-from .builder import Value, Variable
+from .builder import Value
 
 # fmt: off
 # (exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2.
-_EXP = {
+EXP = {
     32: (0.49999998179938643, 0.16666543530349875, 0.041667189740806035, 0.00836653634976171,
          0.0013883391985941079),
     64: (0.5, 0.16666666666666677, 0.04166666666666651, 0.008333333333321648, 0.0013888888888961527,
@@ -22,7 +22,7 @@ _EXP = {
 # One term fewer is enough where 1 is added.
 _EXP_BESIDE_ONE = {
     32: (0.4999923005941714, 0.16667124154246665, 0.04189030823870295, 0.008311885775349323),
-    64: _EXP[64],
+    64: EXP[64],
 }
 # (2 * atanh(s) / s - 2) / s**2 as a polynomial in s**2, for |s| <= 3 - 2 * sqrt(2).
 _LOG = {
@@ -30,26 +30,40 @@ _LOG = {
     64: (0.6666666666666735, 0.39999999999407304, 0.28571428744176214, 0.22222198374623886,
          0.18183575398952426, 0.15313748730680454, 0.14799147851174665),
 }
+# (sinh(x) - x) / x**3 as a polynomial in x**2, for |x| <= 1.
+_SINH = {
+    32: (0.16666716088686262, 0.008330283225221335, 0.00020372160118823114),
+    64: (0.16666666666666669, 0.008333333333333148, 0.00019841269841431892, 2.7557319157072263e-06,
+         2.5052123135977092e-08, 1.6057259863070643e-10, 7.758745166186947e-13),
+}
 # fmt: on
-_MANTISSA = {32: 23, 64: 52}
-_BIAS = {32: 127, 64: 1023}
+MANTISSA = {32: 23, 64: 52}
+BIAS = {32: 127, 64: 1023}
 _SQRT_HALF_BITS = {32: 0x3F3504F3, 64: 0x3FE6A09E667F3BCD}
 # ln(2) in two parts. The first is short, so that its product with an exponent is exact.
-_LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+_LOG10_OF_2 = {32: (0.30078125, 2.487456639811952e-4), 64: (0.30102999566361177, 3.694239077158931e-13)}
 
 
-def _split_exponential(x: Value, offset: int) -> tuple[Value, Value, Value]:
+def odd_series(x: Value, coefficients: Sequence[float]) -> Value:
+    """Return ``x + x**3 * p(x**2)``."""
+    square = x * x
+    result: Value = x * square * polynomial(square, coefficients) + x
+    return result
+
+
+def split_exponential(x: Value, offset: int) -> tuple[Value, Value, Value]:
     """Write ``x`` as ``k * ln(2) + r``. Return ``k``, an integer that ends in ``k + offset``, and ``r``."""
     bits = BITS[x.dtype]
     # Adding this much rounds to a whole number, which is left in the low bits.
-    shifter = 1.5 * 2 ** _MANTISSA[bits] + offset
+    shifter = 1.5 * 2 ** MANTISSA[bits] + offset
     shifted = x * (1 / math.log(2)) + shifter
     k = shifted - shifter
-    return k, shifted.view(f"uint{bits}"), k * -_LN2[bits][1] + (k * -_LN2[bits][0] + x)
+    return k, shifted.view(f"uint{bits}"), k * -LN2[bits][1] + (k * -LN2[bits][0] + x)
 
 
 def _power_of_two(biased: Value, dtype: str) -> Value:
-    return (biased << _MANTISSA[BITS[dtype]]).view(dtype)
+    return (biased << MANTISSA[BITS[dtype]]).view(dtype)
 
 
 def _near_one(r: Value) -> Value:
@@ -58,51 +72,59 @@ def _near_one(r: Value) -> Value:
     return result
 
 
-def exp(x: Value) -> Value:
-    code, bits = x.code, BITS[x.dtype]
-    bias = _BIAS[bits]
+def within_exp_range(x: Value) -> Value:
+    """Clamp to just beyond where ``exp`` underflows and overflows."""
+    bias = BIAS[BITS[x.dtype]]
     # At the lower bound both scale factors are zero, which spares masked logits a slow underflow.
-    x = code.at_most(code.at_least(x, -2 * bias * math.log(2)), (bias + 2) * math.log(2))
-    _, exponent, r = _split_exponential(x, 2 * bias)
+    return x.code.at_most(x.code.at_least(x, -2 * bias * math.log(2)), (bias + 3) * math.log(2))
+
+
+def scaled(x: Value, exponent: Value) -> Value:
+    """Multiply by a power of two, whose exponent has twice the bias."""
     # Scaling in two halves reaches the subnormals and infinity with one rounding.
     half = exponent >> 1
-    return _near_one(r) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+    return x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+
+
+def exp(x: Value, halved: bool = False) -> Value:
+    _, exponent, r = split_exponential(within_exp_range(x), 2 * BIAS[BITS[x.dtype]] - halved)
+    return scaled(_near_one(r), exponent)
 
 
 def exp_of_negative(x: Value) -> Value:
     """Return ``exp(x)`` for an ``x`` from 0 down to just past where that underflows. NaN gives any number."""
     bits = BITS[x.dtype]
-    _, exponent, r = _split_exponential(x, 80)
-    scaled = _near_one(r).view(exponent.dtype) + (exponent << _MANTISSA[bits])
-    return scaled.view(x.dtype) * 2.0**-80
+    _, exponent, r = split_exponential(x, 80)
+    raised = _near_one(r).view(exponent.dtype) + (exponent << MANTISSA[bits])
+    return raised.view(x.dtype) * 2.0**-80
 
 
 def _expm1_within_range(x: Value) -> Value:
     bits = BITS[x.dtype]
-    k, exponent, r = _split_exponential(x, _BIAS[bits] - 1)
-    rest = polynomial(r, _EXP[bits]) * (r * r) + r
+    k, exponent, r = split_exponential(x, BIAS[bits] - 1)
+    rest = polynomial(r, EXP[bits]) * (r * r) + r
     half_scale = _power_of_two(exponent, x.dtype)  # the whole scale may overflow where the result does not
     return x.code.where(k.equals(0), rest, (half_scale * rest + (half_scale - 0.5)) * 2)
 
 
 def expm1(x: Value) -> Value:
     code = x.code
-    overflow = (_BIAS[BITS[x.dtype]] + 1.25) * math.log(2)
+    overflow = (BIAS[BITS[x.dtype]] + 1.25) * math.log(2)
     return code.intrinsic("copysign", _expm1_within_range(code.at_most(code.at_least(x, -50), overflow)), x)
 
 
 def tanh(x: Value) -> Value:
     code = x.code
-    grown = _expm1_within_range(code.at_most(code.intrinsic("fabs", x), 20) * 2)
+    grown = _expm1_within_range(code.at_most(abs(x), 20) * 2)
     return code.intrinsic("copysign", grown / (grown + 2), x)
 
 
 def _exponent(raw: Value, dtype: str) -> tuple[Value, Value]:
     """Write a normal number's bits as ``2**k * m`` with ``m`` near 1. Return ``k``, and its bits in place."""
     bits = BITS[dtype]
-    exponent = (raw - _SQRT_HALF_BITS[bits]) >> _MANTISSA[bits]
+    exponent = (raw - _SQRT_HALF_BITS[bits]) >> MANTISSA[bits]
     k = (exponent if bits == 32 else exponent.convert("trunc", "int32")).convert("sitofp", dtype)
-    return k, exponent << _MANTISSA[bits]
+    return k, exponent << MANTISSA[bits]
 
 
 def _log_near_one(f: Value) -> Value:
@@ -113,18 +135,23 @@ def _log_near_one(f: Value) -> Value:
     return result
 
 
-def _split_logarithm(x: Value) -> tuple[Value, Value]:
-    """Write a positive, finite ``x`` as ``2**k * m`` with ``m`` near 1. Return ``k`` and ``log(m)``."""
+def split_float(x: Value) -> tuple[Value, Value]:
+    """Write a positive, finite ``x`` as ``2**k * (1 + f)`` with a small ``f``. Return ``k`` and ``f``."""
     code, bits = x.code, BITS[x.dtype]
-    mantissa = _MANTISSA[bits]
-    subnormal = x < 2.0 ** (1 - _BIAS[bits])
+    mantissa = MANTISSA[bits]
+    subnormal = x < 2.0 ** (1 - BIAS[bits])
     raw = code.where(subnormal, x * 2.0**mantissa, x).view(f"int{bits}")
     k, in_place = _exponent(raw, x.dtype)
-    return k - code.where(subnormal, x.like(mantissa), 0), _log_near_one((raw - in_place).view(x.dtype) - 1)
+    return k - code.where(subnormal, x.like(mantissa), 0), (raw - in_place).view(x.dtype) - 1
+
+
+def _split_logarithm(x: Value) -> tuple[Value, Value]:
+    k, f = split_float(x)
+    return k, _log_near_one(f)
 
 
 def _joined_logarithm(k: Value, rest: Value) -> Value:
-    high, low = _LN2[BITS[k.dtype]]
+    high, low = LN2[BITS[k.dtype]]
     return k * high + (k * low + rest)
 
 
@@ -143,41 +170,59 @@ def log2(x: Value) -> Value:
     return _with_special_logarithms(x, rest * (1 / math.log(2)) + k)
 
 
+def log10(x: Value) -> Value:
+    k, rest = _split_logarithm(x)
+    high, low = _LOG10_OF_2[BITS[x.dtype]]
+    return _with_special_logarithms(x, k * high + (k * low + rest * (1 / math.log(10))))
+
+
 def log1p(x: Value) -> Value:
     code, bits = x.code, BITS[x.dtype]
     rounded = x + 1
     tiny = rounded.equals(1)  # Its square could underflow, which is slow.
     k, in_place = _exponent(rounded.view(f"int{bits}"), x.dtype)
     # Only k comes from the rounded sum, so no digit of x is lost. The bits of 2**-k itself may not exist.
-    scale = (in_place.like((_BIAS[bits] + 2) << _MANTISSA[bits]) - in_place).view(x.dtype) * 0.25
+    scale = (in_place.like((BIAS[bits] + 2) << MANTISSA[bits]) - in_place).view(x.dtype) * 0.25
     rest = _log_near_one(code.where(tiny, 0, x) * scale + (scale - 1))
     return code.where(tiny, x, _with_special_logarithms(rounded, _joined_logarithm(k, rest)))
 
 
-def _any(condition: Value) -> Value:
-    if not condition.lanes:
-        return condition
-    return condition.code.call(f"llvm.vector.reduce.or.v{condition.lanes}i1", [condition], "bool")
-
-
-def remainder(a: Value, b: Value) -> Value:
-    """Return ``a % b`` as Python does, by long division. Each step is exact, and one is mostly enough."""
-    code, digits, integer = a.code, _MANTISSA[BITS[a.dtype]], f"int{BITS[a.dtype]}"
+def logaddexp(a: Value, b: Value) -> Value:
+    code = a.code
     a, b = code.align(a, b)
-    size, divisor = code.intrinsic("fabs", a), code.intrinsic("fabs", b)
-    defined = (size < math.inf) & (divisor > 0)
-    rest = Variable(code.where(defined, size, math.nan))
-    normal = code.where(divisor.view(integer) < 1 << digits, divisor * 2.0**digits, divisor)
-    fraction = normal.view(integer) & (1 << digits) - 1
-    going = Variable(_any(rest.get() >= divisor))
-    with code.repeat(going):
-        # The divisor times a power of two, such that the quotient is a whole number that a float holds.
-        left = rest.get()
-        scaled = (left.view(integer) & -(1 << digits)) - ((digits - 2) << digits) + fraction
-        step = code.where(left >= normal, code.at_least(scaled, normal.view(integer)).view(a.dtype), divisor)
-        less = code.intrinsic("fma", -code.intrinsic("floor", left / step), step, left)
-        rest.set(code.where(left >= divisor, code.where(less < 0, less + step, less), left))
-        going.set(_any(rest.get() >= divisor))
-    signed = code.intrinsic("copysign", rest.get(), a)
-    opposed = ((a < 0) ^ (b < 0)) & signed.differs(0)
-    return code.where(opposed, signed + b, code.intrinsic("copysign", signed, b))
+    gap = code.where(a.equals(b), 0, abs(a - b))  # Equal infinities have no difference.
+    return code.at_least(a, b) + log1p(exp(-gap))
+
+
+def sinh(x: Value) -> Value:
+    code, size = x.code, abs(x)
+    half = exp(size, halved=True)
+    result = code.where(size < 1, odd_series(size, _SINH[BITS[x.dtype]]), half - x.like(0.25) / half)
+    return code.intrinsic("copysign", result, x)
+
+
+def cosh(x: Value) -> Value:
+    half = exp(abs(x), halved=True)
+    return x.code.at_least(half + x.like(0.25) / half, 1)
+
+
+def _log_of_sum(x: Value, excess: Value) -> Value:
+    """Return ``log1p(excess)``, or ``log(2 * (x + 1))`` where ``x`` is so large that they are the same."""
+    large = x > 2.0**30
+    return log1p(x.code.where(large, x, excess)) + x.code.where(large, x.like(math.log(2)), 0)
+
+
+def asinh(x: Value) -> Value:
+    code, size = x.code, abs(x)
+    excess = size * size / (code.intrinsic("sqrt", size * size + 1) + 1) + size
+    return code.intrinsic("copysign", _log_of_sum(size - 1, excess), x)
+
+
+def acosh(x: Value) -> Value:
+    above = x.code.where(x < 1, math.nan, x - 1)
+    return _log_of_sum(above, above + x.code.intrinsic("sqrt", above * above + (above + above)))
+
+
+def atanh(x: Value) -> Value:
+    size = abs(x)
+    return x.code.intrinsic("copysign", log1p((size + size) / (1 - size)) * 0.5, x)

@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 from ...base import system
 from ...base.dtypes import BITS, HALVES, KIND, integer_range
 from ...primitives import special
 from ...primitives.threefry import threefry
-from . import elementary
+from . import elementary, exact, powers, trigonometry
 from .builder import Value, suffix_of
 
 Emitter = Callable[..., Value]
@@ -18,10 +18,6 @@ Emitter = Callable[..., Value]
 
 def _is_nan(x: Value) -> Value:
     return x.binary(x, "fcmp uno", "icmp ne", dtype="bool")
-
-
-def _abs(x: Value) -> Value:
-    return x.code.intrinsic("fabs", x) if KIND[x.dtype] == "f" else x.code.where(x < 0, -x, x)
 
 
 def _extreme(better: Emitter, a: Value, b: Value) -> Value:
@@ -86,7 +82,7 @@ def _to_integer(x: Value, dtype: str) -> Value:
         cast = f"llvm.fptosi.sat.{suffix_of(wide, x.lanes)}.{suffix_of(x.dtype, x.lanes)}"
         return astype(x.code.call(cast, [x], wide, x.lanes), dtype)
     low = integer_range(wide)[0]
-    fitting = x.code.where(_abs(x) < -float(low), x, float(low))
+    fitting = x.code.where(abs(x) < -float(low), x, float(low))
     return astype(fitting.convert("fptosi", wide), dtype)
 
 
@@ -129,11 +125,15 @@ def to_memory(x: Value) -> Value:
     return x.view(in_memory(x.dtype)) if x.dtype in HALVES else astype(x, in_memory(x.dtype))
 
 
-def _contracted(function: Emitter, x: Value) -> Value:
-    x.code.contracting = True
-    result = function(x)
-    x.code.contracting = False
+def _contracted(function: Emitter, *args: Value) -> Value:
+    args[0].code.contracting = True
+    result = function(*args)
+    args[0].code.contracting = False
     return result
+
+
+def _approximations(module: ModuleType, names: str) -> dict[str, Emitter]:
+    return {name: partial(_contracted, getattr(module, name)) for name in names.split()}
 
 
 def _intrinsic(name: str, *args: Value) -> Value:
@@ -146,7 +146,7 @@ def _rounding(name: str, x: Value) -> Value:
 
 # As much of the array API as the portable special functions use.
 _XP = SimpleNamespace(
-    abs=_abs,
+    abs=abs,
     copysign=partial(_intrinsic, "copysign"),
     exp=elementary.exp_of_negative,
     where=lambda condition, a, b: condition.code.where(condition, a, b),
@@ -173,8 +173,9 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "multiply": operator.mul,
         "negative": operator.neg,
         "square": lambda x: x * x,
-        "abs": _abs,
+        "abs": abs,
         "sign": _sign,
+        "conj": lambda x: x,
         **{name: partial(_rounding, intrinsic) for name, intrinsic in _ROUNDINGS.items()},
     },
     "biu": {
@@ -182,6 +183,9 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "bitwise_or": operator.or_,
         "bitwise_xor": operator.xor,
         "bitwise_invert": operator.invert,
+        "isinf": lambda x: x.code.constant(False, "bool", x.lanes),
+        "isfinite": lambda x: x.code.constant(True, "bool", x.lanes),
+        "signbit": lambda x: x < 0,
     },
     "iu": {
         "floor_divide": lambda a, b: _floor_divmod(a, b)[0],
@@ -189,6 +193,8 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "bitwise_left_shift": partial(_shift, True),
         "bitwise_right_shift": partial(_shift, False),
     },
+    # Libraries raise on a negative power of a signed integer, which a kernel cannot.
+    "u": {"pow": powers.unsigned_pow},
     "i": {"threefry0": lambda *args: threefry(*args)[0], "threefry1": lambda *args: threefry(*args)[1]},
     "b": {
         **dict.fromkeys(("logical_and", "multiply"), operator.and_),
@@ -198,17 +204,19 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
     },
     "f": {
         "divide": operator.truediv,
-        "remainder": elementary.remainder,
+        "remainder": exact.remainder,
+        "floor_divide": exact.floor_divide,
+        "nextafter": exact.nextafter,
         "reciprocal": lambda x: x.like(1) / x,
         "sqrt": partial(_intrinsic, "sqrt"),
         "copysign": _XP.copysign,
         "signbit": lambda x: x.view(f"int{BITS[x.dtype]}") < 0,
-        "isinf": lambda x: _abs(x).equals(math.inf),
-        "isfinite": lambda x: _abs(x) < math.inf,
-        **{
-            name: partial(_contracted, getattr(elementary, name))
-            for name in ("exp", "expm1", "log", "log1p", "log2", "tanh")
-        },
+        "isinf": lambda x: abs(x).equals(math.inf),
+        "isfinite": lambda x: abs(x) < math.inf,
+        **_approximations(elementary, "exp expm1 log log1p log2 log10 logaddexp"),
+        **_approximations(elementary, "sinh cosh tanh asinh acosh atanh"),
+        **_approximations(trigonometry, "sin cos tan asin acos atan atan2"),
+        **_approximations(powers, "pow hypot"),
         "erf": partial(_contracted, lambda x: special.erf(_XP, x, BITS[x.dtype])),
         "erfc": partial(_contracted, lambda x: special.erfc(_XP, x, BITS[x.dtype])),
     },
