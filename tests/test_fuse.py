@@ -326,9 +326,9 @@ def test_kernel_counts(function, kernels, passes, large):
 
 
 def test_explain_says_what_is_not_fused(large):
-    text = pt.explain(lambda x: np.sort(np.sin(x * 2)) * large, large)
+    text = pt.explain(lambda x: np.sort((x * 2).astype(int) ** (x > 0)) * large, large)
     for reason in (
-        "sin, as no kernel covers it",
+        "pow, as no kernel covers it",
         "sort, on its values",
         "large array that is not an argument",
     ):

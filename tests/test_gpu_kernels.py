@@ -57,15 +57,19 @@ def assemble(specs, folder):
     for number, spec in enumerate(specs):
         body = ptx_of(spec).partition(".address_size 64")[2]
         assert f".maxntid {spec.mapping.threads}" in body
-        bodies.append(re.sub(r"(?<![.\w])(kernel|shared)(?=\b|_param)", rf"\g<1>{number}", body))
+        bodies.append(
+            re.sub(
+                r"(?<![.\w])(kernel|shared|reduce_angle|two_over_pi)(?=\b|_param)", rf"\g<1>{number}", body
+            )
+        )
     (folder / "kernels.ptx").write_text(header + "".join(bodies))
     for card in ("sm_80", "sm_90"):
         command = [PTXAS, "-v", f"-arch={card}", "kernels.ptx", "-o", "kernels.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert done.stderr.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == len(
-            specs
-        )
+        frames = re.findall(r"\d+ bytes stack frame.*", done.stderr)
+        assert len(frames) >= len(specs)
+        assert set(frames) == {"0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"}
 
 
 def with_gradients(function):
@@ -89,6 +93,18 @@ def test_every_specs_kernels_run_and_assemble(names, gpu, tmp_path):
             expected = spec.example.on(spec.op, tensors)
         torch.testing.assert_close(spec.example.on(spec.op, tensors), expected, equal_nan=True, msg=name)
     assemble(gpu.launched, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_elementary_functions_run_and_assemble(dtype, like_cupy, tmp_path):
+    a, b = (np.random.default_rng(0).standard_normal((2, 300)) * np.repeat([1, 9, 1e30], 100)).astype(dtype)
+    unary = "sin cos tan asin acos atan sinh cosh asinh acosh atanh log10"
+    for name in f"{unary} pow atan2 hypot logaddexp nextafter floor_divide".split():
+        function = getattr(np, name)
+        actual = pt.fuse(lambda *arrays, function=function: function(*arrays))(*(a, b)[: function.nin])
+        tolerance = 8 * np.finfo(dtype).eps
+        assert_allclose(actual, function(*(a, b)[: function.nin]), tolerance, tolerance, err_msg=name)
+    assemble(like_cupy.launched, tmp_path)
 
 
 REDUCTIONS = [

@@ -117,8 +117,10 @@ def _of_exponent(xp: Any, g: Any, a: Any, y: Any) -> Any:
     return g * y * (0 if a == 0 else cmath.log(a) if not real else math.log(a) if a > 0 else math.nan)
 
 
-def _by_squaring(args: Sequence[Any], dtype: str) -> Any:
+def _simple_power(args: Sequence[Any], dtype: str) -> Any:
     base, exponent = args
+    if type(exponent) is float and exponent == 0.5 and KIND[dtype] == "f":
+        return bind(PRIMITIVES["sqrt"], (base,), dtype)  # as NumPy and torch do, which shows at -0 and -inf
     if type(exponent) not in (int, float) or exponent not in (2, 3, 4) or KIND[dtype] not in "iuf":
         return None
     square = bind(PRIMITIVES["square"], (base,), dtype)
@@ -167,7 +169,7 @@ DIVIDE = elementwise(
 )
 #: Those that keep a real floating dtype, and always give a new array, in every library.
 SMOOTH = (*[PRIMITIVES[name] for name in _UNARY if name != "conj"], ADD, SUBTRACT, MULTIPLY, DIVIDE)
-POW = elementwise("pow", "a b", _of_base, _of_exponent, expand=_by_squaring)
+POW = elementwise("pow", "a b", _of_base, _of_exponent, expand=_simple_power)
 elementwise("remainder", "a b", _same, lambda xp, g, a, b: -g * (a // b))
 elementwise("nextafter", "a b", _same)
 elementwise("copysign", "a b", lambda xp, g, a, y: g * xp.sign(a) * xp.sign(y))

@@ -35,4 +35,5 @@ def ptx_of(spec: Spec) -> str:
         ptx = re.sub(r"\.version [67]\.\d", ".version 8.1", ptx, count=1)
     # Without the size of a block, the assembler may use more registers than one can have. Versions of LLVM
     # differ in how they are told it.
-    return ptx.replace("\n)\n{", f"\n)\n.maxntid {spec.mapping.threads}, 1, 1\n{{", 1)
+    functions, entry, rest = ptx.partition(".entry ")
+    return functions + entry + rest.replace("\n)\n{", f"\n)\n.maxntid {spec.mapping.threads}, 1, 1\n{{", 1)
