@@ -19,6 +19,9 @@ from ..primitives.calls import CALL
 class Runner:
     """A graph with its scalars, for inputs of given shapes."""
 
+    #: Whether it cuts matrix products into tiles, which BLAS may round otherwise.
+    tiled = False
+
     def __init__(
         self, backend: Backend, graph: Graph, scalars: Sequence[Any], shapes: tuple[Shape, ...]
     ) -> None:

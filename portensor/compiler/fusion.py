@@ -268,7 +268,7 @@ class _Planner:
             nested = (
                 self.graph.nodes[arg].primitive is CONCAT
                 and self.uses[arg] == 1
-                and self._can_fuse_concat(arg)
+                and self._can_fuse_concat(arg, 3)
             )
             nested = nested and self.graph.nodes[arg].params > node.params  # which bounds the depth
             for piece, offset in self._pieces(arg) if nested else [(arg, (0,) * len(self.shapes[arg]))]:
@@ -285,9 +285,9 @@ class _Planner:
         computed = self.fusable[base] and self.graph.nodes[base].primitive.kind != "view"
         return node.primitive is ARRANGE and computed and base not in self.materialised
 
-    def _can_fuse_concat(self, index: int) -> bool:
+    def _can_fuse_concat(self, index: int, pieces: int = 2) -> bool:
         args = self.graph.nodes[index].args
-        few = len(args) <= max(2, min(_MAX_PIECES, math.prod(self.shapes[index]) // _MIN_PIECE))
+        few = len(args) <= max(pieces, min(_MAX_PIECES, math.prod(self.shapes[index]) // _MIN_PIECE))
         return few and self.emittable[index] and all(0 not in self.shapes[arg] for arg in args)
 
     def _assign_buffers(self) -> dict[int, list[_Nest]]:

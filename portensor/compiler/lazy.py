@@ -20,7 +20,7 @@ from ..primitives.calls import CALL
 from ..primitives.elementwise import ASTYPE
 from ..primitives.gather_scatter import CHECK_INDICES
 from ..primitives.items import GETITEM, WITH_ITEM
-from ..primitives.shapes import IOTA
+from ..primitives.shapes import IOTA, ROLL
 from .compile import Runner, plan_for, runner_for
 from .layouts import laid_out, may_be_permuted, strides_of
 from .payoff import Ledger
@@ -138,6 +138,8 @@ class LazyTrace(Trace):
         if primitive.expand is not None and (deferred or primitive.kind == "call"):
             try:
                 if (result := primitive.expand(args, dtype, *params)) is not None:
+                    if primitive is ROLL and type(result) is Symbol and result.term.args:
+                        self._lay_out_as(result.term, ROLL, args[0], params)
                     return result
             except (NotRecordable, IndexError):
                 pass
@@ -153,6 +155,12 @@ class LazyTrace(Trace):
         if primitive is WITH_ITEM and params[1]:
             self.flush()
         return self._run(primitive, args, dtype, params)
+
+    def _lay_out_as(self, term: Term, primitive: Primitive, operand: Any, params: tuple[Any, ...]) -> None:
+        """Give a term the layout of the call that it restates."""
+        if self.executor == "cpu" and len(term.shape) > 1:
+            call = Term(primitive, term.shape, term.dtype, None, [self._term_of(operand)], params)
+            term.strides = strides_of(self.backend, call)
 
     def _run(self, primitive: Primitive, args: Sequence[Any], dtype: str, params: tuple[Any, ...]) -> Any:
         values = self.values(args)
@@ -287,8 +295,10 @@ class LazyTrace(Trace):
     def _runner(self, needed: Sequence[Term], roots: Sequence[Term]) -> tuple[Runner, list[Any]]:
         graph, inputs, scalars = to_graph(needed, roots)
         shapes = tuple([tuple(x.shape) for x in inputs])
+        runner = runner_for(self.executor, self.backend, graph, scalars, shapes, SETTINGS.get())
         self.ledger.evaluated(needed, roots, hash((graph, shapes)))
-        return runner_for(self.executor, self.backend, graph, scalars, shapes, SETTINGS.get()), inputs
+        self.ledger.exact &= not runner.tiled
+        return runner, inputs
 
     def _compute(self, roots: dict[Term, None]) -> None:
         needed, backend, settings = ancestors(list(roots)), self.backend, SETTINGS.get()

@@ -11,6 +11,7 @@ from ..base.dtypes import BITS, KIND
 from ..base.settings import LARGE_TRACED
 from ..ir.primitive import INPUT
 from ..ir.terms import Term
+from ..primitives.products import MATMUL
 from .llvm.costs import COSTLY, cost_of
 
 _MICROSECOND = 48 << 10
@@ -35,6 +36,24 @@ _EXACT = frozenset(
 
 def _bytes(term: Term) -> int:
     return math.prod(term.shape) * BITS[term.dtype] // 8
+
+
+def _traffic(term: Term) -> int:
+    return _bytes(term) + sum(map(_bytes, term.args))
+
+
+def _fuses(term: Term) -> bool:
+    """Whether a term can be quicker than the library's own call: in a kernel, or as a stack of products."""
+    if term.primitive is MATMUL:
+        return len(term.shape) > 2 or KIND[term.dtype] != "f"
+    return bool(term.args) and term.primitive.kind != "view" and KIND[term.dtype] != "c"
+
+
+def _is_plain_product(term: Term) -> bool:
+    """Whether BLAS gets the same two matrices, in the same layout, as it would from the library."""
+    return term.primitive is MATMUL and all(
+        len(x.shape) == 2 and min(x.shape) > 1 and x.primitive in (INPUT, MATMUL) for x in term.args
+    )
 
 
 class Ledger:
@@ -74,8 +93,8 @@ class Ledger:
         if kind == "view":
             return
         kinds = {KIND[each.dtype] for each in (term, *term.args)}
-        self.exact &= "c" not in kinds and (name in _EXACT or "f" not in kinds)
-        saved = sum(map(_bytes, (term, *term.args)))
+        self.exact &= "c" not in kinds and (name in _EXACT or "f" not in kinds or _is_plain_product(term))
+        saved = _traffic(term)
         if "c" not in kinds and cost_of(name, term.dtype) >= COSTLY:
             saved *= 4
         self.balance = min(_MOST, self.balance + saved)
@@ -88,12 +107,14 @@ class Ledger:
     def evaluated(self, terms: Sequence[Term], roots: Sequence[Term], plan: int) -> None:
         """Charge for running some terms, whose graph and shapes hash to ``plan``."""
         # Kernels read each input and write each root. The other terms are library calls, which save nothing.
-        moved = sum(map(_bytes, roots))
+        moved, unfused = {id(term): _bytes(term) for term in roots if _fuses(term)}, 0
         for term in terms:
-            if term.primitive is INPUT:
-                moved += _bytes(term)
-            elif term.primitive.kind == "other" or KIND[term.dtype] == "c":
-                moved += _bytes(term) * 2
+            if _fuses(term):
+                moved.update({id(x.value): _bytes(x) for x in term.args if x.primitive is INPUT})
+            elif term.args and term.primitive.kind != "view":
+                unfused += _traffic(term)
         new = plan not in self._plans and len(self._plans) >= _FREE_PLANS
         self._plans.add(plan)
-        self.charge(_EVALUATION + len(terms) * _TERM_VISIT + moved * 3 // 4 + new * _PLANNING)
+        self.charge(
+            _EVALUATION + len(terms) * _TERM_VISIT + sum(moved.values()) * 3 // 4 + unfused + new * _PLANNING
+        )

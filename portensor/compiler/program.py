@@ -8,16 +8,30 @@ from ..backends import Shape
 from ..base.dtypes import KIND
 from ..base.settings import Settings
 from ..ir.graph import Graph
+from ..ir.passes import eliminate_common_subexpressions, eliminate_dead_code
 from ..ir.primitive import INPUT, RESULT
 from ..primitives.fft import RFFT
 from ..primitives.products import PRODUCTS
-from ..primitives.shapes import CONCAT, RESHAPE
+from ..primitives.shapes import CONCAT, RESHAPE, SLICE
 from .fusion import Concat, plan
 from .kernel import Kernel
-from .steps import ConcatStep, KernelStep, LibraryCallStep, LibraryConcatStep, ReshapeStep, Scalars, Step
+from .stencils import fuse_stencils
+from .steps import (
+    ConcatStep,
+    KernelStep,
+    LibraryCallStep,
+    LibraryConcatStep,
+    ReshapeStep,
+    Scalars,
+    SliceStep,
+    Step,
+)
 from .target import Target
+from .thin_products import expand_thin_products
 from .tiled_steps import ResultStep, TiledStep
 from .tiling import TILED, tile_and_fuse
+
+_VIEWS = {RESHAPE: ReshapeStep, SLICE: SliceStep}
 
 
 def _lower_node(target: Target, graph: Graph, shapes: Sequence[Shape], index: int) -> Step:
@@ -30,7 +44,7 @@ def _lower_node(target: Target, graph: Graph, shapes: Sequence[Shape], index: in
         0 not in shapes[each] and (KIND[graph.nodes[each].dtype] != "c" or node.primitive is RFFT)
         for each in (index, *node.args)
     )
-    kind = ReshapeStep if node.primitive is RESHAPE else target.lowerings.get(node.primitive)
+    kind = _VIEWS.get(node.primitive) or target.lowerings.get(node.primitive)
     if not (usual and kind and kind.covers(graph, node)):
         kind = LibraryConcatStep if node.primitive is CONCAT else LibraryCallStep
     return kind(target, graph, shapes, index)
@@ -87,6 +101,14 @@ class Program:
             for node in dead_after:
                 del values[node]
         return [values[node] for node in self.graph.outputs]
+
+
+def optimised(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> Graph:
+    """Run the passes that come before tiling and fusion."""
+    graph = eliminate_common_subexpressions(eliminate_dead_code(graph))
+    if target.executor == "cpu":
+        graph = expand_thin_products(graph, graph.shapes(input_shapes))
+    return fuse_stencils(graph, graph.shapes(input_shapes), target.emits)
 
 
 @lru_cache(maxsize=512)

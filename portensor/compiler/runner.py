@@ -10,9 +10,10 @@ from ..base.settings import Settings
 from ..ir.graph import Graph
 from .compile import Runner
 from .into_out import run_into
-from .program import Program, program_for, tiled_program_for
+from .program import Program, optimised, program_for, tiled_program_for
 from .steps import KernelStep, Scalars
 from .target import Target
+from .tiled_steps import TiledStep
 
 
 class ProgramRunner(Runner):
@@ -22,7 +23,9 @@ class ProgramRunner(Runner):
         self, target: Target, graph: Graph, scalars: Sequence[Any], shapes: tuple[Shape, ...]
     ) -> None:
         super().__init__(target.backend, graph, scalars, shapes)
-        self.target, self.program = target, tiled_program_for(target, graph, shapes)
+        self.target, self.optimised = target, optimised(target, graph, shapes)
+        self.program = tiled_program_for(target, self.optimised, shapes)
+        self.tiled = any(isinstance(step, TiledStep) for step in self.program.steps)
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
         steps = self.program.steps
         alone = len(steps) == 1 and tuple(steps[0].results) == self.program.graph.outputs
@@ -45,7 +48,7 @@ class ProgramRunner(Runner):
     @cached_property
     def _untiled(self) -> Program:
         """The program for ``out``. It is not tiled, as `run_into` writes slabs directly to ``out``."""
-        return program_for(self.target, self.graph, self.input_shapes)
+        return program_for(self.target, self.optimised, self.input_shapes)
 
     def run_into(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
         if self.backend.executor([out]) == self.target.executor and 0 not in out.shape:

@@ -10,6 +10,7 @@ from ..backends import Shape
 from ..base.cache import BoundedCache
 from ..base.dtypes import KIND, wrap_integer
 from ..base.settings import Settings
+from ..base.slicing import as_slice, backwards
 from ..ir.graph import Graph, Node
 from ..ir.primitive import INPUT, SCALAR
 from ..primitives.products import MATMUL
@@ -248,6 +249,21 @@ def reshaped(target: Target, x: Any, shape: Shape, scalars: Scalars, settings: S
         return target.backend.xp.reshape(x, shape, copy=False)
     except (ValueError, AttributeError):  # CuPy raises the second.
         return target.backend.xp.reshape(dense_copy(target, x, scalars, settings), shape)
+
+
+class SliceStep(LibraryCallStep):
+    """A slice with its key worked out, as a stencil has many."""
+
+    def __init__(self, target: Target, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
+        super().__init__(target, graph, shapes, index)
+        self.key = (*[slice(None) if each is None else as_slice(each) for each in self.node.params[0]], ...)
+        self.direct = self.backend.assigns_any_view or not backwards(self.key)
+
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        if self.direct:
+            values[self.results[0]] = values[self.reads[0]][self.key]
+        else:
+            super().run(values, scalars, settings)
 
 
 class ReshapeStep(LibraryCallStep):

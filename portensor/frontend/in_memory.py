@@ -106,7 +106,7 @@ class MemoryScope(Scope):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         SCOPE.reset(self._token)
-        refused = self._watches.refused(error)
+        refused = self._watches.refused(error) or (self._stored and self._stored[0].refused(error))
         try:
             self._settle()  # This also evaluates arrays that were stored away, which go on working.
         finally:

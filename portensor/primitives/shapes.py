@@ -12,6 +12,7 @@ from ..ir.batching import BatchedCall, arranged, shifting, stacking
 from ..ir.cotangents import Patch
 from ..ir.indexing_maps import broadcast_maps
 from ..ir.primitive import IndexingMap, Primitive
+from ..ir.trace import backend_among, bind
 
 #: A size of None is that of the operand's axis in the same place.
 Sizes = tuple[int | None, ...]
@@ -151,6 +152,25 @@ CONCAT = Primitive(
     jvp=_joined_tangents,
     batch=shifting(0),
 )
+
+
+def _as_concat(args: Sequence[Any], dtype: str, shifts: Shape, axes: Shape) -> Any:
+    """Restate a roll as its two pieces, joined. Dask's own keeps the chunks."""
+    (x,) = args
+    totals = dict.fromkeys(sorted(axes, reverse=True), 0)
+    for shift, axis in zip(shifts, axes, strict=False):
+        totals[axis] += shift
+    moves = 0 not in x.shape and any(shift % x.shape[axis] for axis, shift in totals.items())
+    if backend_among(args).lazy or len(shifts) != len(axes) or not moves:
+        return None
+    for axis, shift in totals.items():
+        size, whole = x.shape[axis], tuple(map(range, x.shape))
+        if start := -shift % size:
+            spans = [(*whole[:axis], each, *whole[axis + 1 :]) for each in (range(start, size), range(start))]
+            x = bind(CONCAT, [bind(SLICE, (x,), dtype, each) for each in spans], dtype, axis)
+    return x
+
+
 ROLL = Primitive(
     "roll",
     "library",
@@ -159,6 +179,7 @@ ROLL = Primitive(
     vjp=[lambda xp, g, shifts, axes: xp.roll(g, tuple([-each for each in shifts]), axis=axes)],
     linear=(0,),
     batch=shifting(1),
+    expand=_as_concat,
 )
 
 

@@ -160,7 +160,7 @@ def _unstack(host: Function, x: Any, /, *, axis: int = 0) -> Any:
     return tuple([x[(*span(axis, 0, 0)[:axis], index, ...)] for index in range(x.shape[axis])])
 
 
-@decomposes("roll", fuses=False)
+@decomposes("roll")
 def _roll(host: Function, x: Any, /, shift: Any, axis: Any = None) -> Any:
     shifts = _as_tuple(shift, "shift")
     if axis is None:
