@@ -44,6 +44,7 @@ gpu:
 
 docs: .venv/dev.installed
 	$(BIN)/python tools/write_reference.py > docs/reference.md
+	$(BIN)/python tools/write_numpy_page.py > docs/numpy.md
 	$(BIN)/mkdocs build
 
 check-install: .venv/dev.installed

@@ -12,6 +12,7 @@ nav:
   - index.md
   - guide.md
   - gradients.md
+  - numpy.md
   - fusion.md
   - dask.md
   - gpu.md

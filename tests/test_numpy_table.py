@@ -1,7 +1,10 @@
 """Every example in the table of NumPy's functions agrees with NumPy, and with finite differences."""
 
 import math
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -10,8 +13,10 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 import portensor as pt
+from portensor.frontend.aliases.numpy import NAMES
 from portensor.frontend.decompositions.numpy import TABLE
 
+ROOT = Path(__file__).parent.parent
 SHAPES = {"x": (3, 4), "p": (3, 4), "t": (2, 3, 4), "m": (4, 4), "u": (3,), "v": (4,), "s": ()}
 HOLES = np.arange(12).reshape(3, 4) % 5 == 1
 #: The examples' other names. ``k`` holds traced integers, and ``i`` constant ones.
@@ -60,13 +65,13 @@ class Case:
         return list(y) if isinstance(y, (list, tuple)) else [y]
 
 
-def cases(keep=lambda entry, place: True):
+def cases(keep=lambda entry: True):
     return [
         pytest.param(Case(entry, example), id=f"{entry.name}({example})")
         for entry in TABLE.values()
         if entry.name[0] == "." or entry.name.startswith("special") or hasattr(np, entry.name.split(".")[0])
-        for place, example in enumerate(entry.examples)
-        if keep(entry, place)
+        for example in entry.examples
+        if keep(entry)
     ]
 
 
@@ -85,7 +90,8 @@ def check(found, expected, tolerance=1e-11):
         assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
 
 
-def check_case(case):
+@pytest.mark.parametrize("case", cases())
+def test_values_derivatives_batches_and_graphs(case):
     point, other, direction = map(case.pick, (POINT, OTHER, DIRECTION))
     expected, scalars = case(point), []
 
@@ -105,25 +111,16 @@ def check_case(case):
     if not single:  # whose rounding would swamp so small a step
         assert_allclose(slope, (loss(case(ahead)) - loss(case(behind))) / 2e-6, rtol=1e-5, atol=1e-6)
 
-    if case.entry.name not in SIZED_BY_VALUES:
-        both = [np.stack(pair) for pair in zip(point, other, strict=True)]
-        batch = pt.vmap(case)(both)
-        check(batch, [np.stack(pair) for pair in zip(expected, case(other), strict=True)], 1e-6)
-        for ours, theirs in zip(batch, expected, strict=True):
-            if not any(np.shares_memory(theirs, x) for x in point):
-                assert not any(np.shares_memory(ours, x) for x in both)
-        # A graph has no values to read, and would show a call that is left to NumPy.
-        graph = pt.make_graph(case)(point)
-        assert "library" not in str(graph)
-        check(graph(other), case(other), 1e-6)
-
-
-SIZED_BY_VALUES = ()
-
-
-@pytest.mark.parametrize("case", cases())
-def test_values_derivatives_batches_and_graphs(case):
-    check_case(case)
+    both = [np.stack(pair) for pair in zip(point, other, strict=True)]
+    batch = pt.vmap(case)(both)
+    check(batch, [np.stack(pair) for pair in zip(expected, case(other), strict=True)], 1e-6)
+    for ours, theirs in zip(batch, expected, strict=True):
+        if not any(np.shares_memory(theirs, x) for x in point):
+            assert not any(np.shares_memory(ours, x) for x in both)
+    # A graph has no values to read, and would show a call that is left to NumPy.
+    graph = pt.make_graph(case)(point)
+    assert "library" not in str(graph)
+    check(graph(other), case(other), 1e-6)
 
 
 @pytest.mark.parametrize("case", cases())
@@ -139,7 +136,7 @@ def test_other_dtypes(case):
         check([y[0] for y in results], expected, 2e-4)
 
 
-@pytest.mark.parametrize("case", cases(lambda entry, place: not entry.writes))
+@pytest.mark.parametrize("case", cases(lambda entry: not entry.writes))
 def test_a_write_to_the_result_reaches_the_operand_only_if_numpy_gives_a_view(case):
     def written(arrays):
         arrays = [x * 1 for x in arrays]
@@ -151,7 +148,7 @@ def test_a_write_to_the_result_reaches_the_operand_only_if_numpy_gives_a_view(ca
     point = case.pick(POINT)
     try:
         expected = written(point)
-    except ValueError:  # The view is read-only.
+    except (ValueError, DeprecationWarning):  # The view is read-only, or is about to be.
         return
     if case.entry.name.lstrip(".") in ("real", "imag"):
         with pytest.raises(pt.GradientError, match="another dtype"):
@@ -160,13 +157,85 @@ def test_a_write_to_the_result_reaches_the_operand_only_if_numpy_gives_a_view(ca
     check(pt.jvp(written, (point,), (point,))[0], expected)
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize(
+    "case", cases(lambda entry: entry.name[0] != "." or hasattr(da.Array, entry.name[1:]))
+)
 def test_dask(case):
-    if case.entry.name[0] == "." and not hasattr(da.Array, case.entry.name[1:]):
-        pytest.skip("Dask has no such method")
     point = case.pick(POINT)
     gradient = pt.grad(lambda arrays: (loss(results := case(arrays)), results), has_aux=True)
     with warnings.catch_warnings(action="error"):
         lazy = gradient([da.from_array(x, chunks=3) for x in point])
     for found, expected in zip(lazy, gradient(point), strict=True):
         check(da.compute(*found, scheduler="sync", optimize_graph=False), expected, 1e-6)
+
+
+def test_every_alias_is_in_the_table():
+    listed = {getattr(getattr(np, name, None), "__name__", name) for name in NAMES if "." not in name}
+    listed = {name for name in listed if hasattr(np, name)} | {name for name in NAMES if "." in name}
+    assert listed <= TABLE.keys()
+
+
+def test_the_manual_lists_the_table():
+    generated = subprocess.check_output([sys.executable, ROOT / "tools/write_numpy_page.py"], text=True)
+    assert (ROOT / "docs/numpy.md").read_text() == generated, "run make docs"
+
+
+@pytest.mark.parametrize(
+    ("f", "pattern"),
+    [
+        (lambda v: np.partition(v, 1), "Use np.sort or pt.top_k instead"),
+        (lambda v: np.pad(v, 1, "median"), 'The mode is "constant", "edge"'),
+        (lambda v: np.nan_to_num(v, copy=False), "Defaults only for `copy`"),
+        (lambda v: np.subtract.reduce(v), "nearest names that work are np.subtract"),
+        (lambda v: np.linalg.lstsq(np.outer(v, [1, 0]), v)[0], "full rank"),
+    ],
+)
+def test_a_refusal_names_what_works(f, pattern):
+    with pytest.raises(pt.GradientError, match=pattern):
+        pt.grad(lambda v: f(v).sum())(POINT["v"])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: np.split(v, 3),
+        lambda v: np.pad(v, -1),
+        lambda v: np.quantile(v, 2),
+        lambda v: np.average(v, weights=[1, -1, 1, -1]),
+        lambda v: np.bincount([0, -1, 0, 0], v),
+        lambda v: np.inner(v, v[:3]),
+        lambda v: np.take(v, [4]),
+        lambda v: np.add.at(v * 1, [4], 1),
+    ],
+)
+def test_an_error_is_numpys_own(f):
+    with pytest.raises((ValueError, IndexError, ZeroDivisionError)) as expected:
+        f(POINT["v"])
+    with pytest.raises(expected.type):
+        pt.grad(f)(POINT["v"])
+
+
+def test_a_write_through_a_view_reaches_its_base():
+    def f(x):
+        y = x * 1
+        np.add.at(y[1], [0, 0, 3], x[2, :3] ** 2)
+        np.fill_diagonal(y.T[1:], x[0, 0])
+        np.maximum.accumulate(x[0], out=y[2])
+        return y
+
+    x, d = POINT["x"], DIRECTION["x"]
+    value, tangent = pt.jvp(f, (x,), (d,))
+    check([value, tangent], [f(x), (f(x + 1e-6 * d) - f(x - 1e-6 * d)) / 2e-6], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.minimum(x, np.add.outer(x[:, 3], x[3])) + np.outer(x[0], x[1]),
+        lambda x: np.nanmean(np.select([x > 1, x < -1], [np.nan, np.fabs(x)], 0.5), 0),
+    ],
+)
+def test_fuse_compiles_them(f):
+    x = np.random.default_rng(0).normal(size=(600, 600))
+    check([pt.fuse(f)(x)], [f(x)])
+    assert "on its values" not in str(pt.explain(f, x))

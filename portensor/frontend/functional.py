@@ -291,7 +291,7 @@ class FunctionalScope(Scope):
         several = not isinstance(result, TracedArray)
         results = [self.adopt(y.value, is_scalar(form, rule, y)) for y in (result if several else [result])]
         for place, y in enumerate(results if views else ()):
-            source = arrays[place if len(arrays) == len(results) else 0]
+            source = arrays[place if rule.paired and len(arrays) == len(results) else 0]
             self._link(y, source, call, place, not direct or form.name == "stop_gradient")
         return same_sequence(result, results) if several else results[0]
 

@@ -71,6 +71,9 @@ _NUMPY: dict[str, Form] = {
     "invert": positional("bitwise_invert", 1),
     "left_shift": positional("bitwise_left_shift", 2),
     "linalg.matrix_norm": with_options("linalg.matrix_norm", 1, "keepdims ord"),
+    "linalg.solve": lambda a, b: (
+        call("linalg.solve", a, b) if {kind_of(a), kind_of(b)} <= {"f", "c"} else None
+    ),
     "linalg.vector_norm": with_options("linalg.vector_norm", 1, "axis keepdims ord"),
     "mean": mean_of,
     "meshgrid": grids,
@@ -89,7 +92,11 @@ _NUMPY: dict[str, Form] = {
     "ufunc erf": positional("erf", 1),
     "ufunc erfc": positional("erfc", 1),
 }
-_NUMPY_FUNCTIONS = _NUMPY | {"sort": lambda x, axis=-1: None if axis is None else call("sort", x, axis=axis)}
+_NUMPY_FUNCTIONS: dict[str, Form] = _NUMPY | {
+    "copy": lambda x: None if getattr(x, "scalar", False) else copied(x),  # The method keeps a scalar one.
+    "sort": lambda x, axis=-1: None if axis is None else call("sort", x, axis=axis),
+}
+NAMES = frozenset(_NUMPY_FUNCTIONS)
 
 
 def numpy_call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

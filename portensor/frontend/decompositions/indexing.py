@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import KIND, SCALAR_KINDS
-from ...base.shapes import one_axis
+from ...base.shapes import one_axis, resized
 from ...base.slicing import items_of
 from ...ir.batching import with_shape
 from ...ir.trace import NotRecordable, bind, is_differentiated, layers
@@ -110,6 +110,11 @@ def _take_along_axis(host: Any, x: Any, indices: Any, /, axis: int = -1) -> Any:
 def _repeat(host: Any, x: Any, repeats: Any, /, axis: int | None = None) -> Any:
     xp = namespace_for(x.backend)
     x, axis = (xp.reshape(x, (-1,)), 0) if axis is None else (x, one_axis(axis, x.shape))
+    if type(repeats) is int and repeats >= 0 and not x.backend.lazy:  # A kernel then needs no indices.
+        spread = xp.broadcast_to(
+            xp.expand_dims(x, axis=axis + 1), (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+        )
+        return xp.reshape(xp.astype(spread, x.dtype), resized(x.shape, axis, x.shape[axis] * repeats))
     if not layers(x.value):  # Only the counts are traced, as in the call below.
         raise NotRecordable("counts")
     return _gather(host, x, xp.repeat(xp.iota(x, x.shape[axis]), repeats), axis)

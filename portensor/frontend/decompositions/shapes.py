@@ -94,7 +94,7 @@ def _as_library_would(host: Function, arrays: Sequence[Any], results: list[Any])
     return type(host(backend.xp.zeros((1,))))(results)
 
 
-@decomposes("broadcast_arrays", views=True, fuses=False, array=True)
+@decomposes("broadcast_arrays", views=True, fuses=False, array=True, paired=True)
 def _broadcast_arrays(host: Function, *given: Any) -> Any:
     arrays, shape = [as_array(x, traced_in(given)[0]) for x in given], ()
     for x in arrays:
@@ -103,7 +103,7 @@ def _broadcast_arrays(host: Function, *given: Any) -> Any:
     return _as_library_would(xp.broadcast_arrays, arrays, [_broadcast_to(host, x, shape) for x in arrays])
 
 
-@decomposes("meshgrid", views=True, fuses=False)
+@decomposes("meshgrid", views=True, fuses=False, paired=True)
 def _meshgrid(host: Function, *arrays: Any, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
         raise NotRecordable("indexing")
@@ -160,7 +160,7 @@ def _unstack(host: Function, x: Any, /, *, axis: int = 0) -> Any:
     return tuple([x[(*span(axis, 0, 0)[:axis], index, ...)] for index in range(x.shape[axis])])
 
 
-@decomposes("roll")
+@decomposes("roll", array=True)
 def _roll(host: Function, x: Any, /, shift: Any, axis: Any = None) -> Any:
     shifts = _as_tuple(shift, "shift")
     if axis is None:
@@ -181,6 +181,8 @@ def _tile(host: Function, x: Any, repetitions: Any, /) -> Any:
 
 def _triangle(primitive: Primitive) -> Function:
     def function(host: Function, x: Any, /, k: int = 0) -> Any:
+        if not x.ndim:
+            raise NotRecordable("a 0-d array")
         square = _broadcast_to(host, x, (*x.shape, *x.shape)) if lift(x).ndim == 1 else x
         return apply(primitive, (square,), x.dtype_name, integer(k, "k"))
 

@@ -24,6 +24,8 @@ class Decomposition(NamedTuple):
     fuses: bool = True
     #: Whether NumPy gives an array, rather than a scalar, when the result has no axes.
     array: bool = False
+    #: Whether each result belongs to the operand in its place, and not to the first.
+    paired: bool = False
 
 
 _TABLE: dict[str, Decomposition] = {}

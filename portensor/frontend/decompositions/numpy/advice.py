@@ -15,7 +15,7 @@ _INSTEAD = {
     "polymul": "np.convolve",
     "histogram2d histogramdd": "np.bincount of flat bin numbers, with weights",
     "linalg.tensorinv linalg.tensorsolve": "np.linalg.inv or np.linalg.solve, after np.reshape",
-    "ldexp frexp": "x * 2.0**exponent",
+    "ldexp": "x * 2.0**exponent",
     "real_if_close": "np.real",
     "place": "x[mask] = values",
     "trim_zeros": "a slice",

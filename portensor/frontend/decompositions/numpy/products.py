@@ -10,6 +10,7 @@ import numpy as np
 
 from ....base.dtypes import KIND
 from ....base.shapes import one_axis
+from ....primitives.linalg import adjoint
 from ...promotion import cast
 from ..table import Function
 from .operands import Array, Arrays, Raw, array, flat, in_dtype, inexact, option, promoted, require
@@ -110,7 +111,7 @@ def _multi_dot(xp: Any, arrays: Arrays, *, out: None = None) -> Any:
         return _dot(xp, *arrays)
     terms = [string.ascii_letters[place : place + 2] for place in range(len(arrays))]
     terms[0], terms[-1] = terms[0][-arrays[0].ndim :], terms[-1][: arrays[-1].ndim]
-    require(len(arrays) > 2, "one array")
+    require(len(arrays) > 2 and all(x.dtype_name != "bool" for x in arrays), "one array, or booleans")
     require(all(a.shape[-1] == b.shape[0] for a, b in itertools.pairwise(arrays)), "shapes")
     return OPS["einsum"](f"{','.join(terms)}->{terms[0][:-1]}{terms[-1][1:]}", *promoted(*arrays))
 
@@ -118,8 +119,12 @@ def _multi_dot(xp: Any, arrays: Arrays, *, out: None = None) -> Any:
 linalg.aliases("linalg.det linalg.inv linalg.slogdet linalg.svdvals linalg.qr linalg.trace", "m")
 linalg.aliases("linalg.eig linalg.eigvals", "m * (1 + 1j)")
 linalg.aliases("linalg.diagonal linalg.matrix_transpose linalg.matrix_norm linalg.vector_norm", "x")
-linalg.aliases("linalg.solve", "m, v", "m, x.T")
 linalg.aliases("linalg.matrix_power", "m, 3")
+
+
+@linalg("linalg.solve", "m, v", "m, x.T", "m, [1, 2, 3, 4]")
+def _solve(xp: Any, a: Array, b: Array) -> Any:
+    return xp.linalg.solve(inexact(a), inexact(b))
 
 
 @linalg("linalg.norm", "x", "v, 1", "x, axis=1, keepdims=True", "t, 'fro', (2, 0)", "t, 1, (0, 1), True")
@@ -140,13 +145,13 @@ def _svd(
 
 @linalg("linalg.cholesky", "m @ m.T", "m @ m.T, upper=True")
 def _cholesky(xp: Any, a: Array, /, *, upper: bool = False) -> Any:
-    return xp.linalg.cholesky(a, upper=upper)
+    return adjoint(xp, xp.linalg.cholesky(adjoint(xp, a))) if upper else xp.linalg.cholesky(a)
 
 
 def _hermitian(name: str) -> Function:
     def function(xp: Any, a: Array, UPLO: str = "L") -> Any:
         require(UPLO in ("L", "U"), "UPLO")
-        return getattr(xp.linalg, name)(a if UPLO == "L" else xp.conj(xp.matrix_transpose(a)))
+        return getattr(xp.linalg, name)(a if UPLO == "L" else adjoint(xp, a))
 
     return function
 

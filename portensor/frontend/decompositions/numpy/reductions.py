@@ -168,7 +168,7 @@ def _mean_of(xp: Any, a: Any, valid: Any, axis: Any, keepdims: bool, correction:
     if valid is None:
         count = math.prod([a.shape[each] for each in some_axes(axis, a.shape)])
         return xp.sum(a, axis=axis, keepdims=keepdims) / max(count - correction, 0)
-    counts = cast(xp.count_nonzero(valid, axis=axis, keepdims=keepdims), np.finfo(a.dtype).dtype.name)
+    counts = cast(xp.sum(valid, axis=axis, keepdims=keepdims), np.finfo(a.dtype).dtype.name)
     total = xp.sum(xp.where(valid, a, 0), axis=axis, keepdims=keepdims)
     return total / xp.maximum(counts - correction, 0.0)
 
@@ -212,7 +212,7 @@ def _spread(root: bool, skips: bool) -> Function:
         squares = xp.real(deviation * xp.conj(deviation))
         spread = _mean_of(xp, squares, valid, axis, keepdims, lost)
         if skips:
-            spread = xp.where(xp.count_nonzero(valid, axis=axis, keepdims=keepdims) > lost, spread, math.nan)
+            spread = xp.where(xp.sum(valid, axis=axis, keepdims=keepdims) > lost, spread, math.nan)
         if root:  # At 0 there is a kink, where the derivative is taken to be 0.
             spread = xp.where(spread == 0, 0, xp.sqrt(xp.where(spread == 0, 1, spread)))
         return cast(spread, np.finfo(result).dtype.name)

@@ -94,9 +94,9 @@ class Family(NamedTuple):
 
     title: str
 
-    def aliases(self, names: str, *examples: str) -> None:
+    def aliases(self, names: str, *examples: str, writes: bool = False) -> None:
         """List functions that `aliases` restates as the standard's."""
-        TABLE.update({_key(name): Entry(name, self.title, examples) for name in names.split()})
+        TABLE.update({_key(name): Entry(name, self.title, examples, writes=writes) for name in names.split()})
 
     def __call__(
         self,
@@ -106,6 +106,7 @@ class Family(NamedTuple):
         views: bool | Callable[..., bool] = False,
         fuses: bool = False,
         array: bool = False,
+        paired: bool = False,
         writes: bool = False,
     ) -> Callable[[Function], Function]:
         """Enter a decomposition. ``fixed`` names more parameters that must keep their defaults."""
@@ -118,7 +119,10 @@ class Family(NamedTuple):
                 given, named = parameters.converted(args, kwargs)
                 return function(xp, *given, **named)
 
-            rule, test = Decomposition(run, views is True, fuses, array), views if callable(views) else None
+            rule, test = (
+                Decomposition(run, views is True, fuses, array, paired),
+                views if callable(views) else None,
+            )
             for name in names.split():
                 TABLE[_key(name)] = Entry(
                     name, self.title, examples, function, parameters, rule, test, writes
@@ -134,6 +138,8 @@ def numpy_rule(call: Invocation, writes: bool = False) -> Decomposition | None:
     if entry is None or entry.rule is None or entry.writes != writes or not call.native or not call.args:
         return None
     if call.backend.name not in ("numpy", "dask") or not entry.parameters.fit(call.args, call.kwargs):
+        return None
+    if writes and getattr(call.args[0], "scalar", False):
         return None
     rule: Decomposition = entry.rule
     if call.backend.lazy:  # Dask lacks many of these functions, and would compute their operands.
