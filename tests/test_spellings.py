@@ -180,8 +180,8 @@ def test_torch(expression):
 @pytest.mark.parametrize(
     "expression",
     [
-        "np.meshgrid(x[0], x[1], sparse=True)",
-        "np.vstack([x, x], dtype=np.float32)",
+        "np.meshgrid(x[0], x[1], sparse=True, copy=False)",
+        "np.vstack([x, x], dtype=np.float32, casting='unsafe')",
         "x.gather(0, torch.tensor([[0]]))",
         "torch.norm(x, 'nuc')",
         "torch.add(x, x, alpha=2)",

@@ -14,7 +14,7 @@ from ..ir.errors import GradientError
 from ..ir.primitive import PRIMITIVES
 from ..ir.trace import LAZY, NotRecordable, Tracer, backend_among, bind, concrete, same_sequence
 from ..primitives.calls import LIBRARY, Opaque
-from .aliases import restated
+from .aliases import numpy_call, restated
 from .array import OPTIONS, TracedArray, is_traceable, unwrapped, wrapped
 from .decompositions import Decomposition, decomposition_of
 from .decompositions.numpy import numpy_rule
@@ -34,6 +34,10 @@ _MAY_ALIAS = frozenset(
 _USUAL = frozenset(
     "expand_dims getitem matmul matrix_transpose max maximum mean min minimum permute_dims pow reshape "
     "squeeze sum where equal greater greater_equal less less_equal not_equal".split()
+)
+# NumPy's spellings of those that give no view.
+_USUAL_IN_NUMPY = frozenset(
+    "dot matmul max maximum mean min minimum power sum where .dot .max .mean .min .sum".split()
 )
 _BASIC = frozenset((int, float, slice, type(None), type(...)))
 # What cannot hold a derivative or an array's memory.
@@ -130,6 +134,10 @@ def run_usual(scope: Scope, call: Invocation) -> tuple[TracedArray, bool] | None
 
     Its one result is new, or else, as the flag says, may be a view of the first operand.
     """
+    if call.native and call.name in _USUAL_IN_NUMPY and call.backend.name == "numpy":
+        if (found := numpy_call(call.name, call.args, call.kwargs)) is None:
+            return None
+        call = Invocation(found[0], call.backend.function(found[0]), found[1], found[2], call.backend)
     name, host, given, kwargs, backend, native = call
     if native or name not in _USUAL or backend.lazy or not given or type(given[0]) is not TracedArray:
         return None

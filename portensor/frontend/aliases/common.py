@@ -68,7 +68,7 @@ def ranks(*arrays: Any) -> set[int]:
 
 
 def _dot(a: Any, b: Any) -> Call | None:
-    return call("matmul", a, b) if min(ranks(a, b)) and b.ndim <= 2 else None
+    return call("matmul", a, b) if a.ndim and 0 < b.ndim <= 2 else None
 
 
 def norm_of(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Call | None:

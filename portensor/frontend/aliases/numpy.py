@@ -27,14 +27,6 @@ from .common import (
     with_options,
 )
 
-
-def _outer(name: str) -> Form:
-    def form(a: Any, b: Any) -> Call | None:
-        return call(name, a[(..., *[None] * b.ndim)], b) if min(ranks(a, b)) else None
-
-    return form
-
-
 _NUMPY: dict[str, Form] = {
     **BOTH,
     **{f"linalg.{name}": form for name, form in LINALG.items()},
@@ -54,7 +46,6 @@ _NUMPY: dict[str, Form] = {
     **{name: with_options(name, 1, "axis") for name in ("expand_dims", "flip", "stack", "unstack")},
     **{name: with_options(name, 1, "k") for name in ("tril", "triu")},
     **{name: with_options(name, 1, "dtype") for name in ("ones_like", "zeros_like")},
-    **{f"ufunc {name}.outer": _outer(name) for name in "add maximum minimum multiply subtract".split()},
     "append": lambda x, values, axis=None: ("concat", ([x, at_least(1, values)],), {"axis": axis}),
     "around": rounded,
     "astype": lambda x, dtype, *, copy=True: call("astype", x, dtype, copy=copy),
@@ -92,9 +83,16 @@ _NUMPY: dict[str, Form] = {
     "ufunc erf": positional("erf", 1),
     "ufunc erfc": positional("erfc", 1),
 }
-_NUMPY_FUNCTIONS: dict[str, Form] = _NUMPY | {
+
+
+def _sorted(x: Any, axis: int | None = -1) -> Call | None:
+    return None if axis is None else call("sort", x, axis=axis)
+
+
+_NUMPY_FUNCTIONS: dict[str, Form] = {
+    **_NUMPY,
     "copy": lambda x: None if getattr(x, "scalar", False) else copied(x),  # The method keeps a scalar one.
-    "sort": lambda x, axis=-1: None if axis is None else call("sort", x, axis=axis),
+    "sort": _sorted,
 }
 NAMES = frozenset(_NUMPY_FUNCTIONS)
 
