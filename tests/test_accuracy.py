@@ -194,6 +194,9 @@ def test_functions_of_integers(dtype):
     elif a.dtype.kind == "i":
         with forced(), pytest.raises(ValueError, match="negative integer powers"):
             pt.fuse(operator.pow)(a, b)
+        with forced():
+            assert pt.explain(operator.pow, a, 13).startswith("1 kernel")
+            np.testing.assert_array_equal(pt.fuse(operator.pow)(a, 13), a**13, strict=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

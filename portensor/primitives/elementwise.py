@@ -121,10 +121,16 @@ def _simple_power(args: Sequence[Any], dtype: str) -> Any:
     base, exponent = args
     if type(exponent) is float and exponent == 0.5 and KIND[dtype] == "f":
         return bind(PRIMITIVES["sqrt"], (base,), dtype)  # as NumPy and torch do, which shows at -0 and -inf
-    if type(exponent) not in (int, float) or exponent not in (2, 3, 4) or KIND[dtype] not in "iuf":
+    # Each product of floats rounds. Those of integers are exact, and no kernel takes a signed power.
+    whole = type(exponent) is int and KIND[dtype] in "iu" and 2 <= exponent < 128
+    if not whole and (type(exponent) not in (int, float) or exponent not in (2, 3, 4) or KIND[dtype] != "f"):
         return None
-    square = bind(PRIMITIVES["square"], (base,), dtype)
-    return square if exponent == 2 else bind(MULTIPLY, (square, base if exponent == 3 else square), dtype)
+    result = base
+    for bit in f"{int(exponent):b}"[1:]:
+        result = bind(PRIMITIVES["square"], (result,), dtype)
+        if bit == "1":
+            result = bind(MULTIPLY, (result, base), dtype)
+    return result
 
 
 def _share(xp: Any, g: Any, loses: Any, ties: Any) -> Any:
