@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -163,7 +164,7 @@ def test_a_write_to_the_result_reaches_the_operand_only_if_numpy_gives_a_view(ca
 def test_dask(case):
     point = case.pick(POINT)
     gradient = pt.grad(lambda arrays: (loss(results := case(arrays)), results), has_aux=True)
-    with warnings.catch_warnings(action="error"):
+    with dask.config.set(scheduler=lambda *args, **kwargs: pytest.fail("it was computed")):
         lazy = gradient([da.from_array(x, chunks=3) for x in point])
     for found, expected in zip(lazy, gradient(point), strict=True):
         check(da.compute(*found, scheduler="sync", optimize_graph=False), expected, 1e-6)

@@ -31,6 +31,8 @@ array([-2. , -0.5,  2.5])
   `pt.GradientError` if the call would lose a derivative.
 - NumPy does not hand over a call whose traced values are all inside a list, as in `np.sum([a, b])`. Use
   `np.stack([a, b])` first.
+- Nor does it hand over `np.asarray(x)`, `np.r_[x, 1]` or a method of a plain array, such as `plain.dot(x)`.
+  Write `np.concatenate([x, [1]])` and `np.dot(plain, x)`.
 """
 
 

@@ -10,7 +10,7 @@ from .views import blank_like
 _NAMES = (
     "_meta chunks chunksize dim element_size flags is_complex is_contiguous is_cpu is_cuda is_floating_point "
     "iscomplexobj isrealobj itemsize layout nbytes ndim npartitions numblocks numel requires_grad shape size "
-    "stride strides"
+    "stride strides diag_indices_from tril_indices_from triu_indices_from"
 ).split()
 METADATA = frozenset([*_NAMES, *[f".{name}" for name in _NAMES]])
 #: These create an array, and read no more than that of their first argument.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...backends.registry import backend_of
 from .common import (
     BOTH,
     CUMULATIVE,
@@ -23,9 +24,17 @@ from .common import (
     restate,
     rounded,
     squeezed,
+    swapped,
     transposed,
     with_options,
 )
+
+
+def _rounded(x: Any, decimals: int = 0) -> Call | None:
+    """NumPy's floats have a decomposition that scales them, and so needs no call of the library."""
+    scales = backend_of(x).name == "numpy" and x.dtype in ("float32", "float64") and 0 < abs(decimals) < 23
+    return None if scales else rounded(x, decimals)
+
 
 _NUMPY: dict[str, Form] = {
     **BOTH,
@@ -42,12 +51,12 @@ _NUMPY: dict[str, Form] = {
     **{name: positional(name, 1) for name in ("linalg.matrix_transpose", "matrix_transpose")},
     **{name: with_options(name, 1, "offset") for name in ("linalg.diagonal", "linalg.trace")},
     **{name: with_options(name, 1, "axis dtype:_ out:_ ddof:correction keepdims") for name in ("std", "var")},
-    **{name: positional(name, 2) for name in ("equal", "linalg.matmul", "linalg.outer", "tile")},
+    **{name: positional(name, 2) for name in ("equal", "linalg.matmul", "linalg.outer")},
     **{name: with_options(name, 1, "axis") for name in ("expand_dims", "flip", "stack", "unstack")},
     **{name: with_options(name, 1, "k") for name in ("tril", "triu")},
     **{name: with_options(name, 1, "dtype") for name in ("ones_like", "zeros_like")},
     "append": lambda x, values, axis=None: ("concat", ([x, at_least(1, values)],), {"axis": axis}),
-    "around": rounded,
+    "around": _rounded,
     "astype": lambda x, dtype, *, copy=True: call("astype", x, dtype, copy=copy),
     "broadcast_arrays": lambda *arrays: call("broadcast_arrays", *arrays),
     "concatenate": lambda arrays, axis=0: ("concat", (arrays,), {"axis": axis}),
@@ -68,17 +77,21 @@ _NUMPY: dict[str, Form] = {
     "linalg.vector_norm": with_options("linalg.vector_norm", 1, "axis keepdims ord"),
     "mean": mean_of,
     "meshgrid": grids,
+    "moveaxis": lambda x, source, destination: call("moveaxis", x, source, destination),
     "power": positional("pow", 2),
     "repeat": lambda x, repeats, axis=None: call("repeat", x, repeats, axis=axis),
     "right_shift": positional("bitwise_right_shift", 2),
     "rint": lambda x: call("round", x) if kind_of(x) in "fc" else None,
     "roll": lambda x, shift, axis=None: call("roll", x, shift, axis=axis),
+    "round": _rounded,
     "sign": positional("sign", 1),
     "squeeze": squeezed,
+    "swapaxes": lambda x, axis1, axis2: swapped(x, axis1, axis2),
     "take": lambda x, i, axis=None: call("take", x, i, axis=axis) if ranks(i) == {1} else None,
     "take_along_axis": lambda x, i, axis=-1: (
         None if axis is None else call("take_along_axis", x, i, axis=axis)
     ),
+    "tile": lambda x, reps: call("tile", x, reps),
     "transpose": transposed,
     "ufunc erf": positional("erf", 1),
     "ufunc erfc": positional("erfc", 1),

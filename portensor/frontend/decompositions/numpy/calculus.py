@@ -181,6 +181,21 @@ def _vander(xp: Any, x: Array, N: Any = None, increasing: bool = False) -> Any:
     return xp.stack(powers if increasing else powers[::-1], axis=1)
 
 
+@entry("polyfit", "np.arange(4), v, 2", "v, x.T, 1, w=p[0]")
+def _polyfit(xp: Any, x: Array, y: Array, deg: int, *, w: Array = None) -> Any:
+    """Real points. It gives only the coefficients."""
+    require(
+        x.ndim == 1 and y.ndim in (1, 2) and x.size == len(y) and (w is None or w.shape == x.shape), "shapes"
+    )
+    rcond = x.size * float(np.finfo(inexact(x).dtype).eps)
+    powers, columns = _vander(xp, in_dtype(x, float), deg + 1), xp.reshape(inexact(y), (x.size, -1))
+    if w is not None:
+        powers, columns = powers * w[:, None], columns * w[:, None]
+    scales = xp.linalg.vector_norm(powers, axis=0)
+    found = xp.matmul(xp.linalg.pinv(powers / scales, rtol=rcond), columns) / scales[:, None]
+    return xp.reshape(found, (deg + 1, *y.shape[1:]))
+
+
 @entry("linspace", "s, 2, 5", "0, v, 3, False, True, axis=-1", "s, 1, 1")
 def _linspace(
     xp: Any,

@@ -215,6 +215,16 @@ def _isneginf(xp: Any, x: Array, out: None = None) -> Any:
     return xp.isinf(x) & xp.signbit(x)
 
 
+@entry("iscomplex", "np.where(x > 0, z, x)", "x", fuses=True)
+def _iscomplex(xp: Any, x: Array) -> Any:
+    return xp.imag(x) != 0 if KIND[x.dtype_name] == "c" else xp.zeros_like(x, dtype=xp.bool)
+
+
+@entry("isreal", "np.where(x > 0, z, x)", fuses=True)
+def _isreal(xp: Any, x: Array) -> Any:
+    return ~_iscomplex(xp, x)
+
+
 @entry("isclose", "x, v, atol=1", "n, n, equal_nan=True", fuses=True)
 def _isclose(
     xp: Any, a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False

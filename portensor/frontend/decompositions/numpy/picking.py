@@ -46,6 +46,12 @@ def _compress(xp: Any, condition: Any, a: Array, axis: Any = None) -> Any:
     return _take(xp, a, operand(np.flatnonzero(condition)), axis)
 
 
+@entry(".compress", "x, [0, 1], 0")
+def _compress_method(xp: Any, a: Array, condition: Any, axis: Any = None) -> Any:
+    """The values of the condition must be known."""
+    return _compress(xp, condition, a, axis)
+
+
 @entry("extract", "np.eye(3, 4), x")
 def _extract(xp: Any, condition: Any, arr: Array) -> Any:
     """The values of the condition must be known."""

@@ -78,6 +78,7 @@ def _cross(
 ) -> Any:
     """Vectors of 3 elements."""
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    require(a.shape[axisa] == b.shape[axisb] == 3, "vectors in the plane")
     return xp.moveaxis(xp.linalg.cross(xp.moveaxis(a, axisa, -1), xp.moveaxis(b, axisb, -1)), -1, axisc)
 
 
@@ -116,7 +117,7 @@ def _multi_dot(xp: Any, arrays: Arrays, *, out: None = None) -> Any:
     return OPS["einsum"](f"{','.join(terms)}->{terms[0][:-1]}{terms[-1][1:]}", *promoted(*arrays))
 
 
-linalg.aliases("linalg.det linalg.inv linalg.slogdet linalg.svdvals linalg.qr linalg.trace", "m")
+linalg.aliases("linalg.det linalg.inv linalg.slogdet linalg.svdvals linalg.trace", "m")
 linalg.aliases("linalg.eig linalg.eigvals", "m * (1 + 1j)")
 linalg.aliases("linalg.diagonal linalg.matrix_transpose linalg.matrix_norm linalg.vector_norm", "x")
 linalg.aliases("linalg.matrix_power", "m, 3")
@@ -141,6 +142,14 @@ def _svd(
     xp: Any, a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
     return xp.linalg.svd(a, full_matrices=full_matrices) if compute_uv else xp.linalg.svdvals(a)
+
+
+@linalg("linalg.qr", "m", "x.T, mode='r'", "m, 'complete'")
+def _qr(xp: Any, a: Array, mode: str = "reduced") -> Any:
+    """The mode is "reduced", "complete" or "r"."""
+    require(mode in ("reduced", "complete", "r"), "the mode")
+    factors = xp.linalg.qr(a, mode="complete" if mode == "complete" else "reduced")
+    return factors[1] if mode == "r" else factors
 
 
 @linalg("linalg.cholesky", "m @ m.T", "m @ m.T, upper=True")

@@ -22,16 +22,16 @@ entry = Family("Shapes and axes")
 joins = Family("Joining, splitting and padding")
 
 entry.aliases("transpose .transpose", "x", "t, (1, 0, 2)")
-entry.aliases("swapaxes .swapaxes moveaxis", "t, 0, -1")
+entry.aliases("swapaxes", "t, axis1=0, axis2=-1")
+entry.aliases(".swapaxes", "t, 0, -1")
+entry.aliases("moveaxis", "t, 0, -1", "t, source=(0, 1), destination=(2, 0)")
 entry.aliases("matrix_transpose flip", "x")
 entry.aliases("squeeze .squeeze", "x[:1]", "x[:1, :1], 1")
 entry.aliases("expand_dims", "x, 1", "v, (0, 2)")
 entry.aliases("broadcast_to", "v, (2, 4)")
 entry.aliases("broadcast_arrays", "x, p[:1]")
-entry.aliases("roll", "x, 1", "x, (1, -1), (0, 1)")
-entry.aliases("tile", "v, (2, 2)")
+entry.aliases("tile", "v, (2, 2)", "x, reps=2")
 entry.aliases("repeat .repeat", "x, 2, axis=1", "v, i", "s, 3")
-entry.aliases(".copy", "x.T")
 joins.aliases("unstack", "x, axis=1")
 
 
@@ -76,7 +76,30 @@ def _copy(xp: Any, a: Array, order: Any = "K", subok: bool = False) -> Any:
     return _ordered(copied(xp, a), order)
 
 
-entry.aliases("astype .astype", "x, np.float32", "x * 3, int", "x, complex, copy=False")
+@entry(".copy", "x.T", "x.T, order='C'", fixed="order")
+def _copy_method(xp: Any, a: Array, order: Any = "C") -> Any:
+    require(a.ndim, "a scalar, which stays one")
+    return _copy(xp, a, order)
+
+
+entry.aliases("astype", "x, np.float32", "x * 3, int", "x, complex, copy=False")
+
+
+@entry(".astype", "x, np.float32", "x * 3, int, copy=False", "x, complex, 'F'", fixed="copy")
+def _astype(xp: Any, a: Array, dtype: Any, order: Any = "K", *, copy: bool = True) -> Any:
+    require(a.ndim, "a scalar, which stays one")
+    return _ordered(copied(xp, in_dtype(a, dtype, "unsafe")), order)
+
+
+@entry(".view", "x", views=True)
+def _view(xp: Any, a: Array) -> Any:
+    """With no arguments."""
+    return a[...]
+
+
+@entry("roll", "x, 1", "x, (1, -1), (0, 1)", "x, np.array([1, 2]), (0, 1)", array=True)
+def _roll(xp: Any, a: Array, shift: Any, axis: Any = None) -> Any:
+    return xp.roll(a, shift, axis=axis)
 
 
 def _like(xp: Any, a: Any, fill: Any, dtype: Any, order: Any, shape: Any) -> Any:
