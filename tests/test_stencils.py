@@ -31,6 +31,7 @@ _WRITES = """
 {a}[...] = {b}; {a} += {b}; {a} -= {b} * 2; {a}[1:-1] = {b}[2:] + {b}[:-2]; {a}[1:] += {a}[:-1] * 2
 {a}[0] = {b}[1] * 2; {a}[..., 1] = 3; {a}[::-1] = {b} + 1; {a}[...] = {a} - {a}[:1]; {a} += {a}.T + 1
 {a}[:] = xp.roll({a}, 1, axis=0) + {b}; {a}[...] = {a} - xp.sum({a}, axis=0); {a}[1:, 1:] = {b}[:1, 1:] * 2
+{a}[{a} > 1] = 0; {a}[{b} < 0] = 2
 """
 
 
@@ -101,6 +102,12 @@ def limited_flux(x):
     return flux[1:] - flux[:-1]
 
 
+def rectified(x):
+    y = x * 2
+    y[y < 0] = 0
+    return y + x
+
+
 def periodic(x):
     return np.roll(x, 1, 0) + np.roll(x, -1, 0) - 2 * x
 
@@ -113,6 +120,8 @@ def periodic(x):
         (limited_flux, 1, 1),
         (lambda x: laplacian(np.exp(x)), 2, 2),
         (lambda x: np.square((x * 2)[1:] - x[:-1]).sum(1), 1, 0),
+        (lambda x: np.diff(x * x, axis=0) * 2, 1, 1),
+        (rectified, 1, 1),
         (periodic, 3, 1),
         (lambda x: periodic(x * 2 + 1), 3, 1),
         (lambda x: periodic(periodic(x)), 6, 2),

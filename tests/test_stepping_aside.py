@@ -164,7 +164,7 @@ def test_a_random_program_survives_stepping_aside_anywhere(seed, lib, monkeypatc
         left = iter(range(limit))
 
         def counted(scope, left=left):
-            scope.ledger.balance = -1 if next(left, None) is None else 1e12
+            scope.lazy.ledger.balance = -1 if next(left, None) is None else 1e12
             return records(scope)
 
         monkeypatch.setattr(in_memory.MemoryScope, "_records", counted)

@@ -21,6 +21,8 @@ class Runner:
 
     #: Whether it cuts matrix products into tiles, which BLAS may round otherwise.
     tiled = False
+    #: The number of its steps and the cost of their memory traffic, as `payoff` counts them.
+    work: tuple[int, float] = 0, 0
 
     def __init__(
         self, backend: Backend, graph: Graph, scalars: Sequence[Any], shapes: tuple[Shape, ...]
@@ -56,9 +58,10 @@ class Runner:
         """Put the graph's one output in ``out``."""
         self.backend.write(out, self.run(inputs, settings)[0])
 
-    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
-        """The same, with the bits that `run` gives, at the price of its temporaries."""
+    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> bool:
+        """The same, with the bits and the temporaries of `run`. Return whether it needed no copy."""
         Runner.run_into(self, inputs, settings, out)
+        return False
 
 
 def largest(graph: Graph, shapes: Sequence[Shape], inputs: bool = True) -> int:

@@ -117,8 +117,8 @@ def run_into(
     settings: Settings,
     out: Any,
     whole: bool = False,
-) -> None:
-    """Put a program's one result in ``out``, as if it had been computed first."""
+) -> bool:
+    """Put a program's one result in ``out``, as if it had been computed first. Say if it needed no copy."""
     target, backend = program.target, program.target.backend
     overlaps = _overlaps(target, inputs, out)
     # A small operand inside out, such as one of its rows, is cheaper to copy than the result is.
@@ -133,3 +133,4 @@ def run_into(
             program.run(inputs, scalars, settings, out)
         else:
             backend.write(out, program.run(inputs, scalars, settings)[0])
+    return direct

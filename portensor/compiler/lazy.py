@@ -23,7 +23,7 @@ from ..primitives.items import GETITEM, WITH_ITEM
 from ..primitives.shapes import IOTA, ROLL
 from .compile import Runner, plan_for, runner_for
 from .layouts import laid_out, may_be_permuted, strides_of
-from .payoff import Ledger
+from .payoff import Ledger, traffic
 
 #: An array up to this many elements is cheap to copy or to hold.
 SMALL = 1 << 16
@@ -296,7 +296,7 @@ class LazyTrace(Trace):
         graph, inputs, scalars = to_graph(needed, roots)
         shapes = tuple([tuple(x.shape) for x in inputs])
         runner = runner_for(self.executor, self.backend, graph, scalars, shapes, SETTINGS.get())
-        self.ledger.evaluated(needed, roots, hash((graph, shapes)))
+        self.ledger.evaluated(needed, hash((graph, shapes)), *runner.work)
         self.ledger.exact &= not runner.tiled
         return runner, inputs
 
@@ -356,7 +356,8 @@ class LazyTrace(Trace):
         runner, inputs = self._runner(needed, [term])
         token = LAZY.set(None)
         try:
-            runner.assign(inputs, SETTINGS.get(), region)
+            if not runner.assign(inputs, SETTINGS.get(), region):
+                self.ledger.moved(2 * traffic(term.shape, term.dtype))
         finally:
             LAZY.reset(token)
         for each in needed:

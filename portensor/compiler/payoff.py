@@ -1,12 +1,13 @@
 """The cost model of ``fuse``: whether recording one call is paying for itself.
 
 It reads counts and sizes only, so a call makes the same choices whatever ran before it. The unit is a byte
-that the array library reads or writes, of which about 48 KiB take a microsecond.
+that the array library reads or writes in cache, of which about 96 KiB take a microsecond.
 """
 
 import math
 from collections.abc import Sequence
 
+from ..backends import Shape
 from ..base.dtypes import BITS, KIND
 from ..base.settings import LARGE_TRACED
 from ..ir.primitive import INPUT
@@ -14,19 +15,22 @@ from ..ir.terms import Term
 from ..primitives.products import MATMUL
 from .llvm.costs import COSTLY, cost_of
 
-_MICROSECOND = 48 << 10
-#: What it costs to pass one operation through a stand-in.
-OPERATION = 8 * _MICROSECOND
-_TERM_VISIT, _EVALUATION, _PLANNING = _MICROSECOND, 80 * _MICROSECOND, 1000 * _MICROSECOND
-# What a call may lose before anything has paid, and the most that it may save up.
-_ALLOWANCE, _MOST = 256 * OPERATION, 1024 * OPERATION
+_MICROSECOND = 96 << 10
+#: What it costs to pass one operation through a stand-in, and what is added if it takes the general path.
+OPERATION, CALL = 3 * _MICROSECOND, 8 * _MICROSECOND
+_TERM, _TERM_VISIT, _STEP = 3 * _MICROSECOND, _MICROSECOND, 12 * _MICROSECOND
+_EVALUATION, _PLANNING = 60 * _MICROSECOND, 1000 * _MICROSECOND
+# What a call may lose in all, and what it may spend between two pieces of large work.
+_ALLOWANCE, _PATIENCE = 2000 * _MICROSECOND, 5000 * _MICROSECOND
+# A larger array does not stay in cache, and a new one comes from the system page by page.
+_CACHED = 1 << 22
 # Plans are cached, so planning counts only in a call that keeps needing new ones.
 _FREE_PLANS = 32
 #: Arrays of this many elements are worth fusing in a function that keeps working on them.
 MEDIUM = 1 << 16
 _MEDIUM_RESULTS = 16
 
-# The primitives whose kernels give the library's own bits for floats. The larger of 0 and -0 may be either.
+# The primitives whose kernels give the library's own bits for floats.
 _EXACT = frozenset(
     "abs add all any astype ceil concat divide equal floor full_like greater greater_equal isfinite isinf "
     "isnan less less_equal logical_and logical_not logical_or logical_xor multiply negative not_equal "
@@ -34,19 +38,20 @@ _EXACT = frozenset(
 )
 
 
-def _bytes(term: Term) -> int:
-    return math.prod(term.shape) * BITS[term.dtype] // 8
+def traffic(shape: Shape, dtype: str) -> int:
+    """Return the cost of reading or writing an array once."""
+    size = math.prod(shape) * BITS[dtype] // 8
+    return size if size < _CACHED else 2 * size
 
 
-def _traffic(term: Term) -> int:
-    return _bytes(term) + sum(map(_bytes, term.args))
-
-
-def _fuses(term: Term) -> bool:
-    """Whether a term can be quicker than the library's own call: in a kernel, or as a stack of products."""
-    if term.primitive is MATMUL:
-        return len(term.shape) > 2 or KIND[term.dtype] != "f"
-    return bool(term.args) and term.primitive.kind != "view" and KIND[term.dtype] != "c"
+def _is_exact(term: Term) -> bool:
+    kinds = [KIND[x.dtype] for x in (term, *term.args)]
+    if "c" in kinds or "f" not in kinds:
+        return "c" not in kinds
+    name = term.primitive.name
+    if name in ("max", "min"):  # The larger of 0 and -0 may be either.
+        return term.args[0].primitive.name in ("abs", "square")
+    return name in _EXACT or _is_plain_product(term)
 
 
 def _is_plain_product(term: Term) -> bool:
@@ -60,9 +65,10 @@ class Ledger:
     """What fusion has saved in one call, less what recording has cost."""
 
     def __init__(self) -> None:
-        #: What the call may still lose. Below 0, it should stop recording.
+        #: What the call may still lose.
         self.balance: float = _ALLOWANCE
         self.profit: float = 0
+        self._patience: float = _PATIENCE
         #: Whether all results so far have the bits that the function would give as written.
         self.exact = True
         #: The number of elements from which work on known values is deferred.
@@ -71,14 +77,20 @@ class Ledger:
         self.medium_results = 0
         self._plans: set[int] = set()
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether the call should stop recording."""
+        return self.balance < 0 or self._patience < 0
+
     def allow_for(self, argument_bytes: int) -> None:
         """Be more patient with a function that has large arguments."""
-        self.balance = min(_MOST, self.balance + argument_bytes)
+        self.balance = min(_PATIENCE, self.balance + argument_bytes)
 
     def charge(self, cost: float) -> None:
         """Count a cost."""
         self.balance -= cost
         self.profit -= cost
+        self._patience -= cost
 
     def library_result(self, size: int) -> None:
         """Count a new array that the library has made."""
@@ -89,32 +101,27 @@ class Ledger:
 
     def deferred(self, term: Term) -> None:
         """Credit the pass that the library would have made for a term."""
-        name, kind = term.primitive.name, term.primitive.kind
-        if kind == "view":
-            return
-        kinds = {KIND[each.dtype] for each in (term, *term.args)}
-        self.exact &= "c" not in kinds and (name in _EXACT or "f" not in kinds or _is_plain_product(term))
-        saved = _traffic(term)
-        if "c" not in kinds and cost_of(name, term.dtype) >= COSTLY:
-            saved *= 4
-        self.balance = min(_MOST, self.balance + saved)
-        self.profit += saved
+        saved = -_TERM
+        if term.primitive.kind != "view":
+            self.exact = self.exact and _is_exact(term)
+            moved = sum([traffic(x.shape, x.dtype) for x in (term, *term.args) if x.shape])
+            costly = cost_of(term.primitive.name, term.dtype) >= COSTLY and KIND[term.dtype] != "c"
+            saved += 4 * moved if costly else moved
+        self.charge(-saved)
+        self._patience = min(self._patience, _PATIENCE)
 
     def visited(self, terms: Sequence[Term]) -> None:
         """Charge for a search through pending terms."""
         self.charge(len(terms) * _TERM_VISIT)
 
-    def evaluated(self, terms: Sequence[Term], roots: Sequence[Term], plan: int) -> None:
+    def evaluated(self, terms: Sequence[Term], plan: int, steps: int, moved: float) -> None:
         """Charge for running some terms, whose graph and shapes hash to ``plan``."""
-        # Kernels read each input and write each root. The other terms are library calls, which save nothing.
-        moved, unfused = {id(term): _bytes(term) for term in roots if _fuses(term)}, 0
-        for term in terms:
-            if _fuses(term):
-                moved.update({id(x.value): _bytes(x) for x in term.args if x.primitive is INPUT})
-            elif term.args and term.primitive.kind != "view":
-                unfused += _traffic(term)
         new = plan not in self._plans and len(self._plans) >= _FREE_PLANS
         self._plans.add(plan)
-        self.charge(
-            _EVALUATION + len(terms) * _TERM_VISIT + sum(moved.values()) * 3 // 4 + unfused + new * _PLANNING
-        )
+        self.charge(_EVALUATION + len(terms) * _TERM_VISIT + steps * _STEP + new * _PLANNING)
+        self.moved(moved)
+
+    def moved(self, cost: float) -> None:
+        """Charge for memory traffic, which is large work."""
+        self.balance -= cost
+        self.profit -= cost

@@ -15,6 +15,7 @@ from ..primitives.products import PRODUCTS
 from ..primitives.shapes import CONCAT, RESHAPE, SLICE
 from .fusion import Concat, plan
 from .kernel import Kernel
+from .payoff import traffic
 from .stencils import fuse_stencils
 from .steps import (
     ConcatStep,
@@ -92,6 +93,21 @@ class Program:
                     same_type = (self.shapes[node], nodes[node].dtype) == step.types[0]
                     if same_type and step.overwrites_safely(node):
                         step.spare = node
+
+    def work(self) -> tuple[int, float]:
+        """Return the number of steps that move data, and the cost of what they move."""
+        steps = [each for step in self.steps if not step.is_view for each in getattr(step, "pieces", [step])]
+        total, nodes = 0.0, self.graph.nodes
+        for step in steps:
+            reads, results = (
+                [traffic(self.shapes[node], nodes[node].dtype) for node in each if nodes[node].dtype]
+                for each in (set(step.reads), step.results)
+            )
+            if isinstance(step, KernelStep):  # It has threads, and the reads of a stencil share cache lines.
+                total += 0.75 * (sum(results) + (sum(reads) + max(reads, default=0)) / 2)
+            else:
+                total += sum(results) + sum(reads)
+        return len(steps), total
 
     def run(self, inputs: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None) -> list[Any]:
         """Return the outputs. The last step writes ``into`` an array, if one is given."""

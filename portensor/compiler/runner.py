@@ -26,6 +26,7 @@ class ProgramRunner(Runner):
         self.target, self.optimised = target, optimised(target, graph, shapes)
         self.program = tiled_program_for(target, self.optimised, shapes)
         self.tiled = any(isinstance(step, TiledStep) for step in self.program.steps)
+        self.work = self.program.work()
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
         steps = self.program.steps
         alone = len(steps) == 1 and tuple(steps[0].results) == self.program.graph.outputs
@@ -57,5 +58,5 @@ class ProgramRunner(Runner):
         else:
             super().run_into(inputs, settings, out)
 
-    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> None:
-        run_into(self.program, inputs, self.packed, settings, out, whole=True)
+    def assign(self, inputs: Sequence[Any], settings: Settings, out: Any) -> bool:
+        return run_into(self.program, inputs, self.packed, settings, out, whole=True)

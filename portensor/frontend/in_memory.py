@@ -2,18 +2,17 @@
 
 import math
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from ..backends import backend_of
-from ..backends.layout import axis_order, item_size, shares_memory
-from ..base.settings import LARGE_TRACED, SETTINGS
+from ..backends.layout import axis_order, shares_memory
+from ..base.settings import SETTINGS
 from ..base.slicing import is_basic, items_of
-from ..compiler.lazy import SMALL, LazyTrace, Symbol, may_overlap
-from ..compiler.payoff import MEDIUM, OPERATION
+from ..compiler.lazy import SMALL, LazyTrace, Symbol
+from ..compiler.payoff import CALL, OPERATION
 from ..ir.errors import into_plain_array, written_elsewhere
 from ..ir.trace import LAZY, Tracer, bind, concrete, each_result, same_sequence
 from ..primitives.elementwise import ASTYPE
@@ -34,10 +33,11 @@ from .calls import (
     standard_forms,
 )
 from .functional import with_integers
-from .guards import Watches, private_name
-from .loops import in_a_loop
+from .guards import private_name
 from .metadata import METADATA, described
+from .pending import Pending, is_computed
 from .scope import SCOPE, Invocation, Scope, traced_in
+from .stepping_aside import Policy
 from .views import strides_in_memory
 
 _SIZED_BY_VALUES = ("nonzero", "unique", "repeat", "select", "compress")
@@ -66,6 +66,10 @@ def _memory_of(x: TracedArray) -> _Memory:
     return memory
 
 
+def _is_like(x: Any, other: TracedArray) -> bool:
+    return isinstance(x, TracedArray) and (x.shape, x.dtype) == (other.shape, other.dtype)
+
+
 class MemoryScope(Scope):
     """One run of a fused function. As a context manager, it is the innermost scope.
 
@@ -75,30 +79,9 @@ class MemoryScope(Scope):
     def __init__(self, lazy: LazyTrace) -> None:
         super().__init__(lazy.backend)
         self.lazy, self.inspected = lazy, False
-        self.ledger = lazy.ledger
-        #: Whether the arrays have all been small.
-        self.small = True
-        #: Whether another call with arguments of the same types would record the same operations.
-        self.repeatable = True
-        self._may_step_aside = not lazy.backend.lazy and SETTINGS.get().fuse == "large"
-        self._aside = self._busy = False
-        self._arguments: list[Any] = []
-        #: Whether pending work reads a large array that untraced code may write.
-        self._urgent = False
-        self._watches = Watches()
-        #: The watch on the last array that a value was stored in, for as long as that value is needed.
-        self._stored: tuple[Watches, Any] | None = None
-
-    @property
-    def may_run_as_written(self) -> bool:
-        """Whether a like call would give the same bits untraced, and lose nothing."""
-        if not self._may_step_aside or not self.repeatable or self.inspected:
-            return False
-        if self.small and not self.lazy.used:
-            return True
-        # What torch's autograd leaves to us depends on its state.
-        stateless = self.backend.autograd is None or self.small
-        return stateless and self.ledger.exact and (self._aside or self.ledger.profit < 0)
+        self.policy, self._pending = Policy(lazy), Pending(lazy)
+        #: Whether it is in the middle of one of the function's operations.
+        self._busy = False
 
     def __enter__(self) -> Self:
         self._token = SCOPE.set(self)
@@ -106,55 +89,26 @@ class MemoryScope(Scope):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         SCOPE.reset(self._token)
-        refused = self._watches.refused(error) or (self._stored and self._stored[0].refused(error))
+        refused = self._pending.refused(error)
         try:
-            self._settle()  # This also evaluates arrays that were stored away, which go on working.
+            self._pending.settle()  # This also evaluates arrays that were stored away, which go on working.
         finally:
-            self.open, self._arguments = False, []
+            self.open, self._pending.arguments = False, []
         if refused:
             raise written_elsewhere("fuse") from error
 
-    def _settle(self) -> None:
-        """Evaluate all that is pending, so that memory may be written."""
-        try:
-            self.lazy.flush()
-        finally:
-            changed, self._urgent = self._release(), False
-        if changed:
-            raise written_elsewhere("fuse")
-
-    def _release(self) -> bool:
-        """Stop watching the arguments. Return whether any has been written through another name."""
-        stored, self._stored = self._stored, None
-        return self._watches.release() | (stored is not None and stored[0].release())
-
-    # Stepping aside
-
     def _records(self) -> bool:
         """Count one of the function's operations. Return False if recording has stopped."""
-        if self.open and self._may_step_aside and not self._busy and SCOPE.get() is self:
-            self.ledger.charge(OPERATION)
-            if self.ledger.balance < 0:
-                self._settle()
+        policy = self.policy
+        if self.open and policy.may_step_aside and not self._busy and SCOPE.get() is self:
+            policy.ledger.charge(OPERATION)
+            if policy.ledger.exhausted:
+                self._pending.settle()
                 SETTINGS.get().note("the rest is run as written, as recording does not pay")
-                self.open, self.lazy.open, self._aside = False, False, True
+                self.open, self.lazy.open, policy.stepped_aside = False, False, True
                 SCOPE.set(None)
                 LAZY.set(None)
-        return not self._aside
-
-    def _reads_values(self) -> None:
-        """Note that the function's path may depend on values from here on.
-
-        No later choice could stand for other calls, so this is the last chance to step aside for good.
-        """
-        if self._aside or not self.repeatable or self.ledger.balance == -math.inf:
-            return
-        idle = not self.lazy.used and not self.ledger.medium_results and SCOPE.get() is self
-        small = all(math.prod(x.shape) < MEDIUM for x in self._arguments)
-        if idle and self._may_step_aside and (small or in_a_loop()):
-            self.ledger.balance, self.ledger.fuse_from = -math.inf, math.inf
-        else:
-            self.repeatable = False
+        return not policy.stepped_aside
 
     # Into the scope
 
@@ -163,22 +117,20 @@ class MemoryScope(Scope):
         traced = TracedArray(private_name(x), self)
         traced.alias = _Memory(x)
         traced.alias.whole = traced.value
-        self._arguments.append(x)
-        if not self.backend.lazy:
-            self.lazy.hold(traced.value)
-            self.ledger.allow_for(math.prod(x.shape) * item_size(x))
-            self.small &= math.prod(x.shape) < LARGE_TRACED
+        self._pending.arguments.append(x)
+        self.lazy.hold(traced.value)
+        self.policy.argument(x)
         return traced
 
     def capture(self, x: Any) -> Any:
         """Return an array from outside in a form that pending work can read."""
         if self.backend.lazy or backend_of(x).size(x) <= SMALL:
             return backend_of(x).snapshot(x)
-        self._urgent = True
+        self._pending.urgent = True
         return x
 
     def borrow(self, key: Any, borrowed: Any) -> None:
-        self._urgent = True
+        self._pending.urgent = True
 
     def _watched(self, x: TracedArray) -> tuple[Any, bool]:
         value, memory = peek(x), x.alias
@@ -187,7 +139,7 @@ class MemoryScope(Scope):
         if self.backend.lazy:  # Assignment changes a Dask array itself.
             return x.backend.snapshot(value), False
         if memory.argument is not None and not memory.borrowed and self.open:
-            self._watches.add(memory.argument)
+            self._pending.watches.add(memory.argument)
         return value, memory.borrowed or not self.open
 
     def lend(self, x: TracedArray, reader: Scope) -> tuple[Any, bool]:
@@ -204,17 +156,15 @@ class MemoryScope(Scope):
         return self.capture(value) if borrowed else value
 
     def adopt(self, value: Any, scalar: bool = False, memory: _Memory | None = None) -> Any:
-        if self._urgent:
+        if self._pending.urgent:
             SETTINGS.get().note("evaluated at once, as it reads a large array that is not an argument:")
-            self._settle()
+            self._pending.settle()
         if not isinstance(value, Tracer):
             if not self._accepts(value):
                 if memory is not None:
                     memory.borrowed = True
                 return value
-            self.small &= (size := math.prod(value.shape)) < LARGE_TRACED
-            if memory is None and self._may_step_aside:
-                self.ledger.library_result(size)
+            self.policy.result(value, memory is not None)
         return self._named(
             value if scalar or not isinstance(value, np.generic) else np.asarray(value), memory, scalar
         )
@@ -246,31 +196,18 @@ class MemoryScope(Scope):
             return False
         return self.lazy.defers(values, size) and not self.lazy.must_raise()
 
-    def _is_left_to_library(self, call: Invocation) -> bool:
-        """Whether a call on known values gains nothing: it is complex, or a matrix by a vector."""
-        if not self._may_step_aside:
-            return False
-        values = [peek(x) for x in call.args if isinstance(x, (TracedArray, np.ndarray))]
-        if not values or any(isinstance(x, Tracer) for x in values):
-            return False
-        if call.name == "matmul" and len(values) == 2:
-            ranks = [len(x.shape) for x in values]
-            if min(ranks) == 1 and max(ranks) <= 2:
-                return True
-        return any(getattr(x, "dtype_name", "").startswith("complex") for x in call.args)
-
     def direct(self, x: TracedArray) -> Any:
-        value, autograd = x.value, self.backend.autograd
+        value, autograd, ledger = x.value, self.backend.autograd, self.lazy.ledger
         if SCOPE.get() is not self or (autograd is not None and autograd.in_custom_forward()):
             return None
         if not self._busy:
-            self.ledger.charge(OPERATION // 2)
-            if self.ledger.balance < 0 and self._may_step_aside:
+            ledger.charge(OPERATION // 2)
+            if ledger.exhausted and self.policy.may_step_aside:
                 return None
         if type(value) is Symbol and value.term.args:
             return value
         # A function that has nothing to fuse gets the library's own calls, as it will when it is not traced.
-        if not self.lazy.used and math.prod(value.shape) < self.ledger.fuse_from:
+        if not self.lazy.used and math.prod(value.shape) < ledger.fuse_from:
             return None
         value, borrowed = self._watched(x)
         return None if borrowed or (autograd is not None and value.requires_grad) else value
@@ -291,9 +228,9 @@ class MemoryScope(Scope):
                 type(x) is TracedArray and x.scope is self and type(x.value) is np.ndarray and not x.scalar
             )
             if known and is_basic(items_of(key)):
-                self.ledger.charge(-OPERATION // 2)
                 return self._named(x.value[key], _memory_of(x))
             call = call._replace(args=(x, key))
+        self.lazy.ledger.charge(CALL)
         if call.native and call.name in METADATA and isinstance(call.args[0], TracedArray):
             return described(call, peek(call.args[0]))
         arrays = arrays_of(call)
@@ -301,7 +238,7 @@ class MemoryScope(Scope):
         traced = any(isinstance(x, TracedArray) for x in arrays)
         size = math.prod([math.prod(x.shape) for x in values]) if call.name.endswith("outer") else 0
         if traced and call.name.lstrip(".") not in LAID_OUT and self._defers(values, size):
-            if not self._is_left_to_library(call) and (usual := run_usual(self, call)) is not None:
+            if not self.policy.leaves_to_library(call) and (usual := run_usual(self, call)) is not None:
                 y, views = usual
                 return self._named(y.value, _memory_of(call.args[0]), y.scalar) if views else y
             for form, rule in standard_forms(call):
@@ -313,7 +250,7 @@ class MemoryScope(Scope):
                 pending = type(values[0]) is Symbol and form.kwargs.get("copy") is not False
                 if aliased or (views and not pending and not self.backend.lazy):
                     return self._library(call, arrays, True, noted=False)
-                if not rule.fuses or self._is_left_to_library(form):
+                if not rule.fuses or self.policy.leaves_to_library(form):
                     break
                 if (result := decomposed(form, rule, self._operand)) is not None:
                     memory = _memory_of(arrays[0]) if views and isinstance(arrays[0], TracedArray) else None
@@ -325,7 +262,8 @@ class MemoryScope(Scope):
     def _library(self, call: Invocation, arrays: Sequence[Any], pure: bool, noted: bool = True) -> Any:
         traced = [x for x in arrays if isinstance(x, TracedArray)]
         if not pure:
-            self._settle()
+            self._pending.settle()
+        self.lazy.ledger.charge(CALL)
         library, values = LibraryCall(call, arrays), list(map(peek, arrays))
         if is_transformed(values):
             concrete(next(x for x in values if is_transformed([x])), library.opaque.name)
@@ -336,7 +274,7 @@ class MemoryScope(Scope):
         flat = library.opaque.function(*(self.backend.in_one_pass(values) if pure else values))
         masked = call.name == "getitem" and any(x.dtype_name == "bool" for x in traced[1:])
         if traced and (library.opaque.other or masked or any(each in call.name for each in _SIZED_BY_VALUES)):
-            self._reads_values()
+            self.policy.reads_values(SCOPE.get() is self)
         if library.opaque.smooth and not pure and not isinstance(library.template, (float, complex, list)):
             for x in traced:  # Such an object may give access to their memory.
                 self._expose(x)
@@ -396,30 +334,15 @@ class MemoryScope(Scope):
         region = None if key is None else self._region(target, key)
         if region is None:
             return self._library(call, arrays, False)
-        pending = peek(value) if isinstance(value, TracedArray) and value.scope is self else None
-        term = pending.term if type(pending) is Symbol and pending.term.primitive.kind != "view" else None
-        if term is not None and (term.shape, term.dtype) != (tuple(region.shape), target.dtype_name):
-            term = None
-        self.lazy.flush_readers(region, term)
-        if term is None:
-            self.lazy.values(list(map(peek, arrays)))
-        if self._release():
-            raise written_elsewhere("fuse")
-        try:
-            if term is not None and self.lazy.store(term, region):
-                self._watch_copy(target, region)
-                return target
-            return self._library(call, arrays, True)
-        finally:
-            for x in self.lazy.still_read(term):
-                for argument in self._arguments:
-                    if may_overlap(x, argument):
-                        self._watches.add(argument)
+        value = peek(value) if isinstance(value, TracedArray) and value.scope is self else None
+        argument, operands = getattr(target.alias, "argument", None), list(map(peek, arrays))
+        self._pending.write(region, argument, value, operands, lambda: self._library(call, arrays, True))
+        return target
 
     def _region(self, target: Any, key: Any) -> Any:
         """Return a new view of what a key selects, if kernels can write it and only we can reach it."""
         items, backend = items_of(key), self.backend
-        ours = self.open and SCOPE.get() is self and self.lazy.executor == "cpu" and not self._urgent
+        ours = self.open and SCOPE.get() is self and self.lazy.executor == "cpu" and not self._pending.urgent
         if not (ours and self.lazy.used and target.scope is self and is_basic(items)):
             return None
         value = concrete(target.value)
@@ -432,13 +355,6 @@ class MemoryScope(Scope):
             return None
         return region if 0 not in region.shape and self._accepts(region) else None
 
-    def _watch_copy(self, target: TracedArray, region: Any) -> None:
-        """Watch an argument for as long as a pending copy of a region of it exists."""
-        if (argument := getattr(target.alias, "argument", None)) is not None:
-            watches = Watches()
-            watches.add(argument)
-            self._stored = watches, weakref.ref(region, lambda _: watches.release())
-
     def set_item(self, target: Any, key: Any, value: Any) -> None:
         if target.scalar:  # Code that cannot tell it from an array, such as array-api-extra's, assigns to it.
             target.value, target.scalar, target.plain = np.array(concrete(target.value)), False, None
@@ -446,7 +362,23 @@ class MemoryScope(Scope):
             self.result(target)[key] = self.result(value)
             return
         call = Invocation("setitem", operator.setitem, (target, key, value), {}, self.backend, True)
-        self._write(target, call, items_of(key), value)
+        if (chosen := self._chosen(target, key, value)) is None:
+            self._write(target, call, items_of(key), value)
+        elif not self._rebind(target, chosen):
+            self._write(target, call, (), chosen)
+
+    def _chosen(self, target: TracedArray, mask: Any, value: Any) -> TracedArray | None:
+        """Restate the assignment of a number under a pending mask as a ``where``, which fuses with it."""
+        masks = type(mask) is TracedArray and mask.dtype_name == "bool" and mask.shape == target.shape
+        number = type(value) is float or (type(value) is int and abs(value) < 1 << 24)
+        fits = number and target.dtype_name in ("float32", "float64")
+        if not (masks and fits and is_computed(peek(mask)) and self.lazy.executor == "cpu"):
+            return None
+        if not self._defers([peek(target), peek(mask)]) or mask.scope is not self or SCOPE.get() is not self:
+            return None
+        where = self.backend.function("where")
+        chosen = self._call(Invocation("where", where, (mask, float(value), target), {}, self.backend))
+        return chosen if _is_like(chosen, target) else None
 
     def update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
         if not self._records() and not is_transformed([peek(other)]):
@@ -460,28 +392,25 @@ class MemoryScope(Scope):
 
     def _update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
         call = Invocation(in_place.__name__, in_place, (target, other), {}, self.backend, True)
-        old = peek(target)
-        unseen = target.alias is None and not getattr(old, "requires_grad", False) and SCOPE.get() is self
-        if unseen and self._defers(list(map(peek, arrays_of(call)))):
+        unseen = self._is_unseen(target) and self._defers(list(map(peek, arrays_of(call))))
+        if unseen or (is_computed(peek(other)) and self._region(target, ()) is not None):
             result = binary(target, other)
-            fits = isinstance(result, TracedArray) and (result.shape, result.dtype) == (
-                target.shape,
-                target.dtype,
-            )
-            if (
-                fits
-                and len({tuple(axis_order(x.shape, strides_in_memory(x.value))) for x in (target, result)})
-                == 1
-            ):
-                target.value = result.value
-                return target
-        term = getattr(peek(other), "term", None) if type(peek(other)) is Symbol else None
-        if term is not None and term.primitive.kind != "view" and self._region(target, ()) is not None:
-            result = binary(target, other)
-            if (result.shape, result.dtype) == (target.shape, target.dtype):
-                return self._write(target, call, (), result)
+            if _is_like(result, target):
+                return target if self._rebind(target, result) else self._write(target, call, (), result)
             del result
         return self._write(target, call, ())
+
+    def _is_unseen(self, x: TracedArray) -> bool:
+        """Whether nothing else can see an array's memory, so that a write may just give it a new value."""
+        return x.alias is None and not getattr(peek(x), "requires_grad", False) and SCOPE.get() is self
+
+    def _rebind(self, target: TracedArray, result: TracedArray) -> bool:
+        if not self._is_unseen(target):
+            return False
+        first, second = (axis_order(x.shape, strides_in_memory(x.value)) for x in (target, result))
+        if first == second:
+            target.value = result.value
+        return first == second
 
     # Out of the scope
 
@@ -490,13 +419,13 @@ class MemoryScope(Scope):
             _memory_of(x).borrowed = True
 
     def convert(self, host: Callable[..., Any], x: Any, *args: Any) -> Any:
-        self._reads_values()
+        self.policy.reads_values(SCOPE.get() is self)
         return host(as_given(x, concrete(x.value)), *args)
 
     def export(self, x: Any, convert: Callable[[Any], Any], stored: bool = False) -> Any:
-        self._reads_values()
+        self.policy.reads_values(SCOPE.get() is self)
         if self.open and not x.scalar:
-            self._settle()
+            self._pending.settle()
             self._expose(x)
         return convert(self.result(x))
 
@@ -511,6 +440,6 @@ class MemoryScope(Scope):
         value, memory = concrete(x.value), x.alias
         given = memory is not None and isinstance(memory.argument, np.ndarray) and value is memory.whole
         array = memory.argument if given else as_given(x, value)
-        if self._aside:
+        if self.policy.stepped_aside:
             x.plain = array
         return array

@@ -101,7 +101,7 @@ def _call(
     options = [x for x in values if isinstance(x, _OPTIONS) and not isinstance(x, float)]
     if (outer := SCOPE.get()) is not None:
         if isinstance(outer, MemoryScope) and any(math.prod(x.shape) >= MEDIUM for x in arrays):
-            outer.repeatable = False  # If the caller ran as written, this call would fuse by itself.
+            outer.policy.repeatable = False  # If the caller ran as written, this call would fuse by itself.
         if backend is None or small is None or settings.fuse == "never":
             return function(*args, **kwargs)
         key: Any = (
@@ -130,8 +130,8 @@ def _call(
     else:
         scope = MemoryScope(LazyTrace(backend, executor, next(x for x in arrays if backend_of(x) is backend)))
         result = _traced(scope, function, args, kwargs, found)
-        if scope.may_run_as_written:
-            small.keep(key if scope.small and not scope.lazy.used else _in_full(key, arrays, values), None)
+        if scope.policy.may_run_as_written and not scope.inspected:
+            small.keep(key if scope.policy.all_small else _in_full(key, arrays, values), None)
         return result
     settings.note(f"run as written, as {reason}")
     return function(*args, **kwargs)

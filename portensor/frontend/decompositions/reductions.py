@@ -146,7 +146,7 @@ for _primitive in (p.CUMULATIVE_SUM, p.CUMULATIVE_PROD):
     decomposes(_primitive.name, fuses=False)(partial(_cumulative, _primitive))
 
 
-@decomposes("diff", fuses=False, views=True)
+@decomposes("diff", views=True)
 def _diff(
     host: Function, x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> Any:
