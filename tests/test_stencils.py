@@ -25,6 +25,8 @@ _VALUES = """
 {a}[1:] - {a}[:-1]; {a}[..., 2:] + {a}[..., :-2]; {a}[::-1] + {b}; {a}[::2] - {b}[1::2]; {a}[1:] + {b}[1:]
 xp.roll({a}, 1, axis=0) + {b}; xp.roll({a}, -2, axis=-1) - xp.roll({a}, 1, axis=-1); xp.roll({a}, 3) - {b}
 xp.roll({a}, (1, -1), axis=(0, -1)); xp.roll({a}, 1, axis=0)[::-2]; xp.concat([{a}[1:], {b}[:1]]) + {a}
+xp.cumulative_sum({a}, axis=0); xp.cumulative_sum({a}, axis=-1); xp.argmax({a} + 1, axis=0) + {b}
+xp.argmin(-{a}, axis=-1, keepdims=True)
 {a}.T; {a}[1:-1]; {a}[1]; {a} - xp.sum({b}, axis=0); xp.sum({a}[1:], axis=-1); {a}[..., :2] @ {b}[..., :2, :]
 """
 _WRITES = """
@@ -232,6 +234,28 @@ def test_thin_products_fuse(left, right, dtype):
         assert_array_equal(pt.fuse(function)(a, b), function(a, b), strict=True)
     assert text.startswith("1 kernel(s)")
     assert "matmul" not in text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])
+@pytest.mark.parametrize("shape", [(70,), (9, 1100), (3, 37, 5), (700, 50)])
+def test_cumulative_results_and_positions_are_the_librarys(shape, dtype):
+    x = random_array(random.Random(f"{shape}{dtype}"), shape, dtype)
+
+    def function(x):
+        calls = np.cumsum, np.cumprod, np.argmax, np.argmin
+        return [call(-x, axis) for call in calls for axis in (*range(x.ndim), None)]
+
+    with forced(), np.errstate(all="ignore"):
+        for got, wanted in zip(pt.fuse(function)(x), function(x), strict=True):
+            assert type(got) is type(wanted)
+            assert_array_equal(got, wanted, strict=True)
+
+
+def test_cumulative_sums_and_positions_have_kernels(grid):
+    assert "kernel: cumulative_sum" in pt.explain(lambda x: x.cumsum(1), grid)
+    text = pt.explain(lambda x: np.add.outer(x[:, 0], x[0]).argmin(1), grid)
+    assert text.startswith("1 kernel(s), 1 pass(es)")
+    assert "-> int64[600]" in text
 
 
 def test_equal_nodes_are_computed_once_and_dead_ones_never():

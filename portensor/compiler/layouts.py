@@ -9,10 +9,13 @@ from ..backends.layout import axis_order, blank, dense, element_strides, phantom
 from ..backends.registry import backend_of
 from ..ir.primitive import SCALAR, Primitive
 from ..ir.terms import Term, ancestors
+from ..primitives.reductions import CUMULATIVE_PROD, CUMULATIVE_SUM
 from ..primitives.shapes import ARRANGE, CONCAT, RESHAPE, ROLL
 
 #: An operand's shape, dtype and strides. A Python scalar has no strides.
 _Operand = tuple[Shape, str, Shape | None]
+# Beside elementwise primitives and reductions, those whose layout follows their operands'.
+_FOLLOWERS = CONCAT, CUMULATIVE_PROD, CUMULATIVE_SUM, ROLL
 
 
 def _is_row_major(shape: Shape, strides: Shape) -> bool:
@@ -53,11 +56,7 @@ def _inferred(
         copies = min(strides, default=0) < 0 and not backend.assigns_any_view  # torch cannot go backwards.
         return dense(shape, axis_order(shape, strides)) if copies else strides
     usual = all(_is_row_major(each, strides or ()) for each, _, strides in operands)
-    if (
-        usual
-        or 0 in shape
-        or not (primitive.kind in ("elementwise", "reduction") or primitive in (CONCAT, ROLL))
-    ):
+    if usual or 0 in shape or not (primitive.kind in ("elementwise", "reduction") or primitive in _FOLLOWERS):
         return dense(shape)
     # Each library has rules of its own for operands that disagree, so it is asked, on tiny arrays.
     tiny = [_miniature(backend, *each) for each in operands]

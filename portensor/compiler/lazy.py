@@ -20,6 +20,7 @@ from ..primitives.calls import CALL
 from ..primitives.elementwise import ASTYPE
 from ..primitives.gather_scatter import CHECK_INDICES
 from ..primitives.items import GETITEM, WITH_ITEM
+from ..primitives.order import ARGMAX, ARGMIN
 from ..primitives.shapes import IOTA, ROLL
 from .compile import Runner, plan_for, runner_for
 from .layouts import laid_out, may_be_permuted, strides_of
@@ -138,8 +139,8 @@ class LazyTrace(Trace):
         if primitive.expand is not None and (deferred or primitive.kind == "call"):
             try:
                 if (result := primitive.expand(args, dtype, *params)) is not None:
-                    if primitive is ROLL and type(result) is Symbol and result.term.args:
-                        self._lay_out_as(result.term, ROLL, args[0], params)
+                    if primitive in (ARGMAX, ARGMIN, ROLL) and type(result) is Symbol and result.term.args:
+                        self._lay_out_as(result.term, primitive, args[0], params)
                     return result
             except (NotRecordable, IndexError):
                 pass

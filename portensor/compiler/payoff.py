@@ -32,6 +32,7 @@ _MEDIUM_RESULTS = 16
 
 # The primitives whose kernels give the library's own bits for floats.
 _EXACT = frozenset(
+    "cumulative_prod cumulative_sum "
     "abs add all any astype ceil concat divide equal floor full_like greater greater_equal isfinite isinf "
     "isnan less less_equal logical_and logical_not logical_or logical_xor multiply negative not_equal "
     "reciprocal sqrt square subtract trunc where".split()
@@ -106,6 +107,7 @@ class Ledger:
             self.exact = self.exact and _is_exact(term)
             moved = sum([traffic(x.shape, x.dtype) for x in (term, *term.args) if x.shape])
             costly = cost_of(term.primitive.name, term.dtype) >= COSTLY and KIND[term.dtype] != "c"
+            costly |= term.primitive.name.startswith("cumulative")  # NumPy takes one element at a time.
             saved += 4 * moved if costly else moved
         self.charge(-saved)
         self._patience = min(self._patience, _PATIENCE)

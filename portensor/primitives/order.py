@@ -1,16 +1,19 @@
 """Primitives that sort and select by order, each along one axis."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..backends.base import Backend, add_portable
 from ..backends.registry import backend_of
+from ..base.dtypes import HALVES, KIND
 from ..base.indices import laid_along
 from ..base.shapes import resized
 from ..base.slicing import span
 from ..ir.batching import BatchedCall, shifting
 from ..ir.indexing_maps import whole_along
 from ..ir.primitive import Primitive, Rule
+from ..ir.trace import Frontend, Tracer
 from .formulas import nonzero
 
 
@@ -116,6 +119,28 @@ def _sort_vjp(xp: Any, g: Any, x: Any, axis: int, descending: bool) -> Any:
 SORT = _with_keywords("sort", "axis descending stable", _sort_vjp)
 ARGSORT = _with_keywords("argsort", "axis descending stable")
 ARGMAX, ARGMIN = _with_keywords("argmax", "axis keepdims"), _with_keywords("argmin", "axis keepdims")
+# One block of a kernel holds an axis of up to this length, so that the values are computed once.
+_SEARCHED = 1 << 10
+
+
+def _as_reductions(name: str, args: Sequence[Any], dtype: str, axis: int, keepdims: bool) -> Any:
+    """Find the first extreme, or NaN, of a deferred value in the kernel that computes it."""
+    (x,) = args
+    deferred = isinstance(x, Tracer) and not x.trace.level and x.value is None and not x.backend.lazy
+    if not deferred or KIND[x.dtype_name] not in "iuf" or x.dtype_name in HALVES:
+        return None
+    if 0 in x.shape or not 1 < x.shape[axis] <= _SEARCHED:
+        return None
+
+    def search(xp: Any, x: Any) -> Any:
+        found = (x == getattr(xp, name)(x, axis=axis, keepdims=True)) | (x != x)
+        places = laid_along(xp, xp.iota(x, x.shape[axis]), axis, x.ndim)
+        return xp.min(xp.where(found, places, x.shape[axis]), axis=axis, keepdims=keepdims)
+
+    return Frontend.with_namespace(x.backend, search, x)
+
+
+ARGMAX.expand, ARGMIN.expand = partial(_as_reductions, "max"), partial(_as_reductions, "min")
 
 
 def _batched_search(call: BatchedCall, side: str) -> Any:

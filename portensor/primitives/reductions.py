@@ -165,7 +165,16 @@ def _cumulative(name: str, vjp: Rule, linear: tuple[int, ...] = ()) -> Primitive
     def impl(backend: Backend, args: Sequence[Any], dtype: str, axis: int) -> Any:
         return backend.astype(getattr(backend.xp, name)(args[0], axis=axis), dtype)
 
-    return Primitive(name, "library", "x; axis", impl, vjp=[vjp], linear=linear, batch=shifting(0))
+    return Primitive(
+        name,
+        "other",
+        "x; axis",
+        impl,
+        shape=lambda shapes, axis: shapes[0],
+        vjp=[vjp],
+        linear=linear,
+        batch=shifting(0),
+    )
 
 
 CUMULATIVE_SUM = _cumulative("cumulative_sum", _cumulative_sum_vjp, (0,))

@@ -9,7 +9,7 @@ from ...base.dtypes import HALVES, KIND
 from ...base.shapes import one_axis, some_axes
 from ...base.slicing import span
 from ...ir.primitive import Primitive
-from ...ir.trace import NotRecordable, bind
+from ...ir.trace import NotRecordable, bind, layers
 from ...primitives import order
 from ...primitives import reductions as p
 from ...primitives.elementwise import ASTYPE, DIVIDE
@@ -143,7 +143,7 @@ def _cumulative(
 
 
 for _primitive in (p.CUMULATIVE_SUM, p.CUMULATIVE_PROD):
-    decomposes(_primitive.name, fuses=False)(partial(_cumulative, _primitive))
+    decomposes(_primitive.name)(partial(_cumulative, _primitive))
 
 
 @decomposes("diff", views=True)
@@ -181,6 +181,8 @@ def _sorting(
 def _position(primitive: Primitive, host: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     if axis is not None:
         return apply(primitive, (x,), index_dtype(x), one_axis(axis, x.shape), keepdims)
+    if x.backend.lazy and not any(each.trace.level for each in layers(x.value)):
+        raise NotRecordable("axis")  # Dask's own needs no reshape.
     xp = namespace_for(x.backend)
     found = apply(primitive, (xp.reshape(x, (-1,)),), index_dtype(x), 0, False)
     return xp.reshape(found, (1,) * x.ndim) if keepdims else found
@@ -189,7 +191,7 @@ def _position(primitive: Primitive, host: Any, x: Any, /, axis: Any = None, *, k
 for _primitive in (order.SORT, order.ARGSORT):
     decomposes(_primitive.name, fuses=False)(partial(_sorting, _primitive))
 for _primitive in (order.ARGMAX, order.ARGMIN):
-    decomposes(_primitive.name, fuses=False)(partial(_position, _primitive))
+    decomposes(_primitive.name)(partial(_position, _primitive))
 
 
 @decomposes("searchsorted", fuses=False)

@@ -14,7 +14,7 @@ from ...compiler.target import Target
 from ...ir.graph import Node
 from ...primitives.products import CONTRACT
 from ..blas import with_one_blas_thread
-from . import ctc, fourier, gather_scatter, sampling, sparse, windows
+from . import ctc, cumulative, fourier, gather_scatter, sampling, sparse, windows
 from .blocking import Blocking, choose_blocking
 from .contraction import ContractStep
 from .jit import CONVERTS_FLOAT16
@@ -30,7 +30,7 @@ class CpuTarget(Target):
     backend: MemoryBackend
     executor = "cpu"
     lowerings: ClassVar[dict[Any, Any]] = {CONTRACT: ContractStep}
-    lowerings |= ctc.STEPS | fourier.STEPS | gather_scatter.STEPS
+    lowerings |= ctc.STEPS | cumulative.STEPS | fourier.STEPS | gather_scatter.STEPS
     lowerings |= sampling.STEPS | sparse.STEPS | windows.STEPS
     tile_bytes = 1 << 21
 
