@@ -43,6 +43,7 @@ _NUMPY: dict[str, Form] = {
     **{f"fft.{name}n": with_options(f"fft.{name}n", 1, "s axes norm") for name in FFTS[:4]},
     **{name: with_options(name, 1, "axis out:_ keepdims") for name in ("all", "any", "max", "min")},
     **{f"fft.{name}": with_options(f"fft.{name}", 1, "axes") for name in ("fftshift", "ifftshift")},
+    **{name: with_options(name, 1, "axis out:_ keepdims") for name in ("argmax", "argmin")},
     **{f"a{name}": with_options(name, 1, "axis out:_ keepdims") for name in ("max", "min")},
     **{name: with_options(name, 1, "axis dtype out:_ keepdims") for name in ("prod", "sum")},
     **{name: with_options(name, 1, "axis dtype include_initial") for name in CUMULATIVE},
