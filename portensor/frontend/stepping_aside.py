@@ -23,7 +23,7 @@ _BY_A_VECTOR = [1, 1], [1, 2]
 
 def _is_complex(x: Any) -> bool:
     if isinstance(x, np.ndarray):
-        return x.dtype.kind == "c"
+        return bool(x.dtype.kind == "c")
     return isinstance(x, complex) or getattr(x, "dtype_name", "").startswith("complex")
 
 
