@@ -14,6 +14,7 @@ nav:
   - gradients.md
   - numpy.md
   - fusion.md
+  - jit.md
   - dask.md
   - gpu.md
   - systems.md

@@ -29,6 +29,7 @@ from .frontend.decompositions.numpy import OPS as _NUMPY_OPS
 from .frontend.namespace import array_namespace
 from .transforms import (
     GradientError,
+    JitError,
     checkpoint,
     custom_vjp,
     explain,
@@ -37,6 +38,7 @@ from .transforms import (
     hessian,
     hvp,
     jacobian,
+    jit,
     jvp,
     make_graph,
     plain,
@@ -64,6 +66,7 @@ sys.modules.update(
 
 __all__ = [
     "GradientError",
+    "JitError",
     "add_dim",
     "array_namespace",
     "average",
@@ -91,6 +94,7 @@ __all__ = [
     "hvp",
     "io",
     "jacobian",
+    "jit",
     "jvp",
     "logsumexp",
     "lu",

@@ -1,6 +1,7 @@
 """Under each transform, a random program means what it means untraced, or is refused by name."""
 
 import contextlib
+import functools
 import itertools
 import os
 
@@ -67,6 +68,25 @@ def test_fuse(seed, lib, size):
 
 
 @programs
+def test_jit(seed, lib, size):
+    # A write to a captured array is refused.
+    candidates = (Program(each, lib, size, 14) for each in itertools.count(seed, 1 << 20))
+    program = next(each for each in candidates if "c[0] += 0.25" not in each.lines and not each.learns)
+    (plain, before, _), (function, after, _) = program.fresh(), program.fresh()
+    jitted = pt.jit(function)
+    for scale in (1, 0.5):  # The second call is a replay, on other values.
+        given, arguments = program.fresh()[2], program.fresh()[2]
+        for x in (given[0], arguments[0], before["c"], after["c"]):
+            x *= scale
+        expected, actual = plain(*given), jitted(*arguments)
+        assert_same([*actual, *arguments], [*expected, *given], program)
+        assert sharing([*actual, *arguments]) == sharing([*expected, *given]), program
+        for y, z in zip(actual, expected, strict=True):
+            assert type(y) is type(z), program
+            assert axis_order(y.shape, values(y).strides) == axis_order(z.shape, values(z).strides), program
+
+
+@programs
 def test_fuse_with_an_exception_midway(seed, lib, size):
     program, outcomes = Program(seed, lib, size), []
     for transform in (lambda f: f, pt.fuse):
@@ -85,6 +105,7 @@ def refusals(program):
     except pt.GradientError as error:
         overlaps = program.aliased and "shares memory with another" in str(error)
         refilled = program.size == LARGE and "c[0] += 0.25" in program.lines and "one name" in str(error)
+        refilled |= isinstance(error, pt.JitError) and "c[0] += 0.25" in program.lines
         if not overlaps and not refilled:
             error.add_note(repr(program))
             raise
@@ -124,6 +145,8 @@ DERIVATIVES = [
     reverse(),
     reverse(outer=pt.fuse),
     reverse(inner=pt.fuse),
+    reverse(outer=pt.jit),
+    lambda loss, *given: pt.jit(functools.partial(pt.jvp, loss))(*given),
     reverse(inner=pt.checkpoint),
     pt.jvp,
 ]
@@ -150,10 +173,10 @@ def test_vmap(seed, lib, size):
     candidates = (Program(each, lib, size) for each in itertools.count(seed, 1 << 20))
     program = next(each for each in candidates if "c[0] += 0.25" not in each.lines and not each.learns)
     function = program.fresh()[0]
-    batches = [[lib.stack([program.array(k), program.array(k + 4)]) for k in (6, 7)] for _ in range(3)]
+    batches = [[lib.stack([program.array(k), program.array(k + 4)]) for k in (6, 7)] for _ in range(4)]
     loop = [function(*[x[index] for x in batches[0]]) for index in range(2)]
     expected = [lib.stack(column) for column in zip(*loop, strict=True)]
-    for transform, arguments in zip((lambda f: f, pt.fuse), batches[1:], strict=True):
+    for transform, arguments in zip((lambda f: f, pt.fuse, pt.jit), batches[1:], strict=True):
         with contexts(size)[-1 if transform is pt.fuse else 0]():
             assert_same(
                 [*transform(pt.vmap(function))(*arguments), *arguments], [*expected, *batches[0]], program

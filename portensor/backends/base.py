@@ -73,6 +73,10 @@ class Backend:
     loops: Loops | None = None
     #: The library's own threads, if the CPU's kernels should run on those.
     openmp: OpenMp | None = None
+    #: The library's own compiler of whole functions, if `jit` should use that.
+    jit: Any = None
+    #: What that raises where a function needs a value that it does not have.
+    concretization_errors: tuple[type[Exception], ...] = ()
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name
@@ -340,6 +344,10 @@ class Backend:
         """Return the address of the first element of ``x`` and its strides in bytes, if they can be known."""
         return None
 
+    def layout_key(self, x: Any) -> Any:
+        """Return all that a recording assumes of an argument."""
+        return None
+
     def exact_errors(self) -> bool:
         """Whether the user has asked for floating-point errors, which kernels do not raise."""
         return False
@@ -365,6 +373,14 @@ class MemoryBackend(Backend):
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
         """Allocate an array with dense, positive strides, given in bytes."""
+        raise NotImplementedError
+
+    def layout_key(self, x: Any) -> Any:
+        found = self.memory(x)
+        return tuple(x.shape), found and found[1], x.dtype, self.executor([x])
+
+    def at(self, address: int, shape: Shape, strides: Shape, dtype: str, owner: Any = None) -> Any:
+        """Return an array over the memory at an address. It keeps alive the ``owner``, if one is given."""
         raise NotImplementedError
 
     def product(self, a: Any, b: Any, shape: Shape) -> Any:

@@ -91,6 +91,17 @@ class Jax(Backend):
 
     autograd = _JaxAutograd()
     loops = _JaxLoops()
+    jit = staticmethod(jax.jit)
+    concretization_errors = (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.NonConcreteBooleanIndexError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    )
+
+    def layout_key(self, x: Any) -> Any:
+        return x.shape, x.dtype
+
     writable = False
     sorts_nan = True
     natives: ClassVar[dict[str, Any]] = {"erf": jax.lax.erf, "erfc": jax.lax.erfc}

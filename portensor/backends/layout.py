@@ -63,6 +63,14 @@ def phantom(address: int, shape: Shape, strides: Shape, itemsize: int = 1) -> An
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
 
 
+def owner_of(x: Any) -> Any:
+    """Return the array that a view was taken of, or the array itself if it is no view."""
+    while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
+        x = x.base
+    base = getattr(x, "_base", None)
+    return x if base is None else base
+
+
 def _footprint(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return x

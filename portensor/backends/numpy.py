@@ -15,7 +15,7 @@ from ..base.shapes import resized, some_axes
 from ..base.types import Axes, Namespace, Shape
 from ..base.windows import window_count
 from .base import Executor, MemoryBackend, check_distinct_elements
-from .numpy_internals import address_of, raises_errors
+from .numpy_internals import address_of, array_at, raises_errors
 from .summation import BLOCK, blocked_sum, piles_up
 
 _add_up: Any = np.add.reduce
@@ -256,6 +256,9 @@ class NumPy(MemoryBackend):
 
     def is_view(self, x: Any) -> bool:
         return x.base is not None
+
+    def at(self, address: int, shape: Shape, strides: Shape, dtype: str, owner: Any = None) -> Any:
+        return array_at(address, shape, strides, self.dtypes[dtype], owner)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
         return np.ndarray(shape, self.dtypes[dtype], None, 0, strides)

@@ -1,9 +1,11 @@
 """The details of NumPy that we use for speed. Each is probed once, and has a public way behind it."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from contextvars import Context
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,24 @@ def _find_address() -> Callable[[Any], int]:
     if pointer_at(id(sample) + offset).value == sample.ctypes.data:
         return lambda x: pointer_at(id(x) + offset).value
     return lambda x: int(x.ctypes.data)
+
+
+_ALL_MEMORY = (ctypes.c_char * (sys.maxsize >> 2)).from_address(1)
+
+
+def array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, owner: Any) -> Any:
+    """Return an array over the memory at an address. It keeps an owner alive, and is read-only if that is."""
+    if owner is None:
+        return np.ndarray(shape, dtype, _ALL_MEMORY, address - 1, strides)  # type: ignore[arg-type]
+    data = (address, isinstance(owner, np.ndarray) and not owner.flags.writeable)
+    interface = {
+        "data": data,
+        "shape": shape,
+        "strides": strides,
+        "typestr": np.dtype(dtype).str,
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 #: Calls a function with its arguments, without NumPy's floating-point warnings.

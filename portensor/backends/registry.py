@@ -27,6 +27,36 @@ class Proxy:
         raise NotImplementedError
 
 
+#: The types of the numbers that can be run-time inputs.
+NUMBERS = frozenset([int, float, *[np.dtype(code).type for code in "bhilqBHILQfd"]])
+
+
+class RunTimeNumber:
+    """A stand-in for a Python number that may differ on each replay. It reports that number's class."""
+
+    __slots__ = ()
+
+    def fixed(self) -> Any:
+        """Return its present value. The recording then holds only for that value."""
+        raise NotImplementedError
+
+    def apply(self, function: Callable[..., Any], args: Any) -> Any:
+        """Return a stand-in for the result of a pure function of numbers, of which this is one."""
+        raise NotImplementedError
+
+    def as_array(self, backend: Backend, dtype: str) -> Any:
+        """Return it as a traced 0-d array."""
+        raise NotImplementedError
+
+
+def on_numbers(function: Callable[..., Any], *args: Any) -> Any:
+    """Apply a pure function to Python numbers, without fixing the value of any that is a run-time input."""
+    for x in args:
+        if isinstance(x, RunTimeNumber):
+            return x.apply(function, args)
+    return function(*args)
+
+
 #: What may stand beside an array without being one.
 LITERALS = (bool, int, float, complex, np.generic, list, tuple, range, type(None))
 
@@ -40,7 +70,7 @@ def is_array(x: Any) -> bool:
     """Whether ``x`` is an array of some library, or a NumPy scalar. Tracers are not."""
     if type(x) in BY_TYPE:
         return True
-    if isinstance(x, (Proxy, type)):
+    if isinstance(x, (Proxy, RunTimeNumber, type)):
         return False
     return isinstance(x, np.ndarray) or bool(compat.is_array_api_obj(x))
 
@@ -56,6 +86,11 @@ def backend_of(x: Any) -> Backend:
     if backend is None:
         return x.backend if isinstance(x, Proxy) else FINDERS[0](x)
     return backend
+
+
+def finished(x: Any) -> Any:
+    """Return a result as an array, if its library made it a scalar. A traced one stays as it is."""
+    return x if isinstance(x, Proxy) else backend_of(x).finish(x)
 
 
 def common_backend(arrays: list[Any]) -> Backend:

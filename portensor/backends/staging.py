@@ -22,6 +22,9 @@ class Stage(NamedTuple):
     transform: str
     #: Tells it from the runs around it and inside it.
     number: int = 0
+    #: If it can call Python on each repeat: ``each_call(function, like)`` gives that function's integers, as
+    #: arrays of one element.
+    each_call: Callable[..., list[Any]] | None = None
 
 
 #: The run of ``pt.vmap`` or ``pt.make_graph`` that this thread is in.

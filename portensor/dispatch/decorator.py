@@ -8,13 +8,13 @@ import numpy as np
 
 from ..backends import Backend, backend_of
 from ..backends.generic import Generic
-from ..backends.registry import is_array_or_tracer
+from ..backends.registry import RunTimeNumber, is_array_or_tracer
 from ..base.cache import BoundedCache
 from ..base.containers import Container
 from ..base.settings import LARGE
 from .composites import put_name
 from .formula import Definition, Formula
-from .operands import Domain, resolve, weight
+from .operands import Domain, fixed, resolve, weight
 from .signature import Signature
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -106,6 +106,8 @@ class _Op:
                 for x in operands:
                     if isinstance(x, Container) and (hook := x.hooks.get(self.definition.name)):
                         return hook(**self.signature.by_name(operands, weights, options, out))
+                if any(isinstance(x, RunTimeNumber) for x in options):
+                    options, cached = tuple(map(fixed, options)), False
                 formula, operands, weights = self._resolve(
                     types if cached else None, operands, weights, options
                 )

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..backends import LITERALS, Backend, Proxy, common_backend
-from ..backends.registry import is_array
+from ..backends.registry import RunTimeNumber, is_array
 from ..base.containers import Container
 from ..base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
 
@@ -27,13 +27,24 @@ class Typing(NamedTuple):
     by_default: bool
 
 
+def fixed(value: Any) -> Any:
+    """Return a weight or an option with its present value, if it is a run-time number."""
+    return value.fixed() if isinstance(value, RunTimeNumber) else value
+
+
 def weight(name: str, value: Any) -> Any:
     """Return a weight as a Python scalar."""
+    value = fixed(value)
     traced = isinstance(value, Proxy) and value.backend.scalar_results and getattr(value, "immutable", False)
     value = value.item() if traced or isinstance(value, np.generic) else value
     if type(value) not in SCALAR_KINDS:
         raise TypeError(f"{name} must be a Python scalar, got {type(value).__name__}")
     return value
+
+
+def _is_run_time(x: Any) -> bool:
+    """Whether an operand is a float that varies. An integer is fixed, as its range must be checked."""
+    return isinstance(x, RunTimeNumber) and isinstance(x, (float, np.floating))
 
 
 def _literal(name: str, value: Any) -> Any:
@@ -73,7 +84,7 @@ def resolve(
     literals, arrays = {}, {}
     for name, x in operands.items():
         if isinstance(x, LITERALS):
-            literals[name] = _literal(name, x)
+            literals[name] = _literal(name, 1.0 if _is_run_time(x) else x)
         elif isinstance(x, Proxy) or is_array(x):
             arrays[name] = x
         elif isinstance(x, Container):
@@ -114,7 +125,10 @@ def resolve(
                 if name in apart:
                     raise IndexError(f"{name} holds an index that is out of range for {held}")
                 raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
-        arrays[name] = backend.without_warnings(backend.asarray, x.tolist(), casts[name], like)
+        if _is_run_time(given := operands[name]):
+            arrays[name] = given.as_array(backend, casts[name])
+        else:
+            arrays[name] = backend.without_warnings(backend.asarray, x.tolist(), casts[name], like)
     if backend.lazy:
         arrays = dict(zip(arrays, backend.together(list(arrays.values())), strict=True))
     return Typing(backend, tuple(casts.values()), working, result, by_default), arrays

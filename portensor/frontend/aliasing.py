@@ -140,9 +140,8 @@ def peek(x: Any) -> Any:
     """Return an array's present value, for a look that keeps nothing."""
     if not isinstance(x, TracedArray):
         return x
-    alias = x.alias
-    if alias is not None and x.scope.owns_new_arrays and alias.seen != alias.family[0]:
-        catch_up(x)
+    if x.alias is not None:
+        x.scope.catch_up(x)
     value = x.value
     if type(value) is Symbol and value.value is not None:
         x.value = value = value.value

@@ -276,28 +276,55 @@ class LibraryCall:
         self.call = call._replace(args=replaced(call.args, _slot), kwargs=replaced(call.kwargs, _slot))
         #: Whether to say in `Opaque.views` what the traces below would hide.
         self.finds_views = False
-        self.opaque = Opaque(call.name.removeprefix("ufunc "), self._run)
+        self.opaque = Opaque(
+            call.name.removeprefix("ufunc "),
+            self._run,
+            self._probe,
+            self._replay,
+            any(self.copied),
+            not isinstance(call.host, np.ufunc) and not call.name.startswith(("linalg.", "fft.")),
+        )
         #: The last result, with a slot for each array, and what that run was given.
         self.template: Any = None
         self.given: list[Any] = []
         #: For each array of the result, whether it is a NumPy scalar.
         self.scalars: list[bool] = []
 
-    def _run(self, *values: Any) -> tuple[Any, ...]:
-        before = [
+    def _as_given(self, values: Sequence[Any]) -> list[Any]:
+        return [
             x if kind is None else np.asanyarray(x)[()] if kind else np.asanyarray(x)
             for x, kind in zip(values, self.kinds, strict=True)
         ]
+
+    def _call(self, given: Sequence[Any]) -> Any:
+        args, kwargs = _filled((self.call.args, self.call.kwargs), iter(given))
+        return untraced(self.call.host, *args, **kwargs)
+
+    def _noted(self, result: Any) -> list[Any]:
+        results: list[Any] = []
+        self.template = self._emptied(result, results)
+        self.scalars = [isinstance(y, np.generic) for y in results]
+        return results
+
+    def _probe(self, *values: Any) -> list[Any]:
+        return self._noted(self._call(self._as_given(values)))
+
+    def _replay(self, *values: Any) -> list[Any]:
+        result, found = self._call(self._as_given(values)), list[Any]()
+        if type(result) is np.ndarray:
+            return [result]
+        self._emptied(result, found)
+        return found
+
+    def _run(self, *values: Any) -> tuple[Any, ...]:
+        before = self._as_given(values)
         self.given = given = [
             backend_of(x).snapshot(x)
             if copy and backend_of(x).writable and not isinstance(x, np.generic)
             else x
             for x, copy in zip(before, self.copied, strict=True)
         ]
-        args, kwargs = _filled((self.call.args, self.call.kwargs), iter(given))
-        results: list[Any] = []
-        self.template = self._emptied(untraced(self.call.host, *args, **kwargs), results)
-        self.scalars = [isinstance(y, np.generic) for y in results]
+        results = self._noted(self._call(given))
         if self.finds_views and given:
             self.opaque.views = any(self.source(y) == 0 for y in results)
         pairs = zip(given, before, strict=True)

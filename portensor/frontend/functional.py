@@ -60,6 +60,7 @@ class FunctionalScope(Scope):
     ) -> None:
         super().__init__(backend)
         self.name, self.differentiates = name, differentiates
+        self.recording = self.parent and self.parent.recording
         #: Whether what it records is used after it returns, so that arrays from outside must be copied.
         self.outlives = outlives or getattr(self.parent, "outlives", False)
         self.autograd = backend.autograd if backend.autograd and backend.autograd.taped else None
@@ -130,6 +131,8 @@ class FunctionalScope(Scope):
         """Return an array from outside in a form that later writes to it cannot silently change."""
         backend = backend_of(x)
         self.check_current(x)
+        if self.recording is not None:
+            return self.recording.capture(x)
         if backend.lazy:
             start_deferring([x])
         x = x.detach() if self.detaches and backend is self.backend else x
@@ -152,6 +155,13 @@ class FunctionalScope(Scope):
         """Raise if an array from outside lacks a write that was made to its stand-in."""
         if any(shares_memory(x, old) for old in self._stale):
             raise written_elsewhere(self.name)
+
+    def catch_up(self, x: TracedArray) -> None:
+        if x.alias.seen != x.alias.family[0]:
+            catch_up(x)
+
+    def footprint(self, x: TracedArray) -> Any:
+        return blank_of(x)
 
     def read(self, x: TracedArray) -> Any:
         """Return the value of an array of a functional scope, in a form that a tape can keep."""
@@ -212,16 +222,11 @@ class FunctionalScope(Scope):
         return each_result(self.adopt, function(*map(self.reader(), operands)))
 
     def apply_into(self, out: Any, function: Any, direct: Any, operands: Sequence[Any]) -> None:
-        if not isinstance(out, TracedArray):
-            raise TypeError(f"out must be made inside the function under {self.name}; use the returned array")
-        result = self.apply(function, operands)
-        if (result.shape, result.dtype_name) != (out.shape, out.dtype_name):
-            kind = ValueError if result.shape != out.shape else TypeError
-            found, given = (f"{x.dtype_name}{list(x.shape)}" for x in (result, out))
-            raise kind(f"out is {given}, but the result is {found}")
-        writes.overwrite(self, out, result)
+        writes.apply_into(self, out, function, operands)
 
     def call(self, call: Invocation) -> Any:
+        if self.recording is not None and type(call := self.recording.restated(call)) is not Invocation:
+            return call
         first: Any = call.args[0] if call.args else None
         # Other work on constants is the library's own, but a slice is the same either way.
         traced = type(first) is TracedArray and (
@@ -259,7 +264,10 @@ class FunctionalScope(Scope):
         arrays = arrays_of(call)
         call, values = at_home(call, arrays), list(map(peek, arrays))
         traced = any(isinstance(x, TracedArray) for x in arrays)
-        if (transformed := is_transformed(values)) or (traced and is_deferred(values)):
+        transformed = is_transformed(values) or (
+            self.recording is not None and self.recording.follows(arrays)
+        )
+        if transformed or (traced and is_deferred(values)):
             for form, rule in standard_forms(call):
                 if (transformed or rule.fuses) and (
                     result := self._primitives(call, form, rule, arrays)
@@ -281,7 +289,7 @@ class FunctionalScope(Scope):
                 return first
             views = True
         views = views and has_memory(first)
-        if views and not any(isinstance(peek(x), Tracer) for x in arrays):
+        if views and self.recording is None and not any(isinstance(peek(x), Tracer) for x in arrays):
             return None  # The library makes the views of memory that exists.
         result = decomposed(form, rule, self.operand if direct else self._stopped)
         if result is None:
@@ -364,7 +372,9 @@ class FunctionalScope(Scope):
     # Writes
 
     def set_item(self, target: Any, key: Any, value: Any) -> None:
-        writes.set_item(self.innermost(), target, with_integers(key), value)
+        item = (key, value) if self.recording is None else self.recording.restated_item(target, key, value)
+        if item is not None:
+            writes.set_item(self.innermost(), target, with_integers(item[0]), item[1])
 
     def update(self, target: Any, binary: Any, in_place: Callable[..., Any], other: Any) -> Any:
         result = binary(target, other)
@@ -447,7 +457,7 @@ def _memory(x: Any) -> Any:
         return np.asarray(x) if isinstance(x, np.generic) else x
     if not x.backend.writable:
         return np.empty(0)
-    return blank_of(x) if x.scope is None or x.scope.owns_new_arrays else concrete(x.value)
+    return blank_of(x) if x.scope is None else x.scope.footprint(x)
 
 
 def has_memory(x: Any) -> bool:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 from ..backends import Backend, Proxy
-from ..ir.trace import next_level
+from ..ir.trace import concrete, next_level
 
 SEQUENCES = (list, tuple)
 
@@ -38,6 +38,8 @@ class Scope:
     owns_new_arrays = False
     #: Whether a function has looked at the class of one of its arrays. None if nobody cares.
     inspected: bool | None = None
+    #: The scope of the ``jit`` that it is inside, if any.
+    recording: Any = None
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.parent, self.level, self.open = backend, SCOPE.get(), next_level(), True
@@ -63,6 +65,17 @@ class Scope:
     def direct(self, x: Any) -> Any:
         """Return the value of one of its arrays if a primitive can just be bound to it now, or else None."""
         return None
+
+    def catch_up(self, x: Any) -> None:
+        """Have one of its arrays, which shares memory, take in any writes to that."""
+
+    def footprint(self, x: Any) -> Any:
+        """Return an array of the library that overlaps others as one of this scope's does."""
+        return concrete(x.value)
+
+    def store(self, target: Any, value: Any) -> None:
+        """Give all of one of its arrays a new value, if it records writes."""
+        raise NotImplementedError
 
     def set_item(self, target: Any, key: Any, value: Any) -> None:
         """Carry out ``target[key] = value``."""

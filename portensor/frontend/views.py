@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends import Shape, backend_of
 from ..backends.layout import axis_order, blank, dense, element_strides, item_size
+from ..base.dtypes import BITS
 from ..base.slicing import as_slice
 from ..compiler.layouts import strides_of
 from ..ir.errors import GradientError
@@ -21,6 +22,8 @@ def strides_in_memory(value: Any) -> Shape:
     bottom: Any = ground(value)
     if not isinstance(bottom, Tracer):
         strides = element_strides(bottom)
+    elif hasattr(bottom, "strides"):  # in a recording
+        strides = tuple([stride * 8 // BITS[bottom.dtype_name] for stride in bottom.strides])
     elif bottom.trace.level or bottom.trace.executor != "cpu":  # type: ignore[attr-defined]
         return dense(value.shape)
     else:

@@ -1,6 +1,6 @@
 """Writes in a functional scope: assignment, augmented assignment, ``out``, and the libraries' own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,9 @@ def overwrite(scope: Any, target: Any, new: Any) -> Any:
     if RANK[KIND[new.dtype_name]] > RANK[KIND[target.dtype_name]]:
         raise TypeError(f"a {new.dtype_name} result cannot be written into a {target.dtype_name} array")
     new = cast(new, target.dtype_name)
-    if root_of(target) is target:
+    if target.scope is target.scope.recording:
+        target.scope.store(target, new.value)
+    elif root_of(target) is target:
         if target.ndim > 1 and target.backend.writable:
             strides = alias_of(target).strides or strides_in_memory(target.value)
             new = in_order(new, axis_order(target.shape, strides))
@@ -86,6 +88,18 @@ def overwrite(scope: Any, target: Any, new: Any) -> Any:
         if target.alias.stopped and scope.is_direct():  # A detached view has a history of its own.
             target.value, target.alias.seen = new.value, target.alias.family[0]
     return target
+
+
+def apply_into(scope: Any, out: Any, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+    """Carry out an op that was given an ``out``."""
+    if not isinstance(out, TracedArray):
+        raise TypeError(f"out must be made inside the function under {scope.name}; use the returned array")
+    result = scope.apply(function, operands)
+    if (result.shape, result.dtype_name) != (out.shape, out.dtype_name):
+        kind = ValueError if result.shape != out.shape else TypeError
+        found, given = (f"{x.dtype_name}{list(x.shape)}" for x in (result, out))
+        raise kind(f"out is {given}, but the result is {found}")
+    overwrite(scope, out, result)
 
 
 def set_item(scope: Any, target: TracedArray, key: Any, value: Any) -> None:

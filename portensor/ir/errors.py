@@ -1,4 +1,7 @@
-"""The error for a gradient that cannot be taken, and the ways in which one would be lost."""
+"""The errors for a gradient that would be lost, and for a function that cannot be recorded."""
+
+import traceback
+from pathlib import Path
 
 
 class GradientError(TypeError):
@@ -49,4 +52,46 @@ def written_elsewhere(transform: str) -> GradientError:
         f"{transform}: an array that the function was given, or a large one that it captured, was written "
         "through one name and is needed through another, such as a global, an attribute or an earlier view. "
         "Use one name for it inside the function, or pass a copy"
+    )
+
+
+class JitError(GradientError):
+    """A function cannot be recorded once and replayed. The message says what to do instead.
+
+    Examples
+    --------
+    >>> pt.jit(lambda x: x if x.sum() > 0 else -x)(np.ones(2))
+    Traceback (most recent call last):
+    portensor.JitError: jit: A branch depends on the values of an array, ...
+    """
+
+    __module__ = "portensor"
+
+
+def _place() -> str:
+    """Quote the line of the user's that led here."""
+    for frame in reversed(traceback.extract_stack()):
+        if (
+            Path(__file__).parents[1] not in Path(frame.filename).parents
+            and "site-packages" not in frame.filename
+        ):
+            return f"\n  {frame.filename}, line {frame.lineno}" + (f": {frame.line}" if frame.line else "")
+    return ""
+
+
+def needs_value(what: str, recording: bool = True, plain: bool = False) -> JitError:
+    """Return the error for something that a recording cannot know. ``plain`` adds advice on plain arrays."""
+    advice = "Use where in place of an if or a mask, pt.while_loop for a loop, or pt.fuse in place of pt.jit"
+    if plain:
+        advice = f"To create arrays that take traced values, import portensor.numpy as np. Or else: {advice}"
+    return JitError(
+        f"jit: {what} depends on the values of an array, which a recording does not have. {advice}"
+        + (_place() if recording else "")
+    )
+
+
+def outlived_jit() -> JitError:
+    """Return the error for a traced array that is used after its recording has ended."""
+    return JitError(
+        "an array that jit traced has outlived its recording, and has no values; return it instead"
     )

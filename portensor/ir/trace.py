@@ -31,6 +31,8 @@ class Trace:
     differentiates = False
     #: Whether its tracers lose their meaning when it ends.
     confined = False
+    #: Whether an assignment costs it only what is assigned, though it computes nothing at once.
+    writes_in_place = False
 
     def __init__(self) -> None:
         self.level, self.open = next_level(), True

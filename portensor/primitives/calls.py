@@ -62,6 +62,13 @@ class Opaque:
 
     name: str
     function: Callable[..., tuple[Any, ...]]
+    #: The same call on the arrays as they are, which gives its results alone. The first sets the fields below
+    #: as ``function`` does, and the second is safe in any number of threads.
+    probe: Callable[..., list[Any]]
+    replay: Callable[..., list[Any]]
+    #: Whether it may write to an operand, and whether the shapes of its results may depend on values.
+    may_write: bool
+    sized_by_values: bool
     #: A call sets these: the type of a result that is not an array, whether that one may vary smoothly with
     #: the operands, and whether some array of the result shares memory with the first operand.
     other: str = ""

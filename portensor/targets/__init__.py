@@ -8,7 +8,8 @@ from ..compiler.compile import TARGETS, Runner, can_compile
 from ..compiler.runner import ProgramRunner
 
 
-def _start_jit() -> None:
+def start_jit() -> None:
+    """Load the compiler, or raise."""
     with NO_FORK:
         from .cpu.runtime import runtime
 
@@ -16,7 +17,7 @@ def _start_jit() -> None:
 
 
 def _on_cpu(backend: Backend, *program: Any) -> Runner:
-    if not can_compile(_start_jit):
+    if not can_compile(start_jit):
         return Runner(backend, *program)
     with NO_FORK:
         from .cpu.target import cpu_for
@@ -25,7 +26,7 @@ def _on_cpu(backend: Backend, *program: Any) -> Runner:
 
 
 def _on_gpu(backend: Backend, *program: Any) -> Runner:
-    if not can_compile(_start_jit):
+    if not can_compile(start_jit):
         return Runner(backend, *program)
     with NO_FORK:
         from .cuda.target import gpu_for

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..backends import Proxy, array_namespace, backend_of
-from ..backends.registry import is_array, is_array_or_tracer
+from ..backends.registry import RunTimeNumber, is_array, is_array_or_tracer
 from ..base.dtypes import KIND
 from ..base.trees import ARRAYS, VARYING, flattened
 from ..frontend.array import TracedArray
 from ..frontend.functional import FunctionalScope
 from ..ir.errors import GradientError, escaped
-from ..ir.trace import Tracer, bind, layers
+from ..ir.trace import Tracer, bind, dtype_of, layers
 from ..primitives.elementwise import ASTYPE
 from ..primitives.shapes import CHUNK_LIKE
 from .reverse import ReverseTrace, ReverseTracer
@@ -32,6 +32,13 @@ def _flattened(tree: Any, namespace: str = ARRAYS) -> tuple[list[Any], Any]:
     return ([tree], _leaf()) if alone else flattened(tree, namespace=namespace)
 
 
+def _as_array(leaf: Any, session: Session) -> Any:
+    if isinstance(leaf, RunTimeNumber) and isinstance(leaf, (float, np.floating)):
+        example = _as_array(leaf.__class__(0), session)
+        return leaf.as_array(backend_of(example), dtype_of(example))
+    return from_scalar(leaf, session.arrays) if type(leaf) in (float, complex) else leaf
+
+
 def varying(session: Session, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
     """Return the arrays to differentiate in some arguments, and the structure of each argument."""
     inputs, structures = [], []
@@ -39,7 +46,7 @@ def varying(session: Session, places: Sequence[int]) -> tuple[list[Any], list[An
         leaves, structure = _flattened(session.given[place], VARYING)
         structures.append(structure)
         for leaf in leaves:
-            x = from_scalar(leaf, session.arrays) if type(leaf) in (float, complex) else leaf
+            x = leaf if type(leaf) is np.ndarray else _as_array(leaf, session)
             if type(x) is np.ndarray and x.dtype.char in "fd":
                 pass
             elif not is_array_or_tracer(x) or KIND[backend_of(x).dtype_name(x.dtype)] not in "fc":

@@ -144,7 +144,7 @@ def _patched(total: Any, patch: Patch, node: Node) -> Any:
     if slicing.is_basic(key):
         if math.prod(values.shape) == math.prod(node.shape) and not slicing.backwards(key):
             return _summed(total, with_shape(values, node.shape), node)
-        if isinstance(ground(values), Tracer):
+        if isinstance(bottom := ground(values), Tracer) and not bottom.trace.writes_in_place:
             taken = slicing.spans(key, node.shape)
             placed = with_namespace(backend_among([values]), _placed, values, taken, node.shape, node.like)
             return _summed(total, placed, node)

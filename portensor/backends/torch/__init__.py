@@ -15,6 +15,7 @@ from ...base.types import Shape
 from ...base.windows import reach
 from ..base import Backend, Executor, MemoryBackend, check_distinct_elements
 from ..gpu import KERNELS, Gpu
+from ..numpy_internals import array_at
 from ..openmp import OpenMp
 from ..summation import BLOCK, piles_up
 from . import internals
@@ -249,6 +250,17 @@ class Torch(MemoryBackend):
         x = self.allocate(shape, dtype, strides, "cpu")
         _ask_for_huge_pages(x)
         return x
+
+    def at(self, address: int, shape: Shape, strides: Shape, dtype: str, owner: Any = None) -> Any:
+        if isinstance(owner, torch.Tensor) and owner.dtype == self.dtypes[dtype]:  # so that it is a true view
+            size = owner.element_size()
+            start = owner.storage_offset() + (address - owner.data_ptr()) // size
+            return owner.detach().as_strided(shape, [stride // size for stride in strides], start)
+        raw = "int16" if dtype == "bfloat16" else dtype
+        return torch.from_numpy(array_at(address, shape, strides, raw, owner)).view(self.dtypes[dtype])
+
+    def layout_key(self, x: Any) -> Any:
+        return super().layout_key(x), x.requires_grad, torch.is_grad_enabled(), torch.get_default_dtype()
 
     def product(self, a: Any, b: Any, shape: Shape) -> Any:
         result = torch.empty(shape, dtype=a.dtype, device="cpu")

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
 from ...backends import array_namespace, backend_of
-from ...backends.registry import is_array_or_tracer
+from ...backends.registry import RunTimeNumber, is_array_or_tracer
 from ...base.dtypes import HALVES
 from ...dispatch import named
 from ..paths import spelled
@@ -36,6 +36,8 @@ def _beside(param: Any, factor: Any, dtype: str) -> Any:
     """Return a factor as a 0-d array. As an option, each new value would need a new plan."""
     if is_array_or_tracer(factor):
         return _cast(factor, dtype)
+    if isinstance(factor, RunTimeNumber):
+        return factor.as_array(backend_of(param), dtype)
     return backend_of(param).asarray(factor, dtype, param)
 
 

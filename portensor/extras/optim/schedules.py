@@ -7,12 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...backends import array_namespace
+from ...backends.registry import on_numbers
 from ...base.shapes import integer
 from ...dispatch import named
 from .leaves import real_count
 from .settings import in_range
 
-_ON_NUMBERS = SimpleNamespace(minimum=min, maximum=max, cos=math.cos)
+_ON_NUMBERS = SimpleNamespace(
+    minimum=partial(on_numbers, min), maximum=partial(on_numbers, max), cos=partial(on_numbers, math.cos)
+)
 
 
 def _functions_for(step: Any) -> Any:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ...backends import array_namespace, backend_of
+from ...backends.registry import finished
 from ...core.gather import take
 from ...core.softmax import softmax
 
@@ -26,9 +27,9 @@ def by_logits(logits: Any, axis: int, uniforms: Any) -> Any:
     passed = xp.zeros_like(wanted, dtype=starts.dtype)
     for power in reversed(range((classes - 1).bit_length())):
         further = passed + (1 << power)
-        total = take(flat, backend_of(flat).finish(starts + xp.minimum(further, classes) - 1))
+        total = take(flat, finished(starts + xp.minimum(further, classes) - 1))
         passed = xp.where((total <= wanted) & (total < whole), further, passed)
-    return backend_of(passed).finish(passed)
+    return finished(passed)
 
 
 def in_order_of(high: Any, low: Any) -> Any:

@@ -8,11 +8,11 @@ import math
 import operator
 import secrets
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from ...backends import Proxy, Shape, array_namespace, backend_of
-from ...backends.registry import is_array, plain_like
+from ...backends.registry import RunTimeNumber, finished, is_array, plain_like
 from ...backends.staging import Stage, current_stage
 from ...base.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
 from ...base.locks import process_lock
@@ -44,7 +44,12 @@ def shape_of(size: Size) -> Shape:
     return shape
 
 
-def _derived(key: Key, first: Any, second: int) -> Key:
+def _int32(x: Any) -> Any:
+    xp = array_namespace(x)
+    return xp.astype(x, xp.int32)
+
+
+def _derived(key: Key, first: Any, second: Any) -> Key:
     words = (*key, first, second)
     if isinstance(key[0], int) and isinstance(first, int):
         a, b = threefry(*words)
@@ -110,14 +115,23 @@ class Generator:
     def _keys(self) -> list[Key]:
         """Use up one call, and return its two keys."""
         if (stage := current_stage()) is not None and stage != self._stage:
+            if stage.each_call is not None and isinstance(self._key[0], int):
+                words = stage.each_call(self._advance, self._like)
+                *key, low, high = [_int32(word) for word in words]
+                return [_derived((key[0], key[1]), low, high + which) for which in range(2)]
             raise TypeError(
                 f"this generator was made outside {stage.transform}, or without a seed, so every run of the "
                 "code inside would repeat one draw. Pass in an integer array that differs for each run, such "
                 "as the step, and draw from rng.fold_in(step); or draw outside, and pass the numbers in"
             )
+        first, second, low, high = self._advance()
+        return [_derived((first, second), low, high + which) for which in range(2)]
+
+    def _advance(self) -> tuple[Any, Any, int, int]:
+        """Count a call. Return the key, and the two words of the call's counter."""
         with _counting:
             number, self._calls = self._calls, self._calls + 1
-        return [_derived(self._key, number, number >> 32 << 1 | which) for which in range(2)]
+        return *self._key, number, number >> 32 << 1
 
     def _folded(self, number: Any) -> Key:
         # The lock also keeps torch.compile out, which would take minutes over Threefry of a symbolic integer.
@@ -249,7 +263,7 @@ class Generator:
         p = _checked(p, (p >= 0) & (p <= 1), "p must be from 0 to 1")
         uniforms = self._draw("uniform", shape, name, chunks)
         result = array_namespace(uniforms, p).less(uniforms, p) if _is_array(p) else uniforms < p
-        return backend.finish(array_namespace(result).astype(result, backend.dtypes[wanted], copy=False))
+        return finished(array_namespace(result).astype(result, backend.dtypes[wanted], copy=False))
 
     @named
     def categorical(self, logits: Any, axis: int = -1, size: Size = None, *, chunks: Any = None) -> Any:
@@ -290,6 +304,8 @@ class Generator:
         draw inside ``jax.jit``, ``jax.lax.scan``, ``vmap`` and ``torch.export``. If ``number`` is an array of
         another library than this generator's or NumPy, the result draws arrays of that library.
         """
+        if isinstance(number, RunTimeNumber) and isinstance(number, Integral):
+            number = number.as_array(backend_of(self._like), "int64")
         if not _is_array(number):
             return Generator(self._folded(integer(number, "number")), self._like)
         backend = backend_of(number)
@@ -299,13 +315,13 @@ class Generator:
         if backend is backend_of(plain_like(None)) and not isinstance(number, Proxy):
             return self.fold_in(int(number))
         xp = array_namespace(number)
-        word = xp.reshape(xp.astype(number, xp.int32), (1,))
+        word = xp.reshape(_int32(number), (1,))
         key = self._folded(int(number) if current_stage() is None else word)
         return Generator(key, self._like if backend is backend_of(self._like) else word)
 
 
 def _is_array(x: Any) -> bool:
-    return hasattr(x, "shape") and not isinstance(x, Real)
+    return hasattr(x, "shape") and (isinstance(x, Proxy) or not isinstance(x, Real))
 
 
 def _checked(x: Any, valid: Any, message: str) -> Any:

@@ -61,10 +61,8 @@ def _getitem(host: Function, x: Any, key: Any, /) -> Any:
     return TracedArray(bind(GETITEM, values, x.dtype_name, template))
 
 
-@decomposes("with_item", fuses=False, array=True)
-def with_item(host: Any, x: Any, key: Any, value: Any, donate: bool = False, /) -> Any:
-    """Return what ``x`` would be after ``x[key] = value``."""
-    x = lift(x)
+def assignment(x: TracedArray, key: Any, value: Any) -> tuple[Key, Any, list[Any]]:
+    """Return the key of ``x[key] = value`` as a primitive takes it, the value, and the index arrays."""
     template, arrays = _key(x, key)
     if type(value) not in SCALAR_KINDS:
         value = as_array(value, x)
@@ -73,6 +71,13 @@ def with_item(host: Any, x: Any, key: Any, value: Any, donate: bool = False, /) 
         value = cast(value, x.dtype_name)
         while value.ndim and value.shape[0] == 1:  # Assignment drops these axes, however many there are.
             value = TracedArray(with_shape(value.value, value.shape[1:]))
+    return template, value, arrays
+
+
+@decomposes("with_item", fuses=False, array=True)
+def with_item(host: Any, x: Any, key: Any, value: Any, donate: bool = False, /) -> Any:
+    """Return what ``x`` would be after ``x[key] = value``."""
+    template, value, arrays = assignment(x := lift(x), key, value)
     return apply(WITH_ITEM, (x, value, *arrays), x.dtype_name, template, donate)
 
 

@@ -32,7 +32,7 @@ class Grid:
     """The numbered blocks of one launch, described to the runtime by a table."""
 
     def __init__(self, table: "array.array[int]", blocks: int, work: int, openmp: OpenMp | None) -> None:
-        self.table, self.blocks, self.openmp = table, blocks, openmp
+        self.table, self.blocks, self.work, self.openmp = table, blocks, work, openmp
         self.useful_threads = max(1, min(blocks, blocks * work // _WORK_PER_THREAD))
         self.batch = max(1, _WORK_PER_CALL // work)
         self.address = table.buffer_info()[0]

@@ -52,16 +52,17 @@ class Mode(IntEnum):
 
 
 class Pool(IntEnum):
-    """What the threads share. JOB is the address of the job on offer, or 0."""
+    """What the threads share. JOB is the address of the job on offer, or 0. AWAKE counts pollers."""
 
-    TAKEN, JOB, GENERATION, HELPERS = range(4)
+    TAKEN, JOB, GENERATION, HELPERS, AWAKE = range(5)
 
 
 #: Each operand has this many words of bookkeeping at the start of a thread's scratch memory.
 WORDS_PER_OPERAND = 3
 
 
-def _field(table: Value, column: int | Value, dtype: str = "int64") -> Value:
+def field(table: Value, column: int | Value, dtype: str = "int64") -> Value:
+    """Read one word of a table."""
     return (table + column * 8).load(dtype)
 
 
@@ -70,80 +71,78 @@ def _atomic(action: str, word: Value, amount: Value | int) -> Value:
     return word.code.emit(f"atomicrmw {action} {word}, {amount} seq_cst", "int64")
 
 
-def _observe(word: Value) -> Value:
+def observe(word: Value) -> Value:
+    """Read a word that other threads write."""
     return word.code.emit(f"load atomic i64, {word} seq_cst, align 8", "int64")
 
 
-def _call_at(function: Value, *args: Value) -> None:
-    function.code.emit(f"call i64 {function.ref}({', '.join(map(str, args))})", "int64")
+def call_at(function: Value, *args: Value) -> Value:
+    """Call the function at an address."""
+    return function.code.emit(f"call i64 {function.ref}({', '.join(map(str, args))})", "int64")
 
 
 def _run_block() -> Function:
     """``run_block(call, scratch, number)`` finds a block's operands, packs them, computes and unpacks."""
     code = Function("run_block", ["ptr", "ptr", "int64"])
     call, scratch, number = code.args
-    launch = _field(call, Call.LAUNCH, "ptr")
-    count = _field(launch, Head.OPERANDS)
+    launch = field(call, Call.LAUNCH, "ptr")
+    count = field(launch, Head.OPERANDS)
     given, found, packed = (scratch + count * (8 * k) for k in range(WORDS_PER_OPERAND))
 
     def operand(k: Value) -> Value:
-        return launch + _field(launch, Head.OPERAND_TABLE) + k * (8 * len(Operand))
+        return launch + field(launch, Head.OPERAND_TABLE) + k * (8 * len(Operand))
 
     with code.loop(0, count) as k:
-        array = _field(operand(k), Operand.ARRAY)
-        base = code.where(array < 0, call, _field(call, array + Call.ARRAYS, "ptr"))
-        (found + k * 8).store(base + _field(operand(k), Operand.OFFSET))
-    rest, rows_left, lanes_left = map(
-        Variable, (number, _field(launch, Head.ROWS), _field(launch, Head.LANES))
-    )
-    with code.loop(0, _field(launch, Head.LOOPS)) as depth:
-        loop = launch + _field(launch, Head.LOOP_TABLE) + depth * (count + Loop.STEPS) * 8
-        index = rest.get() % _field(loop, Loop.COUNT)
-        rest.set(rest.get() / _field(loop, Loop.COUNT))
-        rows_left.set(rows_left.get() - index * _field(loop, Loop.ROWS))
-        lanes_left.set(lanes_left.get() - index * _field(loop, Loop.LANES))
+        array = field(operand(k), Operand.ARRAY)
+        base = code.where(array < 0, call, field(call, array + Call.ARRAYS, "ptr"))
+        (found + k * 8).store(base + field(operand(k), Operand.OFFSET))
+    rest, rows_left, lanes_left = map(Variable, (number, field(launch, Head.ROWS), field(launch, Head.LANES)))
+    with code.loop(0, field(launch, Head.LOOPS)) as depth:
+        loop = launch + field(launch, Head.LOOP_TABLE) + depth * (count + Loop.STEPS) * 8
+        index = rest.get() % field(loop, Loop.COUNT)
+        rest.set(rest.get() / field(loop, Loop.COUNT))
+        rows_left.set(rows_left.get() - index * field(loop, Loop.ROWS))
+        lanes_left.set(lanes_left.get() - index * field(loop, Loop.LANES))
         with code.loop(0, count) as k:
-            (found + k * 8).store(_field(found, k, "ptr") + index * _field(loop, k + Loop.STEPS))
-    rows = code.at_most(rows_left.get(), _field(launch, Head.ROW_BLOCK))
-    lanes = code.at_most(lanes_left.get(), _field(launch, Head.LANE_BLOCK))
+            (found + k * 8).store(field(found, k, "ptr") + index * field(loop, k + Loop.STEPS))
+    rows = code.at_most(rows_left.get(), field(launch, Head.ROW_BLOCK))
+    lanes = code.at_most(lanes_left.get(), field(launch, Head.LANE_BLOCK))
 
     def move(k: Value, inwards: bool) -> None:
         record = operand(k)
-        item, pitch = _field(record, Operand.ITEM), _field(record, Operand.BLOCK_STRIDE)
-        swap = _field(record, Operand.ROWS_INSIDE).differs(0)
+        item, pitch = field(record, Operand.ITEM), field(record, Operand.BLOCK_STRIDE)
+        swap = field(record, Operand.ROWS_INSIDE).differs(0)
 
         def oriented(along_rows: Value, along_lanes: Value) -> list[Value]:
             return [code.where(swap, along_lanes, along_rows), code.where(swap, along_rows, along_lanes)]
 
-        strides = _field(record, Operand.ROW_STRIDE), _field(record, Operand.LANE_STRIDE)
-        array = [_field(found, k, "ptr"), *oriented(*strides)]
-        buffer = [_field(given, k, "ptr"), *oriented(pitch, item)]
+        strides = field(record, Operand.ROW_STRIDE), field(record, Operand.LANE_STRIDE)
+        array = [field(found, k, "ptr"), *oriented(*strides)]
+        buffer = [field(given, k, "ptr"), *oriented(pitch, item)]
         extent = oriented(code.where(pitch.equals(0), 1, rows), lanes)
-        _call_at(
-            _field(record, Operand.COPY, "ptr"), *(buffer + array if inwards else array + buffer), *extent
-        )
+        call_at(field(record, Operand.COPY, "ptr"), *(buffer + array if inwards else array + buffer), *extent)
 
-    whole = rows.equals(_field(launch, Head.ROW_BLOCK)) & lanes.equals(_field(launch, Head.LANE_BLOCK))
+    whole = rows.equals(field(launch, Head.ROW_BLOCK)) & lanes.equals(field(launch, Head.LANE_BLOCK))
     with code.loop(0, count) as k:
-        mode, place = _field(operand(k), Operand.MODE), _field(found, k, "ptr")
+        mode, place = field(operand(k), Operand.MODE), field(found, k, "ptr")
         (given + k * 8).store(
-            code.where(mode.equals(Mode.DIRECT), place, scratch + _field(operand(k), Operand.BUFFER))
+            code.where(mode.equals(Mode.DIRECT), place, scratch + field(operand(k), Operand.BUFFER))
         )
         # A broadcast operand is often the same block as last time.
-        with code.when(mode.equals(Mode.PACK) & _field(found, k).differs(_field(packed, k))):
+        with code.when(mode.equals(Mode.PACK) & field(found, k).differs(field(packed, k))):
             move(k, inwards=True)
-            (packed + k * 8).store(code.where(whole, _field(found, k), 0))
-    flat = _field(launch, Head.FLAT).differs(0)
+            (packed + k * 8).store(code.where(whole, field(found, k), 0))
+    flat = field(launch, Head.FLAT).differs(0)
     shape = code.where(flat, 1, rows), code.where(flat, rows * lanes, lanes)
-    _call_at(_field(launch, Head.KERNEL, "ptr"), given, launch + _field(launch, Head.ROW_STRIDES), *shape)
-    with code.loop(0, count) as k, code.when(_field(operand(k), Operand.MODE).equals(Mode.UNPACK)):
+    call_at(field(launch, Head.KERNEL, "ptr"), given, launch + field(launch, Head.ROW_STRIDES), *shape)
+    with code.loop(0, count) as k, code.when(field(operand(k), Operand.MODE).equals(Mode.UNPACK)):
         move(k, inwards=False)
     return code
 
 
 def _share_start(call: Value, share: Value) -> Value:
-    first = _field(call, Call.FIRST)
-    return first + (_field(call, Call.STOP) - first) * share / _field(call, Call.THREADS)
+    first = field(call, Call.FIRST)
+    return first + (field(call, Call.STOP) - first) * share / field(call, Call.THREADS)
 
 
 def _work() -> tuple[Function, Value]:
@@ -155,9 +154,9 @@ def _work() -> tuple[Function, Value]:
     code = Function("work", ["ptr", "int64"])
     job, thread = code.args
     call = job.load("ptr")
-    launch, threads = _field(call, Call.LAUNCH, "ptr"), _field(call, Call.THREADS)
-    count, grain = _field(launch, Head.OPERANDS), _field(launch, Head.GRAIN)
-    memory = code.call("portensor_malloc", [_field(launch, Head.SCRATCH) + 64], "ptr")
+    launch, threads = field(call, Call.LAUNCH, "ptr"), field(call, Call.THREADS)
+    count, grain = field(launch, Head.OPERANDS), field(launch, Head.GRAIN)
+    memory = code.call("portensor_malloc", [field(launch, Head.SCRATCH) + 64], "ptr")
     address = memory.convert("ptrtoint", "int64")
     with code.when(address.differs(0)):
         scratch = memory + (-address & 63)
@@ -180,7 +179,7 @@ def _member() -> Function:
     code = Function("member", ["ptr"])
     (job,) = code.args
     thread = _atomic("add", job + 16, 1)
-    with code.when(thread < _field(job.load("ptr"), Call.THREADS)):
+    with code.when(thread < field(job.load("ptr"), Call.THREADS)):
         _atomic("or", job + 8, code.call("work", [job, thread], "int64"))
     return code
 
@@ -192,20 +191,20 @@ def _launch() -> tuple[Function, Value]:
     """
     code = Function("launch", ["ptr"])
     (call,) = code.args
-    pool, threads = _field(call, Call.POOL, "ptr"), _field(call, Call.THREADS)
+    pool, threads = field(call, Call.POOL, "ptr"), field(call, Call.THREADS)
     job = code.allocate(f"[{8 * (MAX_THREADS + 1)} x i64]")
     job.store(call)
     with code.loop(0, threads) as share:
         (job + (share + 1) * 64).store(_share_start(call, share))
-    team, offered = _field(call, Call.OPENMP), Variable(code.constant(False, "bool"))
+    team, offered = field(call, Call.OPENMP), Variable(code.constant(False, "bool"))
     (job + 8).store(code.constant(0))
     with code.when(team.differs(0)):
         (job + 16).store(code.constant(0))
-        entry, count = team.convert("inttoptr", "ptr"), _field(call, Call.TEAM).convert("trunc", "int32")
+        entry, count = team.convert("inttoptr", "ptr"), field(call, Call.TEAM).convert("trunc", "int32")
         code.emit(f"call i64 {entry.ref}(ptr @member, {job}, {count}, i32 0)", "int64")
     # A caller that finds the pool taken works alone.
     with (
-        code.when(_field(call, Call.POOL).differs(0)),
+        code.when(field(call, Call.POOL).differs(0)),
         code.when(_atomic("xchg", pool + 8 * Pool.TAKEN, 1).equals(0)),
     ):
         offered.set(True)
@@ -215,10 +214,10 @@ def _launch() -> tuple[Function, Value]:
         (job + 8).store(code.call("work", [job, code.constant(0)], "int64"))
     with code.when(offered.get()):
         _atomic("xchg", pool + 8 * Pool.JOB, 0)
-        waiting = Variable(_observe(pool + 8 * Pool.HELPERS) > 0)
+        waiting = Variable(observe(pool + 8 * Pool.HELPERS) > 0)
         with code.repeat(waiting):
             code.call("portensor_yield", [], "int32")
-            waiting.set(_observe(pool + 8 * Pool.HELPERS) > 0)
+            waiting.set(observe(pool + 8 * Pool.HELPERS) > 0)
         _atomic("xchg", pool + 8 * Pool.TAKEN, 0)
     return code, (job + 8).load()
 
@@ -229,21 +228,23 @@ def _serve() -> Function:
     pool, thread = code.args
     seen, idle = Variable(code.constant(-1)), Variable(code.constant(0))
     patient = Variable(code.constant(True, "bool"))
+    _atomic("add", pool + 8 * Pool.AWAKE, 1)
     with code.repeat(patient):
-        generation = _observe(pool + 8 * Pool.GENERATION)
+        generation = observe(pool + 8 * Pool.GENERATION)
         with code.when(generation.differs(seen.get())):
             seen.set(generation)
             _atomic("add", pool + 8 * Pool.HELPERS, 1)  # before looking, so that the job cannot end unseen
-            address = _observe(pool + 8 * Pool.JOB)
+            address = observe(pool + 8 * Pool.JOB)
             with code.when(address.differs(0)):
                 job = address.convert("inttoptr", "ptr")
-                with code.when(thread < _field(job.load("ptr"), Call.THREADS)):
+                with code.when(thread < field(job.load("ptr"), Call.THREADS)):
                     code.call("work", [job, thread], "int64")
                     idle.set(0)
             _atomic("sub", pool + 8 * Pool.HELPERS, 1)
         code.call("portensor_yield", [], "int32")
         idle.set(idle.get() + 1)
         patient.set(idle.get() < _PATIENCE)
+    _atomic("sub", pool + 8 * Pool.AWAKE, 1)
     return code
 
 

@@ -1,0 +1,105 @@
+"""Puts a recording in the order that it runs in, with no dead code, and in groups that fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .geometry import axis_map
+from .nodes import MAP, NEVER, REDUCE, STEP, WRITE, Node, View
+from .trace import LARGE
+
+# The most nodes in a group. Small work is cut short, so that its few kernels repeat and compile quickly.
+_SMALL_GROUP, _LARGE_GROUP = 32, 512
+# How many later writes are compared with a view before it is assumed to have been overwritten.
+_LOOK_AHEAD = 8
+
+
+def overwritten(x: View, time: int) -> bool:
+    """Whether a view's memory may have changed before some time."""
+    write = x.node.after
+    for _ in range(_LOOK_AHEAD):
+        if write is None or not write.live or write.time >= time:
+            return False
+        if write.region is not None and x.overlaps(write.region):
+            return True
+        write = write.after
+    return True
+
+
+def arrangement(x: View) -> tuple[int | None, ...] | None:
+    """Return how a view permutes and broadcasts all of its node, or None if it does anything else."""
+    node = x.node
+    if x.dtype_name != node.dtype:
+        return None
+    found = axis_map(node.shape, node.strides, x.offset, x.shape, x.strides)
+    return found and found.order
+
+
+def _require(node: Node | None, time: int) -> None:
+    if node is not None:
+        node.live = True
+        node.needed = min(node.needed, time)
+
+
+def _group_for(node: Node) -> Node:
+    """Return the last node of the group that computes this one."""
+    group = node.group
+    if group is None or group.depth != node.depth:
+        return node
+    large = math.prod(node.shape) >= LARGE
+    # A large value that others need too is a second result of its first reader's kernel.
+    if node.needed != NEVER and (not large or node.needed <= group.time or group.kind is WRITE):
+        return node
+    if len(group.members) >= _SMALL_GROUP and (
+        len(group.members) >= _LARGE_GROUP or not (large or math.prod(group.shape) >= LARGE)
+    ):
+        return node
+    for x in node.args:
+        if x.node.after is not None and overwritten(x, group.time) and not overwritten(x, node.time):
+            return node
+    return group
+
+
+def schedule(nodes: Sequence[Node], outputs: Iterable[Node]) -> list[Node]:
+    """Return the steps, and the last node of each group, in order. A group's ``members`` are in reverse."""
+    for time, node in enumerate(nodes):
+        node.time = time
+        for x in node.results:
+            x.node.time = time
+    for node in outputs:
+        _require(node, len(nodes))
+    tasks = []
+    for node in reversed(nodes):
+        if node.kind is STEP:
+            if node.live or any(x.node.live for x in node.results):
+                tasks.append(node)
+                for x in node.args:
+                    _require(x.node, node.time)
+                for x in node.results:
+                    x.node.live = True
+                    _require(x.node.before, node.time)
+            continue
+        if not node.live:
+            continue
+        node.group = group = _group_for(node)
+        if group is node:
+            node.members = []
+            tasks.append(node)
+            _require(node.before, node.time)
+        group.members.append(node)
+        for x in node.args:
+            source = x.node
+            source.live = True
+            if source.kind is not MAP and source.kind is not REDUCE:
+                continue
+            plain = x.shape == source.shape and x.strides == source.strides and x.dtype_name == source.dtype
+            if not (plain and not x.offset) and arrangement(x) is None:
+                _require(source, group.time)
+            elif (other := source.group) is None:
+                source.group = group
+            elif other is not group:
+                source.group = group if group.time < other.time else other
+                _require(source, max(group.time, other.time))
+    tasks.reverse()
+    return tasks

@@ -1,0 +1,300 @@
+"""One recording of a function: how it is made, when it holds, and how a call's results are put together."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ..backends import MemoryBackend, backend_of
+from ..backends.layout import owner_of
+from ..backends.numpy import BACKEND as NUMPY
+from ..backends.registry import NUMBERS, plain_like
+from ..base.trees import flattened
+from ..frontend.array import TracedArray, is_traceable
+from ..frontend.recording.numbers import Number
+from ..frontend.recording.scope import Cell, RecordingScope, read_only
+from ..frontend.recording.selections import Selection
+from ..ir.errors import JitError
+from ..replay.executable import Executable
+from ..replay.geometry import ITEM, extent
+from ..replay.nodes import EXTERNAL, Node, View
+from ..replay.trace import JitTrace, fixed_address
+from .reach import Name, Reach, contents
+
+#: For each array, the number of the block of memory that it is in, and its offset there. None if all are
+#: apart.
+Sharing = tuple[tuple[int, int], ...] | None
+
+
+def _sharing(addresses: Sequence[int], extents: Sequence[tuple[int, int]]) -> Sharing:
+    """Find the arrays whose spans of memory overlap. A block has the number of its first array."""
+    found: list[Any] = [None] * len(addresses)
+    block = start = stop = shared = 0
+    for low, high, place in sorted(
+        [(a + low, a + high, n) for n, (a, (low, high)) in enumerate(zip(addresses, extents, strict=True))]
+    ):
+        if low >= stop or low == high:
+            found[place] = place, addresses[place] - low
+            if low < high:
+                block, start, stop = place, low, high
+        else:
+            found[place], stop, shared = (block, addresses[place] - start), max(stop, high), True
+    return tuple(found) if shared else None
+
+
+def _whereabouts(x: Any) -> str:
+    """Describe what a tensor can change about itself, and a NumPy array cannot."""
+    backend = backend_of(x)
+    return repr((backend.executor([x]), backend.memory(x), x.shape))
+
+
+def _is_writable(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) or x.flags.writeable
+
+
+class _Result(NamedTuple):
+    """An array that a call returns, as a view of one of its arrays, or as all of one."""
+
+    source: int
+    view: tuple[Any, ...] | None
+    scalar: bool
+
+
+class Recording:
+    """A function's table for arguments of some types."""
+
+    def __init__(
+        self, function: Callable[..., Any], leaves: Sequence[Any], structure: Any, places: Sequence[int]
+    ) -> None:
+        """``places`` are those of the arrays among the leaves of ``(args, kwargs)``."""
+        arrays = [leaves[place] for place in places]
+        self.backend = cast(MemoryBackend, backend_of(arrays[0])) if arrays else NUMPY
+        self.address, self.arrays = self.backend.address, places
+        self.given_numbers = [place for place, x in enumerate(leaves) if type(x) in NUMBERS]
+        self.extents = [
+            extent(tuple(x.shape), self.backend.strides(x), ITEM[self.backend.names[x.dtype]]) for x in arrays
+        ]
+        self.sharing = _sharing(list(map(self.backend.address, arrays)), self.extents)
+        others = [x for place, x in enumerate(leaves) if place not in places and type(x) not in NUMBERS]
+        reach = Reach(function, others)
+        trace = JitTrace(self.backend, plain_like(arrays[0] if arrays else None))
+        scope = RecordingScope(trace, {id(owner_of(x)) for _, x in reach.arrays.values()})
+        given = list(leaves)
+        for place, x in zip(places, self._arguments(scope, arrays), strict=True):
+            given[place] = x
+        for place in self.given_numbers:
+            given[place] = scope.arithmetic.argument(leaves[place])
+        blocks = {
+            place: x.alias.node
+            for place, x in enumerate([given[each] for each in places])
+            if not self.sharing or self.sharing[place][0] == place
+        }
+        try:
+            with scope:
+                tree = structure.unflatten(given)
+                result = function(*tree[0], **tree[1])
+                _check_unchanged(tree, given, structure)
+                results, self.structure = flattened(result)
+                fresh = self._results(scope, results, [given[place] for place in places])
+        finally:
+            trace.open = False
+            reach.undo_leaks()
+        reach.check_effects()
+        #: For each block of memory, the place of an array in it, and how far that is from the block's start.
+        self.blocks = [
+            (place, self.sharing[place][1] if self.sharing else -self.extents[place][0]) for place in blocks
+        ]
+        self.written = [n for n, place in enumerate(places) if given[place].alias.node.kind is not EXTERNAL]
+        kept = [*[given[places[n]].alias.node for n in self.written], *[x.node for x in fresh]]
+        self.fresh = [(x.backend.empty, x.backend.address, x.shape, x.dtype_name, x.strides) for x in fresh]
+        self.passed = list(scope.numbers)
+        self.check_numbers, self.finish_numbers = scope.arithmetic.program(
+            [*self.passed, *self.returned.values()]
+        )
+        #: The numbers of the call that was recorded, whose effects have happened.
+        self.first: list[Any] | None = scope.arithmetic.values
+        self.has_effects = bool(scope.arithmetic.effects)
+        self.numbers = bool(self.given_numbers or self.has_effects)
+        #: Whether a call does nothing but return new arrays.
+        self.is_pure = not (self.written or self.has_effects or self.repeated) and all(
+            y.source >= len(places) and y.view is None for y in self.outputs.values()
+        )
+        self.minds_sharing = bool(self.sharing or (self.written and len(places) > 1))
+        self._guard(reach, scope)
+        buffers = [*blocks.values(), *[x.node.buffer for x in fresh]]
+        self.executable = Executable(trace, buffers, list(scope.numbers.values()), kept)
+        self.operations = trace.count
+        trace.blocks, trace.seen = [], {}
+
+    def _arguments(self, scope: RecordingScope, arrays: Sequence[Any]) -> list[TracedArray]:
+        sharing = self.sharing or [(place, -low) for place, (low, _) in enumerate(self.extents)]
+        cells: dict[int, Cell] = {}
+        traced: dict[int, TracedArray] = {}
+        for x, (block, offset), (_, high) in zip(arrays, sharing, self.extents, strict=True):
+            cell = cells.get(block) or cells.setdefault(block, Cell(Node(EXTERNAL, "uint8", (0,), (1,))))
+            cell.owned, cell.node.shape = True, (max(cell.node.shape[0], offset + high),)
+            layout = tuple(x.shape), self.backend.strides(x), self.backend.names[x.dtype]
+            traced.setdefault(
+                id(x), scope.named(View(scope.trace, self.backend, cell.node, offset, *layout), cell)
+            )
+        return [traced[id(x)] for x in arrays]
+
+    def _results(self, scope: RecordingScope, results: list[Any], arguments: list[TracedArray]) -> list[View]:
+        """Note where each result comes from. Return the buffers to allocate, which follow the arguments."""
+        self.constants, self.outputs = list(results), dict[int, _Result]()
+        #: By a result's place, that of its number in the arithmetic, or that of the same array among the
+        #: results.
+        self.returned: dict[int, int] = {}
+        self.repeated: dict[int, int] = {}
+        arrays: dict[int, tuple[int, Any]] = {}
+        for place, x in enumerate(results):
+            if type(x) is Selection:
+                x.refuse()
+            elif type(x) is Number:
+                self.returned[place] = x.place
+            elif not isinstance(x, TracedArray) and not _needs_copy(scope, x):
+                _check_plain(x)
+                continue
+            elif (first := arrays.setdefault(id(x), (place, x))[0]) != place:
+                self.repeated[place] = first
+            self.constants[place] = None
+        # Results that share memory with each other, or with an argument, go on doing so.
+        users = Counter([x.alias for _, x in arrays.values() if getattr(x, "scope", None) is scope])
+        sources = {key: place for place, x in enumerate(arguments) for key in (id(x), id(x.alias))}
+        wholes, taken = [scope.operand(x) for x in arguments], set[Node]()
+        for place, x in arrays.values():
+            cell = x.alias if getattr(x, "scope", None) is scope else None
+            if id(x) in sources:
+                self.outputs[place] = _Result(sources[id(x)], None, False)
+            elif cell is None or not (cell.owned or (users[cell] > 1 and cell.refusal is None)):
+                self.outputs[place] = _Result(len(wholes), None, getattr(x, "scalar", False))
+                wholes.append(_taken(scope.trace, scope.operand(x), taken))
+            else:
+                scope.make_traced(x)
+                value = scope.operand(x)
+                if sources.setdefault(id(cell), len(wholes)) == len(wholes):
+                    wholes.append(
+                        _taken(
+                            scope.trace, scope.trace.whole(value.node.buffer, x.backend).on(value.node), taken
+                        )
+                    )
+                whole = wholes[sources[id(cell)]]
+                view = (value.offset - whole.offset, value.shape, value.strides, value.dtype_name)
+                self.outputs[place] = _Result(sources[id(cell)], view, False)
+        return wholes[len(arguments) :]
+
+    def _guard(self, reach: Reach, scope: RecordingScope) -> None:
+        """Note what must not change: names, and the arrays whose values went into the recording."""
+        captured = scope.captures.close()
+        self.guards = reach.guards(
+            set() if scope.captures.derives else {id(owner_of(node.array)) for node in captured}
+        )
+        self.guards += [
+            contents("a captured array", node.array) for node in captured if node in scope.trace.read
+        ]
+        for x in [node.array for node in captured if type(node.array) is not np.ndarray]:
+            self.guards.append(
+                Name("a captured tensor", functools.partial(_whereabouts, x), None, _whereabouts(x), True)
+            )
+        spans = sorted([(start := fixed_address(node), start + node.size) for node in captured if node.size])
+        self.captured = (
+            [start for start, _ in spans],
+            list(itertools.accumulate([stop for _, stop in spans], max)),
+        )
+
+    def numbers_for(self, leaves: Sequence[Any]) -> list[Any] | None:
+        """Return the values of a call's arithmetic, or None if it needs another recording."""
+        values: list[Any] | None = self.check_numbers([leaves[place] for place in self.given_numbers])
+        return values
+
+    def stale(self) -> Name | None:
+        """Return a name that has changed, if any has."""
+        for guard in self.guards:
+            if guard.get() is not guard.held and not guard.holds():
+                return guard
+        return None
+
+    def suits(self, addresses: Sequence[int]) -> bool:
+        """Whether arrays at some addresses share memory as the recording assumes."""
+        return _sharing(addresses, self.extents) == self.sharing
+
+    def writes_captured(self, addresses: Sequence[int]) -> bool:
+        """Whether an argument that is written may also be a captured array."""
+        starts, stops = self.captured
+        for place in self.written if starts else ():
+            low, high = self.extents[place]
+            before = bisect.bisect_left(starts, addresses[place] + high)
+            if before and stops[before - 1] > addresses[place] + low:
+                return True
+        return False
+
+    def replay(self, arrays: list[Any], addresses: list[int], numbers: list[Any], first: bool = False) -> Any:
+        """Run the table, and return the function's result. The ``first`` call has had its effects already."""
+        if self.has_effects and not first:
+            self.finish_numbers(numbers)
+        for place in self.written:
+            if not _is_writable(arrays[place]):
+                raise read_only()
+            self.backend.written(arrays[place])
+        bases = [addresses[place] - offset for place, offset in self.blocks]
+        for empty, address, shape, dtype, strides in self.fresh:
+            arrays.append(y := empty(shape, dtype, strides))
+            bases.append(address(y))
+        self.executable.run(bases, [numbers[place] for place in self.passed] if self.passed else ())
+        results = self.constants.copy()
+        for place, (source, view, scalar) in self.outputs.items():
+            y = arrays[source]
+            if view is not None:
+                y = backend_of(y).at(backend_of(y).address(y) + view[0], *view[1:], y)  # type: ignore[attr-defined]
+            results[place] = y[()] if scalar else y
+        for place, number in self.returned.items():
+            results[place] = numbers[number]
+        for place, other in self.repeated.items():
+            results[place] = results[other]
+        return self.structure.unflatten(results)
+
+
+def _taken(trace: JitTrace, x: View, taken: set[Node]) -> View:
+    """Return a value as the last state of a buffer that no other result has."""
+    x = trace.own(x)
+    if x.node.after is not None or x.node.buffer in taken:
+        x = x.on(trace.duplicate(x.node))
+    taken.add(x.node.buffer)
+    return x
+
+
+def _needs_copy(scope: RecordingScope, x: Any) -> bool:
+    """Whether a result is an array that the function made, which each call must make anew."""
+    if isinstance(x, np.generic):
+        scope.captures.derives = True
+        return False
+    return (
+        is_traceable(x)
+        and backend_of(x).executor([x]) == "cpu"
+        and id(owner_of(x)) not in scope.captures.named
+    )
+
+
+def _check_plain(x: Any) -> None:
+    """Refuse a result that hides traced arrays in its attributes."""
+    attributes = getattr(x, "__dict__", None) if type(x) is not Number and not isinstance(x, type) else None
+    if type(attributes) is dict and any(isinstance(each, TracedArray) for each in flattened(attributes)[0]):
+        raise JitError(
+            f"jit: the function returned a {type(x).__name__} that holds traced arrays; return them in a "
+            "tuple, a list, a dict or a dataclass"
+        )
+
+
+def _check_unchanged(tree: Any, leaves: Sequence[Any], structure: Any) -> None:
+    now, structure_now = flattened(tree)
+    if structure_now != structure or any(a is not b for a, b in zip(leaves, now, strict=True)):
+        raise JitError(
+            "jit: the function changed a list, a dict or a dataclass that it was given, which is a copy "
+            "under jit. Return the new value, or write into the array with x[...] = value"
+        )
