@@ -175,3 +175,8 @@ def test_a_random_program_survives_stepping_aside_anywhere(seed, lib, monkeypatc
             assert_allclose(
                 *[x.detach() if lib is torch else x for x in (y, z)], atol=1e-9, err_msg=repr(program)
             )
+
+
+def test_square_products_are_left_whole():
+    a, b = np.ones((1024, 1100), np.float32), np.ones((1100, 1100), np.float32)
+    assert "tile" not in pt.explain(lambda a, b: a @ b @ a.T, a, b)

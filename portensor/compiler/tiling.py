@@ -15,7 +15,7 @@ from ..base.dtypes import BITS, HALVES, KIND
 from ..ir.graph import Graph, Node
 from ..ir.primitive import RESULT, Primitive
 from ..primitives.fft import TRANSFORMS
-from ..primitives.products import CONTRACT, PRODUCTS
+from ..primitives.products import CONTRACT, MATMUL, PRODUCTS
 from ..primitives.sampling import SAMPLED
 from ..primitives.windows import COL2IM
 from .graph_slices import Cut, combiner, indexing_maps, operand_cuts, slice_graph
@@ -23,6 +23,7 @@ from .scheduling import in_order, product_siblings
 
 #: BLAS repacks a shared operand for each tile. That is negligible if each element is used this many times.
 REUSE = 256
+_SQUARE = 1024
 _ANCHORS = (*PRODUCTS, COL2IM, SAMPLED, *TRANSFORMS)
 
 
@@ -165,6 +166,11 @@ class _Search:
             if axis is not None and size > 1
         }
 
+    def _is_square(self, index: int) -> bool:
+        """Whether a node is one product that is long in every direction, which BLAS does best whole."""
+        extents = self._extents(index).values()
+        return self.nodes[index].primitive is MATMUL and len(extents) == 3 and min(extents) >= _SQUARE
+
     def _count(self, inside: dict[int, int], extent: int, largest: int, shared: Sequence[int]) -> int:
         """Return the number of tiles. Each rereads the shared arrays, so each needs enough work."""
         work = sum(
@@ -199,6 +205,11 @@ class _Search:
         sliced = slice_graph(
             self.graph, self.shapes, [self._cut(root, inside[root]) for root in roots], whole
         )
+        modest = largest <= 2 * max([self.bytes[index] for index, _ in sliced.inputs], default=0)
+        if modest and all(
+            self._is_square(index) for index in inside if self.nodes[index].primitive in _ANCHORS
+        ):
+            return None
         axes = [dims.index(0) if 0 in dims else None for _, dims in sliced.inputs]
         partial = [root for root in roots if inside[root] >= len(self.shapes[root])]
         shared = [*partial, *[index for index, dims in sliced.inputs if 0 not in dims]]

@@ -85,7 +85,7 @@ class Policy:
         """Count an array that the library has made."""
         if self.may_step_aside:
             self._largest = max(self._largest, size := math.prod(x.shape))
-            if not is_view:
+            if not is_view and self.lazy.backend.name == "numpy":  # The others have threads of their own.
                 self.ledger.library_result(size)
 
     def reads_values(self, innermost: bool) -> None:
