@@ -1,3 +1,3 @@
 """What ``jit`` is made of: a recording of views and writes, its schedule, and the table that replays it."""
 
-from . import arithmetic, indexing, library, loops, products, shapes  # noqa: F401  They register their rules.
+from . import arithmetic, indexing, library, linalg, loops, products, shapes  # noqa: F401  They register their rules.

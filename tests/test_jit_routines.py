@@ -1,0 +1,121 @@
+"""Under jit, small solves, scans, searches and scatters are native, and give what the library gives."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import portensor as pt
+from portensor.base.trees import flattened
+from portensor.replay.executable import Executable
+
+libraries = pytest.mark.parametrize("put", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+LINALG = [
+    "solve(a, b)",
+    "solve(a, b[0, :, 0])",
+    "solve(a[0].mT, b)",
+    "inv(a)",
+    "inv(a[::2].mT)",
+    "det(a)",
+    "slogdet(a[1])",
+    "slogdet(a)",
+    "cholesky(a @ a.mT + xp.triu(a, k=1))",
+    "cholesky(a @ a.mT + xp.tril(a, k=-1), upper=True)",
+]
+
+
+def function_of(text, names):
+    source = f"lambda {names}: (lambda xp: {text})(pt.array_namespace({names}))"
+    return eval(source, {"np": np, "pt": pt})
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """Fail if a replay returns to Python."""
+    monkeypatch.setattr(Executable, "_resume", lambda *_: pytest.fail("a step ran in Python"))
+
+
+def assert_same(actual, expected, tolerance=0.0, layout=True):
+    (actual, nesting), (expected, wanted) = flattened(actual), flattened(expected)
+    assert nesting == wanted
+    for y, z in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
+        size = np.max(abs(z), initial=0, where=np.isfinite(z)) if tolerance else 0
+        assert_allclose(y, z, rtol=tolerance, atol=tolerance * size, strict=True)
+        assert not layout or y.flags.c_contiguous == z.flags.c_contiguous
+
+
+def matrices(order, seed, dtype="float64"):
+    """Return matrices that are well conditioned and need pivoting, and right sides."""
+    rng = np.random.default_rng([order, seed])
+    a = rng.standard_normal((3, order, order)) + 4 * order**0.5 * np.eye(order)[rng.permutation(order)]
+    return a.astype(dtype), rng.standard_normal((3, order, 5)).astype(dtype)
+
+
+@libraries
+@pytest.mark.parametrize("text", LINALG)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-13)])
+def test_linear_algebra(text, put, dtype, tolerance, native):
+    function = function_of(f"xp.linalg.{text}", "a, b")
+    jitted = pt.jit(function)
+    for order in (1, 4, 7, 17):
+        for seed in range(2):
+            args = [put(x) for x in matrices(order, seed, dtype)]
+            assert_same(jitted(*args), function(*args), tolerance, layout="b[" not in text)
+
+
+@pytest.mark.parametrize("text", LINALG)
+def test_gradients_of_linear_algebra(text, native):
+    function = function_of(f"xp.linalg.{text}", "a, b")
+    gradient = pt.grad(lambda pair: sum((y * y).sum() for y in flattened(function(*pair))[0]))
+    assert_same(pt.jit(gradient)(matrices(5, 0)), gradient(matrices(5, 0)), 1e-12, layout=False)
+
+
+def test_a_solve_has_as_small_a_residual_as_lapacks():
+    a, b = scipy.linalg.hilbert(9), np.random.default_rng(0).standard_normal((9, 200))
+    ours, theirs = (
+        np.mean(abs(a.astype(np.longdouble) @ solve(a, b) - b))
+        for solve in (pt.jit(np.linalg.solve), np.linalg.solve)
+    )
+    assert ours < 1.5 * theirs
+
+
+def test_a_matrix_of_integers(native):
+    a = np.asarray([[0, 2, 1], [1, 0, 0], [3, 1, 4]])
+    assert_same(pt.jit(np.linalg.inv)(a), np.linalg.inv(a), 1e-15)
+
+
+AWKWARD = [
+    *([[x, 1, 0], [1, 2, 0], [0, 0, 1]] for x in (np.nan, np.inf, 0.5, -1)),
+    *([[1, 0, x], [0, 1, 0], [0, 0, 1]] for x in (np.nan, np.inf)),
+    *([[1, 0, 0], [0, 1, 0], [x, 0, 1]] for x in (np.nan, np.inf)),
+    *(np.diag(x) for x in ([1e-310, 1, 1], [1e200, 1e200, 1e-200], [1e-200, 1e-200, 1e200], [0, 0, 0])),
+    np.arange(1, 10).reshape(3, 3),
+    np.outer([0.1, 0.3, 0.7], [0.1, 0.3, 0.7]),
+]
+
+
+@libraries
+@pytest.mark.parametrize("text", ["solve(a, a)", "inv(a)", "det(a)", "slogdet(a)", "cholesky(a)"])
+def test_singular_and_infinite_matrices_get_the_librarys_answer(text, put):
+    function = function_of(f"xp.linalg.{text}", "a")
+    jitted = pt.jit(function)
+    for matrix in AWKWARD:
+        for a in (put(np.asarray(matrix, float)), put(np.stack([np.eye(3), matrix]))):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    expected = function(a)
+            except (np.linalg.LinAlgError, torch.linalg.LinAlgError) as error:
+                with pytest.raises(type(error), match=re.escape(str(error))):
+                    jitted(a)
+            else:
+                assert_same(jitted(a), expected, 1e-12)
+
+
+def test_the_gradient_of_a_determinant_of_zero():
+    gradient = pt.jit(pt.grad(np.linalg.det))
+    assert_allclose(gradient(np.asarray([[1.0, 2], [2, 4]])), [[4, -2], [-2, 1]])
+    assert_array_equal(gradient(np.asarray([[1.0, 2], [2, 5]])), [[5, -2], [-2, 1]])
