@@ -119,3 +119,31 @@ def test_the_gradient_of_a_determinant_of_zero():
     gradient = pt.jit(pt.grad(np.linalg.det))
     assert_allclose(gradient(np.asarray([[1.0, 2], [2, 4]])), [[4, -2], [-2, 1]])
     assert_array_equal(gradient(np.asarray([[1.0, 2], [2, 5]])), [[5, -2], [-2, 1]])
+
+
+ALONG_AN_AXIS = """
+xp.cumulative_sum(x, axis=1); xp.cumulative_sum(x.mT, axis=0, include_initial=True); pt.cumulative_max(x, 1)
+xp.cumulative_prod(x[:, ::2], axis=2); pt.cumulative_min(x.mT, 0); xp.argmax(x, axis=1); xp.argmin(x)
+xp.argmin(x.mT, axis=0, keepdims=True); xp.argmax(x[:, :1], axis=1); xp.sort(x[0, 0], descending=True)
+xp.argsort(x, axis=1); xp.argsort(x, descending=True); xp.sort(x.mT, axis=0)
+pt.top_k(x, 2, axis=1); pt.top_k(x, 1, largest=False); xp.searchsorted(xp.sort(x[0, :, 0]), x.mT[1:] + 1)
+xp.searchsorted(xp.sort(x[0, 0])[::2], x, side="right"); xp.searchsorted(xp.sort(x[0, 0]), x[1, 1, 1])
+pt.segment_max(x[0], i, 6); pt.segment_min(x[0].mT[1], i, 6); pt.scatter(x, i, x * 2, 1)
+pt.scatter(x.mT, i, x.mT[:, 4:], 1, 'mul'); pt.scatter(x, i, x, 1, 'add'); pt.scatter(x[0], i, x[1], 0, 'max')
+pt.scatter_along_axis(x[0, :, :1], i[:, None], x[1, :, 2:3], 0, 'min')
+"""
+
+
+@libraries
+@pytest.mark.filterwarnings("ignore:torch.searchsorted")
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("text", re.split(r"; |\n", ALONG_AN_AXIS.strip()))
+def test_scans_sorts_searches_and_scatters(text, dtype, put, native):
+    function = function_of(text, "x, i")
+    jitted = pt.jit(function)
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        values = [-2, -1, 0, 1, 3] + [np.nan, np.inf] * (dtype == "float32" and seed > 1)
+        args = put(rng.choice(values, (3, 5, 9)).astype(dtype)), put(rng.integers(0, 5, 5))
+        with np.errstate(invalid="ignore"):
+            assert_same(jitted(*args), function(*args), layout="descending" not in text)

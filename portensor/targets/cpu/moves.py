@@ -6,16 +6,18 @@ from enum import Enum
 from functools import cache
 
 from ...base.dtypes import BITS
+from ...base.indices import COMBINERS
 from ...compiler.llvm.builder import Function, Value
+from ...compiler.llvm.expressions import emit
 from .jit import VECTOR_BYTES, Compiled
 from .runtime import field
 from .walker import ROUTINE_ARGUMENTS
 
 
 class Move(Enum):
-    """Which way the elements go."""
+    """Which way the elements go, and how they combine with what is there."""
 
-    GATHER, SET, ADD = range(3)
+    GATHER, SET, ADD, MUL, MIN, MAX = range(6)
 
 
 @cache
@@ -30,14 +32,15 @@ def compile_move(move: Move, dtype: str) -> Compiled:
     origin, scale, run = (field(params, place) for place in range(3))
     item = BITS[dtype] // 8
     unit = min(item, 8)
-    raw = dtype if move is Move.ADD else f"uint{8 * unit}"
+    combiner = COMBINERS.get(move.name.lower())
+    raw = dtype if combiner else f"uint{8 * unit}"
     size = run * item
     whole = size & -VECTOR_BYTES
 
     def transfer(far: Value, near: Value, lanes: int) -> None:
         source, target = (far, near) if move is Move.GATHER else (near, far)
         value = source.load(raw, lanes)
-        target.store(value + target.load(raw, lanes) if move is Move.ADD else value)
+        target.store(emit(combiner, raw, [target.load(raw, lanes), value]) if combiner else value)
 
     with code.when(size.equals(unit)), code.loop(0, count) as number:
         transfer(scattered + (origin + field(offsets, number) * scale), dense + number * unit, 0)
