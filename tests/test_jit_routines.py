@@ -115,6 +115,24 @@ def test_singular_and_infinite_matrices_get_the_librarys_answer(text, put):
                 assert_same(jitted(a), expected, 1e-12)
 
 
+@libraries
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pt.nn.conv2d(x, w, stride=(2, 1), padding=1, dilation=(1, 2))",
+        "pt.nn.conv_transpose2d(x, w, stride=2)",
+        "pt.nn.max_pool2d(x.mT, 3, 2) * w[0, 0, 0, 0]",
+        "pt.nn.conv1d(x[:, :, 0], w[:, :, 0])",
+    ],
+)
+def test_small_convolutions_and_their_gradients(text, put, native):
+    function = function_of(f"(({text}) ** 2).sum()", "x, w")
+    rng = np.random.default_rng(0)
+    args = put(rng.standard_normal((2, 3, 8, 7))), put(rng.standard_normal((3, 3, 3, 2)))
+    for each in (function, pt.grad(function, (0, 1))):
+        assert_same(pt.jit(each)(*args), each(*args), 1e-13, layout=False)
+
+
 def test_the_gradient_of_a_determinant_of_zero():
     gradient = pt.jit(pt.grad(np.linalg.det))
     assert_allclose(gradient(np.asarray([[1.0, 2], [2, 4]])), [[4, -2], [-2, 1]])

@@ -29,6 +29,8 @@ from .trace import FALLBACK, RULES, JitTrace, records
 
 # An op with a product and a temporary of this many elements keeps its own plan, whose tiles bound its memory.
 _TILED_FROM = 1 << 20
+# From this many elements of windows, a convolution is quicker if it multiplies them where they lie.
+_CONVOLVED_FROM = 1 << 18
 # These tell nothing about values.
 _INERT = ("dtype", "type", "DType")
 
@@ -242,8 +244,9 @@ def _call(trace: JitTrace, args: Sequence[View], dtype: str, call: Call) -> Any:
     if plan is None or (graph := plan.graph) is None:
         return call.function(*args)
     used = {node.primitive for node in graph.nodes if node.args}
-    tiled = not used.isdisjoint(PRODUCTS) and largest(graph, plan.shapes, False) >= _TILED_FROM
-    if not tiled and used <= RULES.keys() and not {"contract", "windows"} <= {each.name for each in used}:
+    bound = _CONVOLVED_FROM if {"contract", "windows"} <= {each.name for each in used} else _TILED_FROM
+    tiled = not used.isdisjoint(PRODUCTS) and largest(graph, plan.shapes, False) >= bound
+    if not tiled and used <= RULES.keys():
         return call.function(*args)
     shapes = graph.shapes(plan.shapes)
     blanks = [trace.empty(shapes[index], graph.nodes[index].dtype, backend) for index in graph.outputs]

@@ -88,7 +88,7 @@ def _as_correlation(x: TracedArray, term: Term, geometry: Sequence[Window]) -> A
 
 @decomposes("col2im")
 def _col2im(host: Any, x: Any, geometry: Sequence[Window], /) -> Any:
-    deferred = isinstance(x.value, Tracer) and x.value.value is None
+    deferred = isinstance(x.value, Tracer) and not x.value.trace.level and x.value.value is None
     contracted = deferred and x.value.term.primitive is CONTRACT
     if contracted and (found := _as_correlation(x, x.value.term, geometry)) is not None:
         return found

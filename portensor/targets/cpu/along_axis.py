@@ -41,13 +41,13 @@ class _Line(NamedTuple):
 @contextmanager
 def _each_line(code: Function, dtype: str, result: str) -> Iterator[tuple[_Line, _Line]]:
     pointers, params = code.args[:2]
-    arrays = [
-        (field(pointers, place, "ptr"), *[field(params, first + axis) for axis in range(3)], name)
-        for place, (first, name) in enumerate([(_Param.INPUT, dtype), (_Param.RESULT, result)])
-    ]
     with code.loop(0, field(params, _Param.OUTER)) as i, code.loop(0, field(params, _Param.INNER)) as j:
-        x, y = (_Line(at + (i * outer + j * inner), step, name) for at, outer, step, inner, name in arrays)
-        yield x, y
+
+        def line(place: int, strides: _Param, name: str) -> _Line:
+            outer, step, inner = (field(params, strides + axis) for axis in range(3))
+            return _Line(field(pointers, place, "ptr") + (i * outer + j * inner), step, name)
+
+        yield line(0, _Param.INPUT, dtype), line(1, _Param.RESULT, result)
 
 
 def _precedes(a: Value, b: Value) -> Value:
