@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend, Proxy, backend_of
-from ..backends.registry import BY_TYPE, is_array
+from ..backends.registry import BY_TYPE, RunTimeNumber, is_array
 from ..base.containers import Container
 from ..base.dtypes import SCALAR_KINDS
 from ..ir.primitive import Primitive
@@ -341,6 +341,9 @@ def directly(primitive: Primitive, x: Any, other: Any = None, reflected: bool = 
             or (value := other.value if scope is None else scope.direct(other)) is None
         ):
             return None
+        values = (value, own) if reflected else (own, value)
+    elif isinstance(other, RunTimeNumber) and (dtype == "float64" or other.__class__ in (float, int)):
+        value = other.as_array(x.backend, dtype).value
         values = (value, own) if reflected else (own, value)
     else:
         return None

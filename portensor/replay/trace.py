@@ -115,6 +115,14 @@ class JitTrace(Trace):
         self.read.add(x.node)
         return x.backend.at(fixed_address(x.node) + x.offset, x.shape, x.strides, x.dtype_name, array)
 
+    def free(self) -> None:
+        """Take the nodes apart. They point at each other, and a step or a stray array may point at them."""
+        nodes = [node for block in self.blocks for node in block]
+        nodes += [x.node for node in nodes for x in node.results]
+        for node in [*nodes, *[node.buffer for node in nodes], *self.fixed]:
+            node.__dict__.clear()
+        self.blocks, self.seen, self.fixed, self._scalars = [], {}, [], {}
+
     # Leaves
 
     def whole(self, node: Node, backend: Backend) -> View:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -131,10 +132,15 @@ class Jitted:
             return self.function
         self._note(reason)
         places = [place for place, x in enumerate(leaves) if _is_array(x)]
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # It would search the growing graph again and again, which doubles the time.
             recording = Recording(self.function, leaves, structure, places)
         except RunAsWritten:
             return self.cache.keep(key, self.function)
+        finally:
+            if collecting:
+                gc.enable()
         numbers, recording.first = recording.first, None
         known = self.cache.get(key)
         self.cache.keep(key, [recording, *(known if type(known) is list else ())][:MAX_VARIANTS])

@@ -130,7 +130,7 @@ class Recording:
         buffers = [*blocks.values(), *[x.node.buffer for x in fresh]]
         self.executable = Executable(trace, buffers, list(scope.numbers.values()), kept)
         self.operations = trace.count
-        trace.blocks, trace.seen = [], {}
+        trace.free()
 
     def _arguments(self, scope: RecordingScope, arrays: Sequence[Any]) -> list[TracedArray]:
         sharing = self.sharing or [(place, -low) for place, (low, _) in enumerate(self.extents)]

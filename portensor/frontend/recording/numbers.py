@@ -57,21 +57,22 @@ class Arithmetic:
 
     def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return the result of a pure function, which is a plain one if no operand can vary."""
-        if not any(type(x) is Number and x.varies for x in args):
+        key: list[Any] = [function]
+        varies = False
+        for x in args:
+            if type(x) is Number and x.varies:
+                key.append(x.place)
+                varies = True
+            else:
+                key.append((type(x := _present(x)), x or repr(x)))  # 0.0 equals -0.0.
+        if not varies:
             return function(*map(_present, args))
-        key = (
-            function,
-            *[
-                x.place if type(x) is Number and x.varies else (type(_present(x)), repr(_present(x)))
-                for x in args
-            ],
-        )
-        if (y := self._seen.get(key)) is None:
+        if (y := self._seen.get(tuple(key))) is None:
             value = function(*map(_present, args))
             places = [
                 x.place if type(x) is Number and x.varies else self._new(_present(x)).place for x in args
             ]
-            y = self._seen[key] = self._new(value)
+            y = self._seen[tuple(key)] = self._new(value)
             y.operands, self.steps[y.place] = args if function in _SHIFTS else (), (function, tuple(places))
         return y if y.varies and type(y.value) in NUMBERS else y.fixed()
 
@@ -226,10 +227,10 @@ class Number(RunTimeNumber):
 def _add_operator(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
     def method(self: Number, *others: Any) -> Any:
         args = (*others, self) if reflected else (self, *others)
-        if all(isinstance(x, _CONSTANTS) for x in others):
-            return self.apply(function, args)
-        if isinstance(others[0], Proxy):
+        if others and type(others[0]) is TracedArray:
             return NotImplemented
+        if not others or isinstance(others[0], _CONSTANTS):
+            return self.arithmetic.apply(function, args)
         if is_array(others[0]) and self.varies:
             return function(*map(self._traced, args))
         return function(*fixed(args))

@@ -52,7 +52,7 @@ from .selections import Selection
 from .stand_ins import restated_call, restated_item
 
 _ALWAYS_VIEWS = frozenset(
-    "broadcast_to expand_dims getitem matrix_transpose moveaxis permute_dims squeeze".split()
+    "broadcast_to expand_dims flip getitem matrix_transpose moveaxis permute_dims squeeze".split()
 )
 #: Whether a call gives a view of an array of some layout.
 _views: BoundedCache[Any, bool] = BoundedCache(1024)
@@ -95,6 +95,7 @@ class RecordingScope(Scope):
         self.captures, self.arithmetic = Captures(trace, named), Arithmetic(self)
         #: The buffer of each number that kernels read, by its place in the arithmetic.
         self.numbers: dict[int, Node] = {}
+        self._converted: dict[Any, View] = {}
         self.stage = Stage("pt.jit", trace.level, self._each_call)
 
     def __enter__(self) -> Self:
@@ -131,16 +132,23 @@ class RecordingScope(Scope):
 
     def number(self, x: Number, backend: Backend, dtype: str) -> TracedArray:
         """Return a number as a 0-d array."""
+        if x.arithmetic is not self.arithmetic or not self.open:
+            raise outlived_jit()
+        if (known := self._converted.get(key := (x.place, backend, dtype))) is None:
+            known = self._converted[key] = self._number(x, backend, dtype)
+        return self.named(known, None, True)
+
+    def _number(self, x: Number, backend: Backend, dtype: str) -> View:
         if KIND[dtype] in "iu" and x.varies:
             low, high = integer_range(dtype)
             if not (isinstance(x.value, (int, np.integer)) and low <= x <= min(high, (1 << 63) - 1)):  # type: ignore[operator]
                 x.fixed()
         if not x.varies:
-            return self.named(self.trace.scalar(x.value, dtype, backend), None, True)
+            return self.trace.scalar(x.value, dtype, backend)
         x = x.apply(int if KIND[dtype] in "iu" else float, (x,))
         passed_as = "int64" if KIND[dtype] in "iu" else "float64"
         node = self.numbers.setdefault(x.place, Node(EXTERNAL, passed_as, (), ()))
-        return self.named(cast_view(self.trace.whole(node, backend), dtype), None, True)
+        return cast_view(self.trace.whole(node, backend), dtype)
 
     def _each_call(self, function: Callable[[], Sequence[int]], like: Any) -> list[Any]:
         words = self.arithmetic.effect(function)
