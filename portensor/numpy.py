@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
     _NAMES = (
-        "arange empty empty_like eye fromfunction fromiter full full_like geomspace identity indices "
-        "linspace logspace ones ones_like tri zeros zeros_like"
+        "arange ascontiguousarray empty empty_like eye fromfunction fromiter full full_like geomspace "
+        "identity indices linspace logspace ones ones_like tri zeros zeros_like"
     )
     globals().update({name: creator(getattr(numpy, name)) for name in _NAMES.split()})
     array, asarray = from_values(numpy.array), from_values(numpy.asarray)

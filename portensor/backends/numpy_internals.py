@@ -2,7 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context
 from functools import lru_cache
 from types import SimpleNamespace
@@ -76,6 +78,27 @@ def array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dty
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@contextmanager
+def entropy_taken() -> Iterator[list[int]]:
+    """Give a list that gets an item whenever this thread has the system seed a NumPy generator."""
+    module, thread, taken = vars(np.random.bit_generator), threading.get_ident(), list[int]()
+    if (source := module.get("randbits")) is None:
+        yield taken
+        return
+
+    def noting(bits: int) -> Any:
+        if threading.get_ident() == thread:
+            taken.append(bits)
+        return source(bits)
+
+    module["randbits"] = noting
+    try:
+        yield taken
+    finally:
+        if module["randbits"] is noting:
+            module["randbits"] = source
 
 
 #: Calls a function with its arguments, without NumPy's floating-point warnings.

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, partial  # noqa: TID251
+from functools import cache, cached_property, partial  # noqa: TID251
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from .locks import NO_FORK
 
 #: The two ways to see a container: as all its arrays, or as those that have gradients.
 ARRAYS, VARYING = "portensor", "portensor.varying"
+#: All that code could tell trees apart by: the order of a dict's keys, and every attribute of a dataclass.
+WHOLE = "portensor.whole"
 
 _registered: set[type] = set()
 _dataclasses: set[type] = set()
@@ -52,7 +54,8 @@ def _library() -> Any:
 
             register: Any = optree.register_pytree_node
             for kind in set(KINDS.values()) - _registered:
-                register(kind, _all_of, kind.put_together, namespace=ARRAYS)
+                for namespace in (ARRAYS, WHOLE):
+                    register(kind, _all_of, kind.put_together, namespace=namespace)
                 register(kind, _varying_of, partial(_with_varying, kind), namespace=VARYING)
                 _registered.add(kind)
     import optree
@@ -102,12 +105,14 @@ def _add_dataclass(kind: Any) -> None:
     ]
     not_others = {*static, *nested, *cached}
 
-    def flatten(x: Any) -> Any:
+    def flatten(namespace: str, x: Any) -> Any:
         names = tuple([name for name in nested if hasattr(x, name)])  # With init=False, one may be unset.
         settings = tuple([(name, getattr(x, name)) for name in static if hasattr(x, name)])
         others = {name: each for name, each in getattr(x, "__dict__", {}).items() if name not in not_others}
         # An array that __post_init__ derived is a leaf too, or it would be left behind by the others.
-        names += tuple([FieldName(name) for name, each in others.items() if hasattr(each, "shape")])
+        names += tuple(
+            [FieldName(name) for name, each in others.items() if hasattr(each, "shape") or namespace == WHOLE]
+        )
         others = {name: each for name, each in others.items() if name not in names}
         return [getattr(x, name) for name in names], _Attributes(names, settings, others), names
 
@@ -117,8 +122,10 @@ def _add_dataclass(kind: Any) -> None:
 
     with NO_FORK:
         if kind not in _dataclasses:
-            for namespace in (ARRAYS, VARYING):
-                _library().register_pytree_node(kind, flatten, unflatten, namespace=namespace)
+            for namespace in (ARRAYS, VARYING, WHOLE):
+                _library().register_pytree_node(
+                    kind, partial(flatten, namespace), unflatten, namespace=namespace
+                )
             _dataclasses.add(kind)
 
 
@@ -137,6 +144,19 @@ def flattened(
             return leaves, structure
         for kind in found:
             _add_dataclass(kind)
+
+
+@cache
+def _keep_order() -> Any:
+    """Have optree keep the order of keys, for good, in the one namespace."""
+    (mode := _library().dict_insertion_ordered(True, namespace=WHOLE)).__enter__()
+    return mode
+
+
+def whole_tree(tree: Any) -> tuple[list[Any], Any]:
+    """Do as `flattened`, with structures that are equal only if code cannot tell them apart."""
+    _keep_order()
+    return flattened(tree, None, WHOLE)
 
 
 def children_of(node: Any) -> tuple[dict[Any, Any], Any]:

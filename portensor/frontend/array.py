@@ -6,7 +6,7 @@ import opcode
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from .scope import SEQUENCES, Invocation, Scope, dispatch, enclosing, traced_in
 _NUMPY_LIKE = ("numpy", "dask", "cupy")
 #: Types that are known not to be arrays.
 OPTIONS = frozenset((*SCALAR_KINDS, slice, str, range, type(None), type(...)))
+_NOT_FOOLED = ("abc", "array_api_compat", "array_api_extra", "numpy", "portensor")
 _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
 _SUBSCRIPTS = (_STORE_SUBSCR, opcode.opmap.get("BINARY_SUBSCR", opcode.opmap["BINARY_OP"]))
 
@@ -76,7 +77,11 @@ class TracedArray(Proxy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        if self.scope is not None and self.scope.inspected is False:
+        if self.scope is not None and self.scope.recording is not None:
+            # A recording must take the branches that the function would. Our own code must not be fooled.
+            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _NOT_FOOLED:
+                return self.dtype.type if self.scalar else type(sample(self.value))
+        elif self.scope is not None and self.scope.inspected is False:
             caller = sys._getframe(1)
             library = caller.f_globals.get("__name__", "").partition(".")[0]
             if "isinstance" in caller.f_code.co_names and library not in ("portensor", "array_api_compat"):
@@ -137,6 +142,9 @@ class TracedArray(Proxy):
     @data.setter
     def data(self, value: Any) -> None:
         raise AttributeError("the data of a traced array cannot be replaced; write x.data[...] = value")
+
+    real = property(lambda x: x._attribute("real"), lambda x, value: operator.setitem(x.real, ..., value))
+    imag = property(lambda x: x._attribute("imag"), lambda x, value: operator.setitem(x.imag, ..., value))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         return self.__array_namespace__().astype(self, self.dtype, copy=False, device=device)
@@ -342,8 +350,12 @@ def directly(primitive: Primitive, x: Any, other: Any = None, reflected: bool = 
         ):
             return None
         values = (value, own) if reflected else (own, value)
-    elif isinstance(other, RunTimeNumber) and (dtype == "float64" or other.__class__ in (float, int)):
-        value = other.as_array(x.backend, dtype).value
+    elif isinstance(other, RunTimeNumber) and other.__class__ in (
+        float,
+        int,
+        x.dtype.type if x.backend.scalar_results else float,
+    ):
+        value = cast(RunTimeNumber, other).as_array(x.backend, dtype).value
         values = (value, own) if reflected else (own, value)
     else:
         return None

@@ -10,7 +10,8 @@ from .views import blank_like
 _NAMES = (
     "_meta chunks chunksize dim element_size flags is_complex is_contiguous is_cpu is_cuda is_floating_point "
     "iscomplexobj isrealobj itemsize layout nbytes ndim npartitions numblocks numel requires_grad shape size "
-    "stride strides diag_indices_from tril_indices_from triu_indices_from"
+    "stride strides "
+    "is_meta is_mps is_nested is_quantized is_sparse diag_indices_from tril_indices_from triu_indices_from"
 ).split()
 METADATA = frozenset([*_NAMES, *[f".{name}" for name in _NAMES]])
 #: These create an array, and read no more than that of their first argument.

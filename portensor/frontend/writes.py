@@ -8,7 +8,7 @@ import numpy as np
 from ..backends.layout import axis_order
 from ..base.dtypes import KIND, RANK, SCALAR_KINDS
 from ..base.slicing import is_basic, items_of
-from ..ir.errors import into_plain_array, lost
+from ..ir.errors import into_captured, into_plain_array, lost
 from ..primitives.elementwise import STRAIGHT_THROUGH
 from .aliasing import alias_of, region_in_root, replace_value, root_of
 from .array import TracedArray, apply
@@ -55,10 +55,14 @@ def _is_functional(x: Any) -> bool:
     return isinstance(x, TracedArray) and getattr(x.scope, "owns_new_arrays", False)
 
 
+def _outside(scope: Any) -> Exception:
+    return into_captured() if scope.recording is scope else into_plain_array()
+
+
 def _assign_outside(scope: Any, target: Any, value: TracedArray) -> None:
     """Write into an array that no functional scope follows."""
     if is_transformed([value.value]):
-        raise into_plain_array()
+        raise _outside(scope)
     target[...] = scope.adopt(value.value) if isinstance(target, TracedArray) else value.exported(lambda x: x)
 
 
@@ -138,7 +142,7 @@ def as_write(scope: Any, call: Invocation) -> tuple[Any] | None:
     in_place = name.endswith("_") and not name.endswith("__")
     if name == "__setitem__":
         if is_transformed([x.value for x in traced_in(args)]):
-            raise into_plain_array()
+            raise _outside(scope)
         return None
     if "out" in call.kwargs and out is None:
         return (scope.call(call._replace(kwargs={k: x for k, x in call.kwargs.items() if k != "out"})),)
@@ -147,18 +151,20 @@ def as_write(scope: Any, call: Invocation) -> tuple[Any] | None:
     if traced and rule is not None and (new := decomposed(call, rule, scope.reader())) is not None:
         overwrite(scope, args[0], new)
         return (None,)
+    if out is None and not args:
+        return None
     if out is None and not in_place and (name not in _ASSIGNERS or getattr(args[0], "scalar", False)):
         return None
     if not is_transformed([x.value for x in traced_in((*args, *call.kwargs.values()))]):
         return None
     if out is not None:
         if not _is_functional(out):
-            raise into_plain_array()
+            raise _outside(scope)
         if "where" in call.kwargs and not isinstance(call.host, np.ufunc):
             raise lost(f"{name} with where and out")
         return (_into_out(scope, call, out),)
     if not _is_functional(args[0]):
-        raise into_plain_array()
+        raise _outside(scope)
     if (name in _ASSIGNERS and len(args) == 2 and not call.kwargs) or name.lstrip(".") == "zero_":
         args[0][...] = args[1] if len(args) == 2 else 0
         return (args[0] if in_place else None,)

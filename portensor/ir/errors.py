@@ -83,10 +83,22 @@ def needs_value(what: str, recording: bool = True, plain: bool = False) -> JitEr
     """Return the error for something that a recording cannot know. ``plain`` adds advice on plain arrays."""
     advice = "Use where in place of an if or a mask, pt.while_loop for a loop, or pt.fuse in place of pt.jit"
     if plain:
-        advice = f"To create arrays that take traced values, import portensor.numpy as np. Or else: {advice}"
+        advice = (
+            "Code that needs a plain array, as most of SciPy does, cannot be recorded. To fill an array or "
+            "to index a plain one, import portensor.numpy as np, and use np.zeros(n) or np.asarray(table). "
+            f"Or else: {advice}"
+        )
     return JitError(
         f"jit: {what} depends on the values of an array, which a recording does not have. {advice}"
         + (_place() if recording else "")
+    )
+
+
+def into_captured() -> JitError:
+    """Return the error for a write into an array that is from outside the code that is traced."""
+    return JitError(
+        "jit: a traced value cannot be written into an array from outside the function, or from outside a "
+        "transform or a loop's body in it. Pass the array in, or make it there with portensor.numpy"
     )
 
 

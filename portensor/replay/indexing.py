@@ -20,7 +20,7 @@ from ..primitives.items import ARRAY, GETITEM, WITH_ITEM, Key
 from ..primitives.reductions import REDUCTIONS
 from ..targets.cpu.moves import Move, compile_move
 from .arithmetic import apply, cast, reduced
-from .geometry import dense_bytes, extent, indexed
+from .geometry import dense_bytes, extent, indexed, same_strides
 from .library import on_library
 from .nodes import View
 from .shapes import forwards, iota
@@ -80,6 +80,9 @@ class Places(NamedTuple):
     scale: int
     #: The shape of all the runs together.
     shape: Shape
+    #: Where the axes of the indices are in that shape, and how many they are.
+    start: int
+    rank: int
 
 
 def places(x: View, indices: dict[int, View], start: int) -> Places:
@@ -103,7 +106,15 @@ def places(x: View, indices: dict[int, View], start: int) -> Places:
     low, high = extent(x.shape, x.strides, x.item)
     scale = x.strides[next(iter(indices))] if alone else 1
     shape = (*sizes[:start], *block, *sizes[start:])
-    return Places(x.moved(low, (high - low,), (1,), "uint8"), -low, trace.row_major(offsets), scale, shape)
+    return Places(
+        x.moved(low, (high - low,), (1,), "uint8"),
+        -low,
+        trace.row_major(offsets),
+        scale,
+        shape,
+        start,
+        len(block),
+    )
 
 
 def _mover(move: Move, found: Places, dtype: str) -> Any:
@@ -179,7 +190,15 @@ def _getitem(trace: JitTrace, args: Sequence[View], dtype: str, key: Key) -> Any
             sliced_shape(key, x.shape)  # which raises NumPy's error for a key that is not valid
         return taken and forwards(x.moved(*taken))
     if (found := _located(trace, x, key, arrays)) is not None:
-        return gathered(x, found)
+        y = gathered(x, found)
+        if (
+            found.start and x.backend.name == "numpy"
+        ):  # which puts the axes of the indices outermost in memory
+            block = range(found.start, found.start + found.rank)
+            order = (*block, *[axis for axis in range(len(y.shape)) if axis not in block])
+            strides = dense_bytes(y.shape, y.item, order)
+            return y if same_strides(y.shape, y.strides, strides) else trace.copy(y, strides)
+        return y
     if any(each.dtype_name == "bool" and each.node.array is None for each in arrays):
         raise needs_value("The size of what a boolean index picks")
     return None

@@ -80,22 +80,48 @@ def _made_up(x: View, attempt: int) -> Any:
     return array
 
 
+def _state(x: Any) -> tuple[Any, ...]:
+    """Return an array's layout, and then what a write changes."""
+    backend = backend_of(x)
+    return (x.shape, backend.memory(x)), backend.autograd.version(x) if backend.autograd else x.tobytes()
+
+
+def _refused_writes(function: Callable[..., Any], given: Sequence[Any]) -> set[int]:
+    """Return the NumPy operands that a call wants to write, even if it would change none of these values."""
+
+    def refuses(places: Sequence[int]) -> bool:
+        arrays = [x.copy("K") if type(x) is np.ndarray else backend_of(x).snapshot(x) for x in given]
+        for place in places:
+            arrays[place].flags.writeable = False
+        try:
+            function(*arrays)
+        except ValueError as error:
+            return "read-only" in str(error)
+        return False
+
+    places = [place for place, x in enumerate(given) if type(x) is np.ndarray]
+    return {place for place in places if refuses([place])} if places and refuses(places) else set()
+
+
 class _Trial:
     """What a function did with made-up operands."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[View], attempt: int, watch: bool) -> None:
         given = [_made_up(x, attempt) if x.node.array is None else _with_values(x) for x in args]
-        hosts = [x.backend.to_host(array) for x, array in zip(args, given, strict=True)] if watch else []
-        before = [host.tobytes() for host in hosts]
+        before = list(map(_state, given)) if watch else []
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            refused = _refused_writes(function, given) if watch else set()
             result = function(*given)
+        after = list(map(_state, given)) if watch else []
+        if [each[0] for each in before] != [each[0] for each in after]:
+            raise JitError("jit cannot follow a call that changes the shape of an array in place")
         self.sequence = (
             same_sequence(result, [None] * len(result)) if isinstance(result, (tuple, list)) else None
         )
         results = [backend_of(y).finish(y) for y in ([result] if self.sequence is None else result)]
         self.types = [(backend_of(y), tuple(y.shape), backend_of(y).dtype_name(y.dtype)) for y in results]
         self.strides = [backend_of(y).strides(y) for y in results]  # type: ignore[attr-defined]
-        self.written = {place for place, host in enumerate(hosts) if host.tobytes() != before[place]}
+        self.written = refused | {place for place, old in enumerate(before) if after[place] != old}
         #: For each result that is a view, its operand's place, and its offset from that operand.
         self.views = {
             number: (place, backend_of(y).address(y) - backend_of(x).address(x))  # type: ignore[attr-defined]
@@ -140,7 +166,7 @@ def _tried(name: str, function: Callable[..., Any], args: Sequence[View], twice:
     errors = []
     for attempt in range(3):
         try:
-            trials.append(_Trial(function, args, attempt, watch))
+            trials.append(_Trial(function, args, attempt, watch and not trials))
         except JitError:
             raise
         except Exception as error:  # Other values may suit it.
@@ -171,10 +197,8 @@ def _library(trace: JitTrace, args: Sequence[View], dtype: str, opaque: Opaque) 
     def function(*arrays: Any) -> list[Any]:
         given = [backend_of(x).snapshot(x) if place in written else x for place, x in enumerate(arrays)]
         for place, x in enumerate(given):
-            if (
-                place not in written and type(x) is np.ndarray
-            ):  # so that a write that was not seen is an error
-                x.flags.writeable = False
+            if place not in written and type(x) is np.ndarray:
+                x.flags.writeable = False  # so that a write that was not seen is an error
         results = [y for number, y in enumerate(replay(*given)) if number not in trial.views]
         return results + [given[place] for place in written]
 
@@ -199,6 +223,7 @@ def _primitive(trace: JitTrace, primitive: Primitive, args: Sequence[Any], dtype
             pass
     views = [x for x in args if type(x) is View]
     backend = views[0].backend
+    trace.library_steps += primitive.kind != "other"
 
     def operands(arrays: Sequence[Any]) -> list[Any]:
         remaining = iter(arrays)

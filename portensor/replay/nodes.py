@@ -69,6 +69,8 @@ class Node:
     group: Node | None = None
     needed = NEVER
     members: list[Node]
+    #: The bytes between which this state's write and all later ones lie.
+    spoils: tuple[int, int] | None = None
 
     # Where a buffer is: which of a call's addresses it is counted from, and how far. -1 is the arena.
     slot = -1

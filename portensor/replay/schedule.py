@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from .geometry import axis_map
+from .geometry import axis_map, extent
 from .nodes import MAP, NEVER, REDUCE, STEP, WRITE, Node, View
 from .trace import LARGE
 
 # The most nodes in a group. Small work is cut short, so that its few kernels repeat and compile quickly.
 _SMALL_GROUP, _LARGE_GROUP = 32, 512
-# How many later writes are compared with a view before it is assumed to have been overwritten.
+# How many later writes are compared with a view one by one. The rest are taken together.
 _LOOK_AHEAD = 8
 
 
@@ -24,7 +24,24 @@ def overwritten(x: View, time: int) -> bool:
         if write.region is not None and x.overlaps(write.region):
             return True
         write = write.after
-    return True
+    low, high = extent(x.shape, x.strides, x.item)
+    start, stop = _spoilt(write)
+    return x.offset + low < stop and start < x.offset + high
+
+
+def _spoilt(write: Node | None) -> tuple[int, int]:
+    """Return the bytes between which a write and all that follow it lie."""
+    chain = []
+    while write is not None and write.spoils is None:
+        chain.append(write)
+        write = write.after
+    start, stop = (write and write.spoils) or (NEVER, -NEVER)
+    for write in reversed(chain):
+        if (region := write.region) is not None:
+            low, high = extent(region.shape, region.strides, region.item)
+            start, stop = min(start, region.offset + low), max(stop, region.offset + high)
+        write.spoils = start, stop
+    return start, stop
 
 
 def arrangement(x: View) -> tuple[int | None, ...] | None:

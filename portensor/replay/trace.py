@@ -79,7 +79,8 @@ class JitTrace(Trace):
         self.backend, self.like = backend, like
         #: The nodes outside any loop, and those of each loop that is being recorded.
         self.blocks: list[list[Node]] = [[]]
-        self.count = 0
+        #: How many operations it has, and how many primitives have had no rule.
+        self.count = self.library_steps = 0
         #: Recent results, by their operations.
         self.seen: dict[Any, View] = {}
         #: The buffers at fixed addresses, and those of them whose values have been read while recording.

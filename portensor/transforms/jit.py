@@ -18,7 +18,7 @@ from ..backends.staging import current_stage, uncompiled
 from ..base.cache import BoundedCache
 from ..base.locks import NO_FORK
 from ..base.settings import SETTINGS
-from ..base.trees import flattened
+from ..base.trees import whole_tree
 from ..compiler.compile import can_compile
 from ..frontend.scope import SCOPE
 from ..targets import start_jit
@@ -73,7 +73,7 @@ class Jitted:
         leaves: Sequence[Any] = args
         structure = None
         if kwargs or not _FLAT.issuperset(map(type, args)):
-            leaves, structure = flattened((args, kwargs))
+            leaves, structure = whole_tree((args, kwargs))
         key = (
             structure,
             *[(x.shape, x.strides, x.dtype) if type(x) is np.ndarray else _signature(x) for x in leaves],
@@ -105,7 +105,7 @@ class Jitted:
                 return self.function
             else:
                 return recording, arrays, addresses, numbers
-        return self._record(key, leaves, structure or flattened((args, kwargs))[1], reason)
+        return self._record(key, leaves, structure or whole_tree((args, kwargs))[1], reason)
 
     def _route(self, leaves: Sequence[Any]) -> Any:
         """Return an empty list of recordings, or the function that takes such arguments instead."""
@@ -135,7 +135,7 @@ class Jitted:
         collecting = gc.isenabled()
         try:
             gc.disable()  # It would search the growing graph again and again, which doubles the time.
-            recording = Recording(self.function, leaves, structure, places)
+            recording = Recording.of(self.function, leaves, structure, places)
         except RunAsWritten:
             return self.cache.keep(key, self.function)
         finally:

@@ -13,10 +13,11 @@ from ..backends import Backend, backend_of
 from ..backends.registry import is_array, is_array_or_tracer
 from ..base.cache import BoundedCache
 from ..base.dtypes import INEXACT
-from ..base.trees import flattened
+from ..base.trees import whole_tree
 from ..ir.errors import GradientError, JitError
 from .gradients import vjp
-from .reach import Name, Reach
+from .names import Name
+from .reach import Reach
 
 
 def _with(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -36,7 +37,7 @@ class _Compiled:
         def flat(*values: Any) -> list[Any]:
             reach = Reach(function, rest)
             args, kwargs = structure.unflatten(_with(rest, places, values))
-            results, self.nesting = flattened(function(*args, **kwargs))
+            results, self.nesting = whole_tree(function(*args, **kwargs))
             reach.check_effects()
             self.guards = reach.guards(set())
             self.outputs = [place for place, y in enumerate(results) if is_array(y)]
@@ -60,7 +61,7 @@ class ByLibrary:
         self.compiled: BoundedCache[Any, _Compiled] = BoundedCache(16)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flattened((args, kwargs))
+        leaves, structure = whole_tree((args, kwargs))
         key = (self.static, *[repr(x) for x in leaves if type(x) in self.static])
         compiled = self.compiled.get(key)
         if compiled is None or not all(each.holds() for each in compiled.guards):
@@ -98,7 +99,7 @@ def _pull(
 ) -> Any:
     def of_varying(*values: Any) -> list[Any]:
         args, kwargs = call.structure.unflatten(_with(leaves, call.places, values))
-        return list(filter(_is_inexact, flattened(function(*args, **kwargs))[0]))
+        return list(filter(_is_inexact, whole_tree(function(*args, **kwargs))[0]))
 
     return vjp(of_varying, *[leaves[place] for place in call.places])[1](cotangents)
 
@@ -126,14 +127,14 @@ class InAutograd:
             return backend.executor(arrays) == "cpu"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flattened((args, kwargs))
+        leaves, structure = whole_tree((args, kwargs))
         places = tuple([place for place, x in enumerate(leaves) if getattr(x, "requires_grad", False)])
         call = _Differentiated(structure, places)
         detached = _with(leaves, places, [leaves[place].detach() for place in places])
         found = None if self.as_written else self.forward.prepare(*structure.unflatten(detached))
         if type(found) is not tuple or not (recording := found[0]).is_pure:
             return self.forward.function(*args, **kwargs)
-        results, nesting = flattened(recording.replay(*found[1:]))
+        results, nesting = whole_tree(recording.replay(*found[1:]))
         outputs = [place for place, y in enumerate(results) if _is_inexact(y)]
         made = [results[place] for place in outputs]
         if recording not in self.tried:

@@ -14,18 +14,21 @@ import numpy as np
 from ..backends import MemoryBackend, backend_of
 from ..backends.layout import owner_of
 from ..backends.numpy import BACKEND as NUMPY
+from ..backends.numpy_internals import entropy_taken
 from ..backends.registry import NUMBERS, plain_like
-from ..base.trees import flattened
+from ..base.trees import whole_tree
 from ..frontend.array import TracedArray, is_traceable
+from ..frontend.recording.cells import Cell, read_only
 from ..frontend.recording.numbers import Number
-from ..frontend.recording.scope import Cell, RecordingScope, read_only
+from ..frontend.recording.scope import RecordingScope
 from ..frontend.recording.selections import Selection
-from ..ir.errors import JitError
+from ..ir.errors import GradientError, JitError
 from ..replay.executable import Executable
 from ..replay.geometry import ITEM, extent
 from ..replay.nodes import EXTERNAL, Node, View
 from ..replay.trace import JitTrace, fixed_address
-from .reach import Name, Reach, contents
+from .names import Name, contents, watched
+from .reach import Reach, repeated_draw
 
 #: For each array, the number of the block of memory that it is in, and its offset there. None if all are
 #: apart.
@@ -69,10 +72,27 @@ class _Result(NamedTuple):
 class Recording:
     """A function's table for arguments of some types."""
 
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], leaves: Sequence[Any], structure: Any, places: Sequence[int]
+    ) -> Recording:
+        """Record a function. ``places`` are those of the arrays among the leaves of ``(args, kwargs)``."""
+        try:
+            return cls(function, leaves, structure, places, False)
+        except (TypeError, RuntimeError, ValueError, IndexError) as error:
+            # Compiled code may refuse the stand-in for a number, as torch.tensor does.
+            if isinstance(error, GradientError) or NUMBERS.isdisjoint(map(type, leaves)):
+                raise
+        return cls(function, leaves, structure, places, True)
+
     def __init__(
-        self, function: Callable[..., Any], leaves: Sequence[Any], structure: Any, places: Sequence[int]
+        self,
+        function: Callable[..., Any],
+        leaves: Sequence[Any],
+        structure: Any,
+        places: Sequence[int],
+        fixed: bool,
     ) -> None:
-        """``places`` are those of the arrays among the leaves of ``(args, kwargs)``."""
         arrays = [leaves[place] for place in places]
         self.backend = cast(MemoryBackend, backend_of(arrays[0])) if arrays else NUMPY
         self.address, self.arrays = self.backend.address, places
@@ -84,28 +104,31 @@ class Recording:
         others = [x for place, x in enumerate(leaves) if place not in places and type(x) not in NUMBERS]
         reach = Reach(function, others)
         trace = JitTrace(self.backend, plain_like(arrays[0] if arrays else None))
-        scope = RecordingScope(trace, {id(owner_of(x)) for _, x in reach.arrays.values()})
+        scope = RecordingScope(trace, {id(owner_of(x)) for x, _ in reach.arrays})
         given = list(leaves)
         for place, x in zip(places, self._arguments(scope, arrays), strict=True):
             given[place] = x
         for place in self.given_numbers:
-            given[place] = scope.arithmetic.argument(leaves[place])
+            number = scope.arithmetic.argument(leaves[place])
+            given[place] = number.fixed() if fixed else number
         blocks = {
             place: x.alias.node
             for place, x in enumerate([given[each] for each in places])
             if not self.sharing or self.sharing[place][0] == place
         }
         try:
-            with scope:
+            with scope, entropy_taken() as seeded:
                 tree = structure.unflatten(given)
                 result = function(*tree[0], **tree[1])
                 _check_unchanged(tree, given, structure)
-                results, self.structure = flattened(result)
+                results, self.structure = whole_tree(result)
                 fresh = self._results(scope, results, [given[place] for place in places])
         finally:
             trace.open = False
             reach.undo_leaks()
         reach.check_effects()
+        if seeded:
+            raise repeated_draw("jit: the function")
         #: For each block of memory, the place of an array in it, and how far that is from the block's start.
         self.blocks = [
             (place, self.sharing[place][1] if self.sharing else -self.extents[place][0]) for place in blocks
@@ -122,7 +145,7 @@ class Recording:
         self.has_effects = bool(scope.arithmetic.effects)
         self.numbers = bool(self.given_numbers or self.has_effects)
         #: Whether a call does nothing but return new arrays.
-        self.is_pure = not (self.written or self.has_effects or self.repeated) and all(
+        self.is_pure = not (self.written or self.has_effects or self.repeated or scope.asks_autograd) and all(
             y.source >= len(places) and y.view is None for y in self.outputs.values()
         )
         self.minds_sharing = bool(self.sharing or (self.written and len(places) > 1))
@@ -199,9 +222,7 @@ class Recording:
             contents("a captured array", node.array) for node in captured if node in scope.trace.read
         ]
         for x in [node.array for node in captured if type(node.array) is not np.ndarray]:
-            self.guards.append(
-                Name("a captured tensor", functools.partial(_whereabouts, x), None, _whereabouts(x), True)
-            )
+            self.guards.append(watched("a captured tensor", functools.partial(_whereabouts, x)))
         spans = sorted([(start := fixed_address(node), start + node.size) for node in captured if node.size])
         self.captured = (
             [start for start, _ in spans],
@@ -284,7 +305,7 @@ def _needs_copy(scope: RecordingScope, x: Any) -> bool:
 def _check_plain(x: Any) -> None:
     """Refuse a result that hides traced arrays in its attributes."""
     attributes = getattr(x, "__dict__", None) if type(x) is not Number and not isinstance(x, type) else None
-    if type(attributes) is dict and any(isinstance(each, TracedArray) for each in flattened(attributes)[0]):
+    if type(attributes) is dict and any(isinstance(each, TracedArray) for each in whole_tree(attributes)[0]):
         raise JitError(
             f"jit: the function returned a {type(x).__name__} that holds traced arrays; return them in a "
             "tuple, a list, a dict or a dataclass"
@@ -292,7 +313,7 @@ def _check_plain(x: Any) -> None:
 
 
 def _check_unchanged(tree: Any, leaves: Sequence[Any], structure: Any) -> None:
-    now, structure_now = flattened(tree)
+    now, structure_now = whole_tree(tree)
     if structure_now != structure or any(a is not b for a, b in zip(leaves, now, strict=True)):
         raise JitError(
             "jit: the function changed a list, a dict or a dataclass that it was given, which is a copy "

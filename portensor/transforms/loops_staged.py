@@ -15,6 +15,7 @@ from ..primitives.loops import SCAN, WHILE
 from .loops_carry import Carry
 from .loops_python import writes_in_condition
 from .loops_recording import StepTrace, as_array, first_rows
+from .reach import Reach
 from .vmap import _generator_states
 
 
@@ -34,7 +35,10 @@ class _BodyScope(FunctionalScope):
     def run(self, function: Callable[..., Any], *args: Any, inside: Any = None) -> Any:
         """Call a user's function, or one that has a user's ``inside``."""
         before = _generator_states(inside or function, ())
+        reach = Reach(inside or function) if self.recording is not None else None
         result = self.backend.without_warnings(function, *args)
+        if reach is not None:
+            reach.check_effects(f"{self.name}: the body")
         if before != _generator_states(inside or function, ()):
             raise TypeError(
                 f"{self.name}: the body drew from a library's own generator, which would give every step the "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from ...backends.registry import NUMBERS, RunTimeNumber, is_array
 from ..array import TracedArray
 
 _CONSTANTS = (bool, int, float, complex, np.number, np.bool_)
+_RESULTS = NUMBERS | {complex, np.complex64, np.complex128}
+_ARITHMETIC = ("add", "div", "mul", "pow", "sub", "truediv")
 _SHIFTS = (operator.add, operator.sub)
 
 
@@ -68,13 +71,17 @@ class Arithmetic:
         if not varies:
             return function(*map(_present, args))
         if (y := self._seen.get(tuple(key))) is None:
-            value = function(*map(_present, args))
+            try:
+                value = function(*map(_present, args))
+            except Exception:  # If the function goes on, that depends on these values.
+                fixed(tuple(args))
+                raise
             places = [
                 x.place if type(x) is Number and x.varies else self._new(_present(x)).place for x in args
             ]
             y = self._seen[tuple(key)] = self._new(value)
             y.operands, self.steps[y.place] = args if function in _SHIFTS else (), (function, tuple(places))
-        return y if y.varies and type(y.value) in NUMBERS else y.fixed()
+        return y if y.varies and type(y.value) in _RESULTS else y.fixed()
 
     def program(self, wanted: Sequence[int]) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Return the functions for a call. The first gives None if a guard fails, and the second has effects.
@@ -211,7 +218,12 @@ class Number(RunTimeNumber):
         kwargs = kwargs or {}
         if TracedArray in types:
             return NotImplemented
-        if len(args) == 2 and type(args[1]) is Number and args[1].varies and function.__name__[-1] != "_":
+        binary = len(args) == 2 and is_array(args[0]) and type(args[1]) is Number and args[1].varies
+        if (
+            binary
+            and function.__name__.strip("_") in _ARITHMETIC
+            and not re.search("[a-z]_$", function.__name__)
+        ):
             return function(args[1]._traced(args[0]), args[1], **kwargs)
         return function(*fixed(args), **{name: fixed(x) for name, x in kwargs.items()})
 

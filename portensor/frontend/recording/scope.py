@@ -13,74 +13,32 @@ from typing import Any, Self
 import numpy as np
 
 from ...backends import Backend, backend_of
-from ...backends.layout import phantom, shares_memory
+from ...backends.layout import phantom
 from ...backends.staging import OUR_STAGE, Stage
-from ...base.cache import BoundedCache
-from ...base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range
-from ...base.slicing import is_basic, items_of
-from ...ir.errors import JitError, into_plain_array, outlived_jit
-from ...ir.trace import LAZY, NotRecordable, Tracer, concrete, each_result, same_sequence
+from ...base.dtypes import KIND, SCALAR_KINDS, integer_range
+from ...ir.errors import JitError, into_captured, outlived_jit
+from ...ir.trace import LAZY, NotRecordable, Tracer, concrete, each_result
 from ...replay.arithmetic import cast as cast_view
+from ...replay.arithmetic import joined
 from ...replay.geometry import indexed, packed, same_strides
 from ...replay.indexing import assigned
 from ...replay.nodes import EXTERNAL, Node, View
-from ...replay.trace import JitTrace
+from ...replay.trace import PARTS, JitTrace
 from .. import writes
-from ..aliases import LAID_OUT
 from ..array import TracedArray
 from ..calls import (
-    LibraryCall,
-    aliasing,
     arrays_of,
     as_given,
-    decomposed,
-    is_pure,
-    is_scalar,
     replaced,
-    run_usual,
-    standard_forms,
-    untraced,
-    with_usual_operands,
 )
 from ..decompositions.indexing import assignment
-from ..metadata import LIKE, METADATA, described
 from ..scope import SCOPE, Invocation, Scope
-from ..views import blank_like
+from .calls import on_known, record_call
 from .captures import Captures
+from .cells import Cell, cell_of, read_only
 from .numbers import Arithmetic, Number
 from .selections import Selection
 from .stand_ins import restated_call, restated_item
-
-_ALWAYS_VIEWS = frozenset(
-    "broadcast_to expand_dims flip getitem matrix_transpose moveaxis permute_dims squeeze".split()
-)
-#: Whether a call gives a view of an array of some layout.
-_views: BoundedCache[Any, bool] = BoundedCache(1024)
-
-
-class Cell:
-    """What the arrays that share some memory have in common. An array that shares none has no cell."""
-
-    #: What the scopes inside this one ask about an array.
-    private = borrowed = False
-    #: The memory's present state. While it is known there is none, but the array that owns it.
-    node: Any = None
-    known: Any = None
-    #: Whether it is an argument's memory, and why it may not be written.
-    owned = False
-    refusal: Callable[[], Exception] | None = None
-    #: For a slice at an index whose value is not known: the array, its state then, the key, and the slice.
-    window: list[Any] | None = None
-
-    def __init__(self, node: Node | None) -> None:
-        self.node = node
-        #: The constants that have been made of known memory since it was last written.
-        self.constants: dict[Any, View] = {}
-
-
-def read_only() -> Exception:
-    """Return NumPy's error."""
-    return ValueError("assignment destination is read-only")
 
 
 class RecordingScope(Scope):
@@ -88,6 +46,8 @@ class RecordingScope(Scope):
 
     owns_new_arrays = True
     name = "jit"
+    #: Whether the function has asked if the library's autograd follows an array.
+    asks_autograd = False
 
     def __init__(self, trace: JitTrace, named: set[int]) -> None:
         super().__init__(trace.backend)
@@ -127,7 +87,7 @@ class RecordingScope(Scope):
     def captured(self, x: Any) -> TracedArray:
         """Return a stand-in for an array from outside."""
         cell = Cell((value := self.capture(x)).node)
-        cell.refusal = into_plain_array
+        cell.refusal = into_captured
         return self.named(value, cell)
 
     def number(self, x: Number, backend: Backend, dtype: str) -> TracedArray:
@@ -145,6 +105,9 @@ class RecordingScope(Scope):
                 x.fixed()
         if not x.varies:
             return self.trace.scalar(x.value, dtype, backend)
+        if isinstance(x.value, (complex, np.complexfloating)):
+            parts = [self._number(x.apply(part, (x,)), backend, PARTS[dtype]) for part in (np.real, np.imag)]
+            return joined(self.trace, parts, (), dtype)
         x = x.apply(int if KIND[dtype] in "iu" else float, (x,))
         passed_as = "int64" if KIND[dtype] in "iu" else "float64"
         node = self.numbers.setdefault(x.place, Node(EXTERNAL, passed_as, (), ()))
@@ -220,7 +183,7 @@ class RecordingScope(Scope):
     def _lowered(self, value: Any) -> View:
         while isinstance(value, Tracer) and type(value) is not View:
             if value.trace.confined and value.trace.open:
-                raise into_plain_array()
+                raise into_captured()
             value = value.trace.lower(value, "A value", True)
         return self.trace.view_of(value)
 
@@ -278,40 +241,7 @@ class RecordingScope(Scope):
                 return y
         if type(call := restated_call(self, call)) is not Invocation:
             return call
-        if (usual := run_usual(self, call)) is not None:
-            return self._result(
-                usual[0].value,
-                usual[0].scalar,
-                self._viewed(call, call.name, call.args[:1]) if usual[1] else (),
-            )
-        arrays = arrays_of(call)
-        follows = self.follows(arrays)
-        if call.native or call.kwargs:
-            if call.name in METADATA and isinstance(first, TracedArray):
-                return described(call, first.value)
-            if (found := writes.as_write(self, call)) is not None:
-                return found[0]
-        if not follows:
-            return self._on_known(call, arrays)
-        for form, rule in standard_forms(call) if call.name != "linspace" else ():  # whose rounding differs
-            aliased = None if rule.views else aliasing(call, form, arrays)
-            if aliased == "same" and call.name.lstrip(".") not in LAID_OUT:
-                return arrays[0]
-            if (result := decomposed(form, rule, self.operand)) is not None:
-                return self._results(
-                    call,
-                    form,
-                    rule,
-                    result,
-                    self._viewed(call, form.name, arrays) if rule.views or aliased else (),
-                )
-        if call.name.lstrip(".") in LIKE and first is arrays[0]:
-            return self._on_known(
-                call._replace(args=(blank_like(TracedArray(self.operand(first))), *call.args[1:])), [], True
-            )
-        if (converted := with_usual_operands(call)) is not None:
-            return self.call(converted)
-        return self._library(call, arrays)
+        return record_call(self, call)
 
     def _slice(self, x: TracedArray, key: Any) -> TracedArray | None:
         """Index by integers and slices, which is most of what a loop does."""
@@ -326,104 +256,8 @@ class RecordingScope(Scope):
         if not taken[1] and x.backend.scalar_results and ... not in items:
             y.scalar = True
         else:
-            y.alias = x.alias or self._cell(x)
+            y.alias = x.alias or cell_of(x)
         return y
-
-    def _cell(self, x: TracedArray) -> Cell:
-        if x.alias is None:
-            x.alias = Cell(x.value.node)
-        cell: Cell = x.alias
-        return cell
-
-    def _result(self, value: Any, scalar: bool, sources: Sequence[Any]) -> TracedArray:
-        """Name a result, which is a view if it is in the same memory as one of some operands."""
-        for x in sources if type(value) is View and not scalar else ():
-            if not isinstance(x, TracedArray):
-                x = self.captured(x)
-            if x.scope == self and not x.scalar and getattr(x.value, "node", None) is value.node:
-                return self.named(value, self._cell(x))
-        return self.adopt(value, scalar)
-
-    def _viewed(self, call: Invocation, name: str, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Return the operands that a call's results may be views of. If in doubt, the library is asked."""
-        x = arrays[0]
-        if name in _ALWAYS_VIEWS or len(arrays) > 1 or not isinstance(x, TracedArray):
-            return arrays[:1] if name == "getitem" else arrays
-        value = self.operand(x)
-        key = (
-            call.name,
-            call.backend,
-            repr(replaced((call.args, call.kwargs), lambda _: None)),
-            *value.key[2:],
-        )
-        if (shared := _views.get(key)) is None:
-            blank = blank_like(TracedArray(value))
-            args, kwargs = replaced((call.args, call.kwargs), lambda _: blank)
-            made = arrays_of(call._replace(args=[untraced(call.host, *args, **kwargs)], kwargs={}))
-            shared = _views.keep(key, any(shares_memory(y, blank) for y in made))
-        return arrays if shared else ()
-
-    def _results(
-        self, call: Invocation, form: Invocation, rule: Any, result: Any, sources: Sequence[Any]
-    ) -> Any:
-        if not isinstance(result, TracedArray):
-            return same_sequence(result, [self._results(call, form, rule, y, sources) for y in result])
-        value, scalar = result.value, is_scalar(form, rule, result)
-        if call.name in (".contiguous", "contiguous", ".copy") and type(value) is View:
-            value = self.trace.row_major(value)
-        indices = (
-            [each for each in items_of(form.args[1]) if type(each) is TracedArray]
-            if form.name == "getitem"
-            else []
-        )
-        y = self._result(
-            value, scalar, sources if form.name != "getitem" or is_basic(items_of(form.args[1])) else ()
-        )
-        whole = form.args[0]
-        if (
-            indices
-            and not scalar
-            and all(_is_integer(each) for each in indices)
-            and getattr(whole, "scope", None) is self
-        ):
-            # Untraced, the indices would be Python integers, and this a view.
-            self.make_traced(whole)
-            key = replaced(form.args[1], lambda each: TracedArray(self.operand(each)))
-            self._cell(y).window = [whole, whole.alias.node, key, y.value]
-        return y
-
-    def _on_known(self, call: Invocation, arrays: Sequence[Any], fresh: bool = False) -> Any:
-        """Have the library run a call now."""
-        if fresh:
-            return each_result(self.adopt, call.host(*call.args, **call.kwargs))
-        library = LibraryCall(call, arrays)
-        flat, _ = library.bind([x.value if isinstance(x, TracedArray) else x for x in arrays])
-        pure, results = is_pure(call), []
-        for x in () if pure else arrays:
-            if isinstance(x, TracedArray) and type(x.alias) is Cell:
-                x.alias.constants.clear()
-        for value, scalar in zip(flat, library.scalars, strict=True):
-            position = library.source(value)
-            source = None if position is None else arrays[position]
-            if isinstance(source, TracedArray) and type(source.alias) is Cell:
-                results.append(source if value is source.value else self._known(value, False, source.alias))
-            elif backend_of(value).executor([backend_of(value).finish(value)]) != "cpu":
-                results.append(value)
-            else:
-                results.append(
-                    self.adopt(backend_of(value).snapshot(value) if source is not None else value, scalar)
-                )
-        return library.result(results)
-
-    def _library(self, call: Invocation, arrays: Sequence[Any]) -> Any:
-        """Record a call that has no primitives as a step."""
-        library = LibraryCall(call, arrays, [not is_pure(call)] * len(arrays))
-        flat, written = library.bind(list(map(self.operand, arrays)))
-        for x, new in zip(arrays, written, strict=True):
-            if new is not None:
-                writes.overwrite(self, x, TracedArray(new))
-        pairs = zip(flat, library.scalars, strict=True)
-        return library.result([self._result(value, scalar, arrays) for value, scalar in pairs])
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if self.follows(operands):
@@ -441,7 +275,7 @@ class RecordingScope(Scope):
         """Give known memory a buffer, so that traced values can be written into it."""
         if x.alias is None and type(x.value) is not View:
             x.value = self.trace.own(self.trace.view_of(x.value))
-        cell = self._cell(x)
+        cell = cell_of(x)
         if cell.node is None:
             cell.node = self.trace.own(self.trace.view_of(cell.known)).node
             cell.constants.clear()
@@ -453,7 +287,7 @@ class RecordingScope(Scope):
         if not self.open:
             raise outlived_jit()
         if OUR_STAGE.get() is not self.stage:
-            raise into_plain_array()
+            raise into_captured()
         if x.scalar:  # Code that cannot tell it from an array, such as array-api-extra's, assigns to it.
             x.value, x.scalar = self.trace.own(self.operand(x)), False
         if (cell := x.alias) is None or cell.window or getattr(x.value, "node", 0) is not cell.node:
@@ -507,7 +341,7 @@ class RecordingScope(Scope):
         arrays = arrays_of(call)
         inner = SCOPE.get() if getattr(SCOPE.get(), "recording", None) is self else self
         if inner is self and not target.scalar and not self.follows(arrays):
-            self._on_known(call, arrays)
+            on_known(self, call, arrays)
             return
         old = self._writable(target)
         key, value = replaced(found, lambda x: TracedArray(self._lowered(inner.operand(x))))
@@ -540,7 +374,7 @@ class RecordingScope(Scope):
         call = restated_call(
             self, Invocation(in_place.__name__, in_place, (target, other), {}, target.backend, True)
         )
-        return self._on_known(call, arrays_of(call))
+        return on_known(self, call, arrays_of(call))
 
     # Out of the scope
 
@@ -568,7 +402,3 @@ class RecordingScope(Scope):
 
 
 _READERS = {"bool": "A branch", "index": "A size or a range"}
-
-
-def _is_integer(x: TracedArray) -> bool:
-    return not x.shape and RANK[KIND[x.dtype_name]] == RANK["i"] and (x.scalar or x.backend.element_views)

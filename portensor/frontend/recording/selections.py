@@ -21,6 +21,7 @@ from ..array import TracedArray
 
 _SIZE = "The size of what a boolean index picks"
 _REDUCTIONS = {"all": True, "any": False, "max": -math.inf, "min": math.inf, "prod": 1, "sum": 0}
+_CHECKED = ("div", "mod", "pow", "remainder")
 _ELEMENTWISE = frozenset(("around", "clip", "imag", "nan_to_num", "real", "round", "where"))
 
 
@@ -66,7 +67,11 @@ class Selection:
 
         def whole(x: Any) -> Any:
             if type(x) is Selection and x.ndim == self.ndim and self._picks_as(x.mask):
-                return x.values
+                # An integer that is not picked must not make a power or a division raise.
+                safe = KIND[x.values.dtype_name] not in "iu" or not any(
+                    each in getattr(function, "__name__", "") for each in _CHECKED
+                )
+                return x.values if safe else self.__array_namespace__().where(x._spread_mask(), x.values, 1)
             if type(x) is Selection or type(x) in (list, tuple) or getattr(x, "ndim", 0) >= self.ndim:
                 raise needs_value(_SIZE)
             return x
@@ -75,20 +80,35 @@ class Selection:
             function(*map(whole, args), **{name: whole(x) for name, x in kwargs.items()}), self.mask
         )
 
-    def reduce(self, name: str, axis: Any = None, dim: Any = None, **options: Any) -> Any:
-        """Reduce all the elements, or along the first axis."""
-        xp, values = self.mask.__array_namespace__(), self.values
-        if options or (axis := dim if axis is None else axis) not in (None, 0):
+    def reduce(self, name: str, axis: Any = None, *, native: bool = True, **options: Any) -> Any:
+        """Reduce all the elements, or along the first axis. A ``native`` call has its library's defaults."""
+        xp, values, torch = (
+            self.mask.__array_namespace__(),
+            self.values,
+            native and self.mask.backend.name == "torch",
+        )
+        axis, correction = (
+            options.pop("dim", axis),
+            options.pop("ddof", options.pop("correction", int(torch))),
+        )
+        if options or axis not in (None, 0) or (torch and axis is not None and name in ("max", "min")):
             raise needs_value(_SIZE)
         axes = None if axis is None else tuple(range(self.mask.ndim))
         if name in ("mean", "var", "std"):
             values = values if KIND[values.dtype_name] in "fc" else values * 1.0
             count = xp.sum(xp.broadcast_to(self._spread_mask(), values.shape), axis=axes)
-            mean = Selection(values, self.mask).reduce("sum", axis) / xp.astype(count, values.dtype)
+            count = xp.astype(count, values.real.dtype)
+            mean = Selection(values, self.mask).reduce("sum", axis) / count
             if name == "mean":
                 return mean
-            variance = Selection(abs(values - mean) ** 2, self.mask).reduce("mean", axis)
-            return variance if name == "var" else xp.sqrt(variance)
+            squares = Selection(abs(values - mean) ** 2, self.mask).reduce("sum", axis)
+            variance = squares / xp.maximum(count - correction, count * 0)
+            # At 0 the root has a kink, where its derivative is taken to be 0.
+            return (
+                variance
+                if name == "var"
+                else xp.sqrt(xp.where(variance == 0, 1.0, variance)) * (variance != 0)
+            )
         nothing, kind = _REDUCTIONS[name], KIND[values.dtype_name]
         if name in ("max", "min") and kind in "biu":
             nothing = integer_range(values.dtype_name)[name == "min"]
@@ -98,12 +118,17 @@ class Selection:
         return getattr(xp, name)(values, axis=axes)
 
     def call(
-        self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        native: bool = True,
     ) -> Any:
         """Carry out a library's or a namespace's function."""
         name = {"amax": "max", "amin": "min"}.get(name, name)
         if name in (*_REDUCTIONS, "mean", "std", "var") and args[0] is self and len(args) <= 2:
-            return self.reduce(name, *args[1:], **kwargs)
+            return self.reduce(name, *args[1:], native=native, **kwargs)
         if (
             isinstance(function, np.ufunc) and not function.signature and "out" not in kwargs
         ) or is_elementwise(name):

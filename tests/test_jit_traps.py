@@ -1,0 +1,367 @@
+"""Ordinary code that a recording could get silently wrong, or stale."""
+
+import collections
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import portensor as pt
+import portensor.numpy as pnp
+
+U = np.ones(4)
+
+
+def each(name, **cases):
+    return pytest.mark.parametrize(name, list(cases.values()), ids=list(cases))
+
+
+def mat():
+    return np.random.default_rng(0).normal(size=(4, 4))
+
+
+def ten():
+    return torch.tensor(mat())
+
+
+def close(a, b):
+    np.testing.assert_allclose(np.asarray(a), np.asarray(b), rtol=1e-5, atol=1e-6)
+
+
+def same(f, make=mat, *rest):
+    """Results and writes equal those of the plain call."""
+    a, b = make(), make()
+    want = f(a, *rest)
+    got = pt.jit(f)(b, *rest)
+    if want is not None:
+        assert got.shape == want.shape
+        close(got, want)
+    close(b, a)
+
+
+def fresh(f, change, x=U):
+    j = pt.jit(f)
+    j(x)
+    change()
+    close(j(x), f(x))
+
+
+@dataclasses.dataclass
+class Grid:
+    u: np.ndarray
+    length: float
+
+    def __post_init__(self):
+        self.dx = self.length / len(self.u)
+
+
+def test_dataclass_argument_with_derived_attribute():
+    j = pt.jit(lambda g: g.u / g.dx)
+    j(Grid(U, 1.0))
+    close(j(Grid(U, 2.0)), U / 0.5)
+
+
+def test_dataclass_result_with_derived_attribute():
+    j = pt.jit(lambda x, a: Grid(x * 2, a))
+    j(U, 1.0)
+    dx = j(U, 2.0).dx
+    assert (type(dx), dx) == (float, 0.5)
+
+
+def test_inner_jit_function_reads_a_rebound_variable():
+    scale = 1.0
+    inner = pt.jit(lambda x: x * scale)
+    outer = pt.jit(lambda x: inner(x) + 1)
+    outer(U)
+    scale = 2.0
+    close(outer(U), U * 2 + 1)
+
+
+@each("f", std=lambda x: x[x > 0].std(), var=lambda x: x[x > 0].var())
+def test_torch_masked_std_is_unbiased(f):
+    same(f, ten)
+
+
+def test_torch_masked_max_with_indices_is_refused():
+    with pytest.raises(pt.JitError, match="boolean index"):
+        pt.jit(lambda x: x[x[:, 0] > -9].max(0)[0])(ten())
+
+
+@each(
+    "write",
+    relu=lambda y: F.relu(y, inplace=True),
+    module=nn.ReLU(True),
+    relu_=torch.relu_,
+    leaky=lambda y: F.leaky_relu(y, inplace=True),
+)
+def test_torch_in_place_activation(write):
+    def f(x):
+        y = x * 2
+        write(y)
+        return y
+
+    same(f, ten)
+
+
+@each(
+    "write",
+    unsqueeze_=lambda y: y.unsqueeze_(0),
+    t_=lambda y: y.t_(),
+    transpose_=lambda y: y.transpose_(0, 1),
+    resize_=lambda y: y.resize_(16),
+)
+def test_torch_in_place_shape_method(write):
+    def f(x):
+        y = x * 2
+        write(y)
+        return y
+
+    with pytest.raises(pt.JitError, match="changes the shape"):
+        pt.jit(f)(ten())
+
+
+@each("view", contiguous=lambda x: x.contiguous(), type_as=lambda x: x.type_as(x))
+def test_torch_write_through_a_no_op_conversion(view):
+    def f(x):
+        view(x).mul_(3)
+
+    same(f, ten)
+
+
+def test_nan_to_num_in_place():
+    def f(x):
+        np.nan_to_num(x, copy=False)
+
+    same(f, lambda: np.array([1.0, np.nan]))
+
+
+def test_write_through_einsum_diagonal():
+    def f(x):
+        np.einsum("ii->i", x)[:] += 1
+
+    same(f)
+
+
+def test_captured_array_elements_in_a_built_array():
+    w = np.arange(1.0, 5)
+    fresh(lambda x: x * w + pnp.array([w[0], w[1]]).sum(), lambda: np.add(w, 1, out=w))
+
+
+@each(
+    "make",
+    defaultdict=lambda: collections.defaultdict(float),
+    deque=lambda: collections.deque([1.0]),
+    userdict=lambda: collections.UserDict({0: 1.0}),
+    chainmap=lambda: collections.ChainMap({0: 1.0}),
+    long_list=lambda: [1.0] * 5000,
+    long_dict=lambda: dict.fromkeys(range(5000), 1.0),
+)
+def test_item_of_a_container(make):
+    p = make()
+    fresh(lambda x: x * p[0], lambda: p.__setitem__(0, 5.0))
+
+
+def test_read_in_getitem():
+    class Config:
+        def __init__(self):
+            self.d = {"k": 1.0}
+
+        def __getitem__(self, k):
+            return self.d[k]
+
+    c = Config()
+    fresh(lambda x: x * c["k"], lambda: c.d.update(k=2.0))
+
+
+def test_read_in_a_constructor():
+    box = {"g": 1.0}
+
+    class Model:
+        def __init__(self):
+            self.g = box["g"]
+
+    fresh(lambda x: x * Model().g, lambda: box.update(g=2.0))
+
+
+def test_attribute_that_appears_later():
+    class Config:
+        pass
+
+    c = Config()
+    fresh(lambda x: x * getattr(c, "gain", 1.0), lambda: setattr(c, "gain", 2.0))
+
+
+def test_function_attribute():
+    def g(x):
+        return x * g.gain
+
+    g.gain = 1.0
+    fresh(lambda x: g(x), lambda: setattr(g, "gain", 2.0))
+
+
+def test_singledispatch():
+    box = {"g": 1.0}
+
+    @functools.singledispatch
+    def g(x):
+        return x * box["g"]
+
+    fresh(lambda x: g(x), lambda: box.update(g=2.0))
+
+
+def test_import_inside_the_function(tmp_path, monkeypatch):
+    (tmp_path / "my_settings.py").write_text("GAIN = 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import my_settings as module
+
+    def f(x):
+        from my_settings import GAIN
+
+        return x * GAIN
+
+    fresh(f, lambda: setattr(module, "GAIN", 2.0))
+
+
+@each(
+    "change",
+    eps=lambda m: setattr(m[0], "eps", 1.0),
+    hook=lambda m: m.register_forward_hook(lambda m, i, o: o * 2),
+)
+def test_torch_module_setting(change):
+    m = nn.Sequential(nn.BatchNorm1d(4)).eval()
+    with torch.no_grad():
+        fresh(lambda x: m(x), lambda: change(m), ten().float())
+
+
+def test_dict_argument_in_another_order():
+    j = pt.jit(lambda d: np.concatenate(list(d.values())))
+    j({"a": U, "b": U * 2})
+    close(j({"b": U * 2, "a": U}), np.r_[U * 2, U])
+
+
+def test_caught_zero_division():
+    def f(x, a):
+        try:
+            return x * (1 / a)
+        except ZeroDivisionError:
+            return x * 0
+
+    j = pt.jit(f)
+    j(U, 0.0)
+    close(j(U, 2.0), U / 2)
+
+
+@each(
+    "draw", scipy=lambda: scipy.stats.norm.rvs(size=4), local=lambda: np.random.default_rng().normal(size=4)
+)
+def test_frozen_draw(draw):
+    with pytest.raises(pt.JitError, match="drew from a generator"):
+        pt.jit(lambda x: x + draw())(U)
+
+
+@pytest.mark.parametrize(
+    ("is_array", "make"),
+    [
+        (lambda x: isinstance(x, np.ndarray), mat),
+        (torch.is_tensor, ten),
+        (lambda x: isinstance(x[0, 0], float), mat),
+    ],
+    ids=["numpy", "torch", "scalar"],
+)
+def test_isinstance(is_array, make):
+    same(lambda x: x * 2 if is_array(x) else x * 3, make)
+
+
+def test_requires_grad():
+    x = ten().requires_grad_()
+    close(pt.jit(lambda x: x * 2 if x.requires_grad else x * 3)(x).detach(), ten() * 2)
+
+
+def test_scan_body_that_writes_to_a_plain_array():
+    def f(x):
+        t = np.zeros(4)
+
+        def body(c, _):
+            t[:] += 1
+            return c + t, None
+
+        return pt.scan(body, x, None, length=3)[0]
+
+    with pytest.raises(pt.JitError, match="the body changed the content of t"):
+        pt.jit(f)(mat())
+
+
+def test_gradient_of_std_of_one_selected_element():
+    g, x = pt.grad(lambda x: x[x > 0].std()), np.array([-1.0, 2.0])
+    close(pt.jit(g)(x), g(x))
+
+
+def test_ravel_of_a_column_gather_is_a_copy():
+    def f(x):
+        y = x[:, [0, 2]]  # NumPy lays this out in Fortran order
+        y.ravel()[1] = 9
+        return y
+
+    same(f)
+
+
+@each(
+    "f",
+    full=lambda x, a: torch.full((4,), a) * x,
+    full_like=lambda x, a: torch.full_like(x, a),
+    tensor=lambda x, a: torch.tensor(a) * x,
+    as_tensor=lambda x, a: torch.as_tensor(a) * x,
+    constant_=lambda x, a: nn.init.constant_(x * 1, a),
+)
+def test_python_number_given_to_torch(f):
+    same(f, ten, 0.5)
+
+
+def test_attribute_dict():
+    class AttrDict(dict):
+        __getattr__ = dict.__getitem__
+
+    p = AttrDict(a=2.0)
+    same(lambda x: x * p.a)
+
+
+def test_masked_integer_power_ignores_unselected_elements():
+    def f(i):
+        i[i >= 0] = 2 ** i[i >= 0]
+
+    same(f, lambda: np.arange(-2, 3))
+
+
+def test_transformer_layer():
+    m = nn.TransformerEncoderLayer(4, 2, 8).eval()
+    with torch.no_grad():
+        same(lambda x: m(x), lambda: ten().float())
+
+
+def test_assign_real_and_imag():
+    def f(x):
+        z = pnp.empty(x.shape, complex)
+        z.real = x
+        z.imag = 1
+        return z
+
+    same(f)
+
+
+@each(
+    "f",
+    phase=lambda x, t: x * np.exp(1j * t),
+    power=lambda x, t: abs(x) ** t,
+    clip=lambda x, t: np.clip(x, min=-t),
+)
+def test_a_number_that_varies_records_once(f):
+    runs = []
+    jitted = pt.jit(lambda *args: runs.append(None) or f(*args))
+    for t in (0.3, 0.7, 1.1):
+        close(jitted(mat(), t), f(mat(), t))
+    assert len(runs) == 1
