@@ -7,6 +7,7 @@ import numpy as np
 
 from ..base.trees import flattened
 from .base import Backend
+from .numpy_dtypes import Dtypes, ml_dtype
 from .registry import Proxy, backend_of, is_array
 
 Tree = TypeVar("Tree")
@@ -43,6 +44,8 @@ def _moved(x: Any, target: Backend, like: Any) -> Any:
     x = source.adopt(np.asarray(x) if isinstance(x, np.generic) else x)
     dtype = source.dtype_name(x.dtype)
     if dtype not in target.dtypes:
+        if isinstance(target.dtypes, Dtypes):
+            ml_dtype(dtype)  # which says what to install
         raise TypeError(
             f"{target.name} has no {dtype}; cast the array to a dtype that it has, such as float32"
         )

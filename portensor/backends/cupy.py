@@ -14,7 +14,8 @@ from ..base.types import Shape
 from .base import Backend, Executor, check_distinct_elements
 from .clipping import clip
 from .gpu import KERNELS, Gpu
-from .numpy import numpy_dtypes, window_layout
+from .numpy import window_layout
+from .numpy_dtypes import own_dtypes
 
 _CREATORS = "arange empty empty_like eye full full_like linspace ones ones_like zeros zeros_like".split()
 
@@ -54,7 +55,7 @@ class CuPy(Backend):
     }
 
     def find_dtypes(self) -> dict[str, Any]:
-        return numpy_dtypes()
+        return own_dtypes()
 
     def repairs(self) -> dict[str, Any]:
         return super().repairs() | {

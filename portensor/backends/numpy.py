@@ -3,18 +3,19 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import array_api_compat.numpy as compat
 import numpy as np
 
 from ..base import indices as indexing
-from ..base.dtypes import DTYPES
 from ..base.shapes import resized, some_axes
 from ..base.types import Axes, Namespace, Shape
 from ..base.windows import window_count
 from .base import Executor, MemoryBackend, check_distinct_elements
+from .clipping import clip
+from .numpy_dtypes import Dtypes, Names, finfo, is_bfloat16, is_half, isdtype, kind_of
 from .numpy_internals import address_of, array_at, raises_errors
 from .summation import BLOCK, blocked_sum, piles_up
 
@@ -26,7 +27,9 @@ def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = Fa
     # 197,025, and float16 stalls at 2048.
     if type(x) is not np.ndarray:
         return compat.sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
-    if x.size > BLOCK and x.dtype.kind in "fc":
+    if x.dtype.kind == "V" and dtype is None and is_bfloat16(x.dtype):  # Its total would stall at 256.
+        return _sum(x, axis=axis, dtype=np.float32, keepdims=keepdims).astype(x.dtype)
+    if x.size > BLOCK and kind_of(x.dtype) in "fc":
         axes = some_axes(axis, x.shape)
         pairwise = len(axes) == 1 and x.strides[axes[0]] == x.itemsize
         if not pairwise and math.prod([x.shape[each] for each in axes]) > BLOCK:
@@ -49,9 +52,9 @@ def _accumulating(general: Any) -> Any:
     # In float16 a total stalls at 2048, and a count overflows.
     @functools.wraps(general)
     def function(x: Any, /, **options: Any) -> Any:
-        if getattr(x, "dtype", None) != np.float16 or options.keys() & {"dtype", "out"}:
+        if not is_half(getattr(x, "dtype", None)) or options.keys() & {"dtype", "out"}:
             return general(x, **options)
-        return general(x.astype(np.float32), **options).astype(np.float16)
+        return general(x.astype(np.float32), **options).astype(x.dtype)
 
     return function
 
@@ -75,6 +78,12 @@ def _matmul(a: Any, b: Any, /) -> Any:
     if stacked and a.size > 1024 and a.flags.c_contiguous:
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return np.matmul(a, b)
+
+
+def _clip(x: Any, /, min: Any = None, max: Any = None, **options: Any) -> Any:
+    if is_bfloat16(getattr(x, "dtype", None)) and not options:  # NumPy has no loop for it.
+        return np.array(clip(BACKEND.xp, x, min, max))
+    return compat.clip(x, min, max, **options)
 
 
 def _check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
@@ -150,11 +159,6 @@ def check_plain_array(x: Any) -> None:
         )
 
 
-def numpy_dtypes() -> dict[str, Any]:
-    """Return NumPy's dtypes by name. Dask and CuPy use them too."""
-    return {name: np.dtype(name) for name in DTYPES if name != "bfloat16"}
-
-
 class NumPy(MemoryBackend):
     """NumPy arrays, memory-mapped ones included."""
 
@@ -165,7 +169,10 @@ class NumPy(MemoryBackend):
     address = staticmethod(address_of)  # type: ignore[assignment]
 
     def find_dtypes(self) -> dict[str, Any]:
-        return numpy_dtypes()
+        return Dtypes()
+
+    def index_dtypes(self) -> Mapping[Any, str]:
+        return Names()
 
     def repairs(self) -> dict[str, Any]:
         return {
@@ -176,7 +183,9 @@ class NumPy(MemoryBackend):
             "min": _extreme(np.minimum, compat.min),
             "reshape": _reshape,
             "matmul": _matmul,
-            "isdtype": functools.cache(compat.isdtype),  # It takes as long as a small operation.
+            "isdtype": isdtype,
+            "finfo": finfo,
+            "clip": _clip,
             "top_k": _top_k,
             "iota": lambda like, size: np.arange(size),
             "check_indices": _check_indices,
@@ -192,7 +201,7 @@ class NumPy(MemoryBackend):
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:
         dtype = values.dtype
-        if reduce == "add" and dtype.char in "efF" and piles_up(indices, size):
+        if reduce == "add" and (dtype.char in "fF" or is_half(dtype)) and piles_up(indices, size):
             values = values.astype(np.promote_types(dtype, np.float64))
         if start is not None:
             total = start.astype(values.dtype)

@@ -77,7 +77,8 @@ def array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dty
         "typestr": np.dtype(dtype).str,
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return array.view(dtype) if array.dtype.kind == "V" else array  # The interface cannot spell bfloat16.
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..backends import LITERALS, Backend, Proxy, common_backend
+from ..backends.numpy_dtypes import kind_of
 from ..backends.registry import RunTimeNumber, is_array
 from ..base.containers import Container
 from ..base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
@@ -58,7 +59,7 @@ def _literal(name: str, value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} is a ragged list") from None
-    if array.dtype.kind not in RANK:
+    if kind_of(array.dtype) not in RANK:
         raise TypeError(f"{name} must be an array, or hold numbers that fit a dtype, got {value!r:.60}")
     return array
 
@@ -106,7 +107,7 @@ def resolve(
             raise TypeError(f"{name} must be boolean, got {dtype}")
         if apart.get(name) == "Index" and KIND.get(dtype) not in ("i", "u"):
             raise TypeError(f"{name} must hold integers, got {dtype}")
-    weak = [x.dtype.kind for name, x in literals.items() if x.size and name not in apart]
+    weak = [kind_of(x.dtype) for name, x in literals.items() if x.size and name not in apart]
     weak += [SCALAR_KINDS[type(w)] for w in weights if type(w) is not int or w not in (0, 1)]
     promoted = [dtype for name, dtype in dtypes.items() if name not in apart] or ["bool"]
     result, by_default = _result_dtype(backend, domain, promoted, weak, like)

@@ -176,7 +176,7 @@ def with_usual_operands(call: Invocation) -> Invocation | None:
     """Convert the operands that NumPy would convert itself and primitives do not take, if there are any."""
 
     def converted(x: Any, listed: bool = False) -> Any:
-        if type(x) is np.ndarray and not is_traceable(x):  # such as big-endian data, or ml_dtypes' bfloat16
+        if type(x) is np.ndarray and not is_traceable(x):  # such as big-endian data, or ml_dtypes' float8
             wanted = np.dtype("f") if x.dtype.isnative else x.dtype.newbyteorder()
             return x.astype(wanted) if np.can_cast(x.dtype, wanted) else x
         if listed and isinstance(x, SEQUENCES) and (found := traced_in(x)):

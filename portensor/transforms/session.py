@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backends import Backend, backend_of, common_backend
+from ..backends.numpy_dtypes import kind_of
 from ..backends.registry import is_array_or_tracer
 from ..base.dtypes import KIND
 from ..base.trees import flattened
@@ -94,7 +95,7 @@ class Session:
             if type(x) is np.ndarray:
                 usual = (
                     scope.backend.name in ("numpy", "dask")
-                    and x.dtype.kind in "biufc"
+                    and kind_of(x.dtype) in "biufc"
                     and x.dtype.char not in "gG"
                 )
                 return scope.argument(x) if usual else x

@@ -14,6 +14,7 @@ from ...base.labels import Labels, groups_of, label_sizes
 from ...base.shapes import broadcast, some_axes
 from ...base.types import Axes, Shape
 from ..clipping import clip
+from ..numpy_dtypes import is_half, kind_of
 from ..registry import Proxy, array_namespace
 from .chunks import (
     beside,
@@ -32,11 +33,11 @@ from .chunks import (
 def _sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Any:
     # Dask sums each chunk with NumPy's sum, which is inaccurate along all axes but one.
     x = lazy(x)
-    if dtype is not None and np.dtype(dtype).kind in "fc":
+    if dtype is not None and kind_of(np.dtype(dtype)) in "fc":
         x, dtype = x.astype(dtype), None
-    if x.dtype.kind not in "fc" or dtype is not None or not x.ndim:
+    if kind_of(x.dtype) not in "fc" or dtype is not None or not x.ndim:
         return compat.sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
-    wide = x.astype(np.float32) if x.dtype == np.float16 else x
+    wide = x.astype(np.float32) if is_half(x.dtype) else x
     step = partial(on_chunks, "sum", 1)
     total = da.reduction(wide, step, step, axis=axis, keepdims=keepdims, dtype=wide.dtype, name="sum")
     return total.astype(x.dtype)
@@ -135,7 +136,7 @@ def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
 def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
     # Dask's inherits the faults of its sum, and in float16 the count overflows.
     x = lazy(x)
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return da.mean(x, axis=axis, keepdims=keepdims)
     wide = x.astype(np.promote_types(x.dtype, np.float32))
     return (_sum(wide, axis=axis, keepdims=keepdims) / _count(x, axis, keepdims)).astype(x.dtype)
@@ -144,7 +145,7 @@ def _mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Any:
 def _accumulating(function: Any, x: Any, /, **options: Any) -> Any:
     # In float16 a total stalls at 2048 and a count overflows. Running totals also fail after an empty chunk.
     x = lazy(x)
-    if x.dtype != np.float16 or options.get("dtype") is not None:
+    if not is_half(x.dtype) or options.get("dtype") is not None:
         return function(x, **options)
     return function(x.astype(np.float32), **options).astype(x.dtype)
 

@@ -1,6 +1,6 @@
 """Dask arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ import dask.array as da
 import numpy as np
 
 from ..base import LOWERINGS, Backend, Executor
-from ..numpy import check_plain_array, numpy_dtypes
+from ..numpy import check_plain_array
+from ..numpy_dtypes import Dtypes, Names, finfo, isdtype, kind_of
 from ..registry import backend_of
 from . import arithmetic, linalg
 from .chunks import (
@@ -38,7 +39,7 @@ def _checked(x: Any, valid: Any, message: str, /) -> Any:
 
 def _is_matrix(x: Any) -> bool:
     """Whether ``x`` is a NumPy array that Dask may confuse with its transpose, and is no index."""
-    return type(x) is np.ndarray and x.ndim > 1 and x.dtype.kind in "fc"
+    return type(x) is np.ndarray and x.ndim > 1 and kind_of(x.dtype) in "fc"
 
 
 class Dask(Backend):
@@ -57,7 +58,10 @@ class Dask(Backend):
                     vars(namespace)[key] = taking_operands(function, own)
 
     def find_dtypes(self) -> dict[str, Any]:
-        return numpy_dtypes()
+        return Dtypes()
+
+    def index_dtypes(self) -> Mapping[Any, str]:
+        return Names()
 
     def repairs(self) -> dict[str, Any]:
         return {
@@ -66,6 +70,8 @@ class Dask(Backend):
             "chunk_like": chunk_like,
             "concat": concat,
             "checked": _checked,
+            "finfo": finfo,
+            "isdtype": isdtype,
             "grid": grid,
             "iota": positions,
             **arithmetic.REPAIRS,

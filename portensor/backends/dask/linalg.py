@@ -15,6 +15,7 @@ import numpy as np
 
 from ...base.shapes import some_axes
 from ...base.types import Axes, Namespace
+from ..numpy_dtypes import kind_of
 from .arithmetic import REPAIRS as ARITHMETIC
 from .chunks import fits_in_memory, lazy, meta, on_chunks, whole_axes
 
@@ -102,7 +103,7 @@ def _cross(a: Any, b: Any, /, *, axis: int = -1) -> Any:
 
 def _vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Any:
     sizes = abs(lazy(x))
-    dtype = sizes.dtype if sizes.dtype.kind == "f" else np.dtype(float)
+    dtype = sizes.dtype if kind_of(sizes.dtype) == "f" else np.dtype(float)
     sizes = sizes.astype(np.promote_types(dtype, np.float32))
     if math.isinf(ord):
         norm = ARITHMETIC["max" if ord > 0 else "min"](sizes, axis=axis, keepdims=keepdims)

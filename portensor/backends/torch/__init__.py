@@ -15,6 +15,7 @@ from ...base.types import Shape
 from ...base.windows import reach
 from ..base import Backend, Executor, MemoryBackend, check_distinct_elements
 from ..gpu import KERNELS, Gpu
+from ..numpy_dtypes import ml_dtype
 from ..numpy_internals import array_at
 from ..openmp import OpenMp
 from ..summation import BLOCK, piles_up
@@ -163,9 +164,7 @@ class Torch(MemoryBackend):
     def to_host(self, x: Any) -> Any:
         if x.dtype != torch.bfloat16:
             return x.numpy(force=True)
-        import ml_dtypes  # which JAX, the only other library with this dtype, brings
-
-        return x.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        return x.detach().view(torch.int16).numpy(force=True).view(ml_dtype("bfloat16"))
 
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
         if source.name == "cupy":

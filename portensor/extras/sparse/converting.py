@@ -7,6 +7,7 @@ from typing import Any
 
 from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
 from ...backends.conversion import convert, to_numpy
+from ...base.dtypes import HALVES
 from ...base.shapes import integer
 from ...core.gather import checked, take
 from ...core.scatter import segment_sum
@@ -162,6 +163,6 @@ def to_scipy(a: SparseMatrix) -> Any:
     from scipy.sparse import coo_array
 
     a = to_numpy(a)
-    if a.dtype.name == "float16":
-        raise TypeError("SciPy's sparse matrices have no float16; cast the values to float32")
+    if a.dtype.name in HALVES:
+        raise TypeError(f"SciPy's sparse matrices have no {a.dtype.name}; cast the values to float32")
     return coo_array((a.values, (a.rows, a.columns)), shape=a.shape, copy=True)

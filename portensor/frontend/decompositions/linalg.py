@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...base.dtypes import KIND
+from ...base.dtypes import HALVES, KIND
 from ...base.shapes import integer, one_axis, some_axes
 from ...ir.primitive import PRIMITIVES, Primitive
 from ...ir.trace import NotRecordable, concrete
@@ -150,7 +150,7 @@ def _transform(
     axis, norm = one_axis(axis, x.shape), norm or "backward"
     usual = 2 * x.shape[axis] - 2 if primitive is fft.IRFFT else x.shape[axis]
     n = usual if n is None else integer(n, "n")
-    x = cast(x, "float32") if x.dtype_name == "float16" and x.backend.name == "numpy" else x
+    x = cast(x, "float32") if x.dtype_name in HALVES and x.backend.name == "numpy" else x
     whole = _COMPLEX.get(x.dtype_name, x.dtype_name)
     real = primitive is fft.RFFT
     if whole not in _REAL or (real and KIND[x.dtype_name] == "c") or n < 1 or norm not in fft.OPPOSITE:

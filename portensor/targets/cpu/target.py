@@ -57,7 +57,9 @@ class CpuTarget(Target):
     def can_tile(self, node: Node) -> bool:
         if node.primitive.name == "pow" and KIND[node.dtype] == "i" and self.backend is not NUMPY:
             return False  # Only NumPy refuses a negative power.
-        return node.dtype in NUMPY.dtypes and not self.is_checked(node)
+        if node.dtype == "bfloat16" and self.backend is not NUMPY:
+            return False  # NumPy's view of it would need ml_dtypes.
+        return not self.is_checked(node)
 
     def tile_view(self, x: Any) -> Any:
         return self.backend.to_host(x)

@@ -25,6 +25,7 @@ from ...backends.dask.chunks import (
     spans,
 )
 from ...backends.dask.memory import chunk_bytes, held_bytes
+from ...backends.numpy_dtypes import kind_of
 from ...backends.registry import array_namespace
 from ...base import slicing
 from ...base.indices import laid_along
@@ -119,7 +120,7 @@ def _picked_here(x: Any, indices: Any, span: Any, axis: int) -> Any:
     inside = (local >= 0) & (local < x.shape[axis])
     picked = xp.take_along_axis(x, xp.where(inside, local, 0), axis=axis)
     nothing = xp.zeros((), dtype=x.dtype)
-    return xp.where(inside, picked, -nothing if x.dtype.kind in "fc" else nothing)[None, ...]
+    return xp.where(inside, picked, -nothing if kind_of(x.dtype) in "fc" else nothing)[None, ...]
 
 
 def _take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
