@@ -5,6 +5,7 @@ import pytest
 _OPTIONAL = (
     "PIL array_api_extra autograd huggingface_hub jax marray tokenizers torch transformers xarray".split()
 )
+_OPTIONAL += ["ml_dtypes"]
 
 
 def _skip_if_optional(error):

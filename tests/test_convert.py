@@ -1,6 +1,7 @@
 """Moving nested arrays between libraries: convert, to_numpy and compute."""
 
 import itertools
+import sys
 from collections import namedtuple
 
 import array_api_strict as strict
@@ -134,22 +135,29 @@ def test_torch_cannot_write_to_read_only_memory(x):
     assert_array_equal(x, X)
 
 
-def test_bfloat16_goes_between_torch_and_jax():
+@pytest.mark.parametrize("library", ["jax", "numpy", "dask"])
+def test_bfloat16_goes_there_and_back(library):
     x = torch.tensor([1.5, -3e38, 2**-100], dtype=torch.bfloat16)
     for each in (x, x[0], x[::2]):
-        there = pt.convert(each, like=LIKE["jax"])
+        there = pt.convert(each, like=LIKE[library])
         assert there.dtype == jnp.bfloat16
-        assert there.tolist() == each.tolist()
+        assert pt.to_numpy(there).tolist() == each.tolist()
         torch.testing.assert_close(pt.convert(there, like=x), each, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("dtype", "library"),
-    [("bfloat16", "numpy"), ("bfloat16", "dask"), ("bfloat16", "strict"), ("float16", "strict")],
+    [("bfloat16", "strict"), ("float16", "strict")],
 )
 def test_a_dtype_that_the_library_lacks_is_refused(dtype, library):
     with pytest.raises(TypeError, match=f"convert: .* has no {dtype}; cast"):
         pt.convert(torch.ones(2, dtype=getattr(torch, dtype)), like=LIKE[library])
+
+
+def test_bfloat16_on_numpy_needs_ml_dtypes(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    with pytest.raises(TypeError, match="to_numpy: numpy has no bfloat16 without ml_dtypes; pip install"):
+        pt.to_numpy(torch.ones(2, dtype=torch.bfloat16))
 
 
 @pytest.mark.parametrize("source", ["numpy", "torch", "dask", "strict"])

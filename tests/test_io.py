@@ -246,10 +246,9 @@ def test_bad_paths(path):
     for call in (pt.io.load, lambda path: pt.io.save(path, 1)):
         with pytest.raises(FileNotFoundError, match=path.name):
             call(path / "inside")
-        with pytest.raises((IsADirectoryError, PermissionError) if os.name == "nt" else IsADirectoryError):
-            call(path.parent)
-    with pytest.raises(IsADirectoryError):
-        pt.io.save(f"{path}/", 1)
+    for folder in path.parent, f"{path}/":
+        with pytest.raises(IsADirectoryError):
+            pt.io.save(folder, 1)
     with pytest.raises(TypeError, match="path comes first"):
         pt.io.save({"w": ONE}, path)
 
@@ -305,9 +304,11 @@ def test_metadata_that_cannot_be_trusted(path, version, tree, message):
 
 
 def test_a_dtype_that_we_lack(path):
-    for_torch.save_file({"w": torch.ones(1).to(torch.float8_e4m3fn)}, path)
-    with pytest.raises(TypeError, match="'w' has dtype F8_E4M3"):
+    packed = torch.ones(1, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    for_torch.save_file({"w": packed, "b": torch.ones(1)}, path)
+    with pytest.raises(TypeError, match="'w' has dtype F4"):
         pt.io.load(path)
+    assert pt.io.load(path, names=["b"]) == {"b": 1}
 
 
 def test_safetensors_is_an_extra():

@@ -284,6 +284,10 @@ class Backend:
         """Return an array of ``source`` as one of this library, on the device of ``like``."""
         return self.xp.asarray(x if source is self else source.to_host(x), device=self.device(like))
 
+    def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
+        """Return NumPy integers that hold the bits of a small float, as an array of that dtype."""
+        raise TypeError(f"{self.name} has no {dtype}")
+
     def together(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Return a call's operands with chunks of one library, if they are lazy."""
         return operands

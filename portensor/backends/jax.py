@@ -183,6 +183,9 @@ class Jax(Backend):
         placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
         return jax.device_put(x, min(like.devices(), key=str)) if placed else x
 
+    def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
+        return self.receive(jnp.array(bits.view(getattr(jnp, dtype))), self, like)
+
     def snapshot(self, x: Any) -> Any:
         return x
 

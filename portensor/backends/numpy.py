@@ -15,7 +15,7 @@ from ..base.types import Axes, Namespace, Shape
 from ..base.windows import window_count
 from .base import Executor, MemoryBackend, check_distinct_elements
 from .clipping import clip
-from .numpy_dtypes import Dtypes, Names, finfo, is_bfloat16, is_half, isdtype, kind_of
+from .numpy_dtypes import Dtypes, Names, finfo, is_bfloat16, is_half, isdtype, kind_of, ml_dtype
 from .numpy_internals import address_of, array_at, raises_errors
 from .summation import BLOCK, blocked_sum, piles_up
 
@@ -84,6 +84,16 @@ def _clip(x: Any, /, min: Any = None, max: Any = None, **options: Any) -> Any:
     if is_bfloat16(getattr(x, "dtype", None)) and not options:  # NumPy has no loop for it.
         return np.array(clip(BACKEND.xp, x, min, max))
     return compat.clip(x, min, max, **options)
+
+
+def _where(condition: Any, a: Any, b: Any, /) -> Any:
+    result = np.where(condition, a, b)
+    # ml_dtypes lets a Python float widen bfloat16, in some releases only if the float comes first.
+    if type(a) is float or type(b) is float:
+        dtype = getattr(b if type(a) is float else a, "dtype", result.dtype)
+        if dtype is not result.dtype and is_bfloat16(dtype):
+            return result.astype(dtype)
+    return result
 
 
 def _check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
@@ -186,6 +196,7 @@ class NumPy(MemoryBackend):
             "isdtype": isdtype,
             "finfo": finfo,
             "clip": _clip,
+            "where": _where,
             "top_k": _top_k,
             "iota": lambda like, size: np.arange(size),
             "check_indices": _check_indices,
@@ -208,7 +219,7 @@ class NumPy(MemoryBackend):
         else:
             total = np.zeros(resized(values.shape, axis, size), values.dtype)
             if reduce != "add":
-                total[...] = indexing.identity(compat, reduce, dtype)
+                total[...] = indexing.identity(self.xp, reduce, dtype)
         key = (*[slice(None)] * axis, indices)
         if reduce == "set":
             total[key] = values
@@ -239,6 +250,9 @@ class NumPy(MemoryBackend):
 
     def to_host(self, x: Any) -> Any:
         return x
+
+    def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
+        return bits.view(ml_dtype(dtype))
 
     def astype(self, x: Any, dtype: str) -> Any:
         return x.astype(self.dtypes[dtype], copy=False)

@@ -55,7 +55,7 @@ class Dtypes(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name != "bfloat16":
             raise KeyError(name)
-        return _bfloat16()
+        return ml_dtype(name)
 
     def __contains__(self, name: object) -> bool:
         try:
@@ -67,12 +67,7 @@ class Dtypes(dict[str, Any]):
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
         """Return every dtype that an array can have by now."""
         imported = hasattr(sys.modules.get("ml_dtypes"), "bfloat16")
-        return ({**self, "bfloat16": _bfloat16()} if imported else {**self}).items()
-
-
-@functools.cache
-def _bfloat16() -> np.dtype[Any]:
-    return ml_dtype("bfloat16")
+        return ({**self, "bfloat16": self["bfloat16"]} if imported else {**self}).items()
 
 
 class Names(dict[Any, str]):

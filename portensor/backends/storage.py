@@ -1,30 +1,25 @@
 """Arrays of any backend, to and from safetensors files. Importing this needs the safetensors extra."""
 
+import io
 import json
 import os
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (It gives NumPy a bfloat16, which safetensors asks for by name.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ..base.dtypes import HALVES, integer_range
-from .base import Backend
+from ..base.dtypes import HALVES, KIND, integer_range
+from .numpy_dtypes import Dtypes, is_bfloat16, ml_dtype
 from .registry import backend_of
+from .stored_dtypes import CODES, FLOAT8, RAW, cast_into
 
-#: The format's codes for the dtypes that we have.
-_READABLE = {
-    "BOOL": "bool",
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-}
+#: The most elements that are read at once, where they are cast on the way.
+_PIECE = 1 << 17
 _CHECKSUM_KEY = "portensor.checksum"
 #: The dtype, or None for one that we lack, and the shape of each stored array.
 Types = dict[str, tuple[str | None, tuple[int, ...]]]
@@ -74,64 +69,111 @@ def _diagnosis(start: bytes, error: Exception) -> str:
     return f"is not a safetensors file: {known[0] if known else f'it begins with {start!r}'}"
 
 
+class File:
+    """An open file whose header is sound. Its arrays are read, not mapped.
+
+    Mapped pages would count twice towards memory, and crash the process if the file shrank.
+    """
+
+    def __init__(self, path: str, stream: io.BufferedReader) -> None:
+        self.path, self._stream = path, stream
+        stream.seek(0)
+        size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(size))
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self._codes = {name: entry["dtype"] for name, entry in header.items()}
+        self._starts = {name: 8 + size + entry["data_offsets"][0] for name, entry in header.items()}
+        self.types: Types = {
+            name: (CODES.get(self._codes[name]), tuple(header[name]["shape"])) for name in sorted(header)
+        }
+
+    def check_header(self, description: str) -> None:
+        """Raise if the file has a checksum, and it is not the one that `write` would give it."""
+        if self.metadata.get(_CHECKSUM_KEY) not in (None, _checksum(description, self.types)):
+            raise ValueError(
+                f"{self.path} is damaged: its description, or the dtype or shape of an array, does not match "
+                f"its checksum. If they were changed on purpose, remove {_CHECKSUM_KEY} from its metadata"
+            )
+
+    def _fill(self, x: Any, name: str) -> Any:
+        if self._stream.readinto(x.view(np.uint8)) != x.nbytes:
+            raise ValueError(f"{self.path} was truncated while {name!r} was being read")
+        return x if sys.byteorder == "little" else x.byteswap(inplace=True)
+
+    def _read(self, name: str, stored: str, dtype: str) -> Any:
+        """Return an array as NumPy's, or as its bits if NumPy lacks the dtype."""
+        try:
+            x = np.empty(self.types[name][1], RAW.get(dtype, dtype))
+        except (ValueError, OverflowError) as error:  # The format allows shapes that NumPy does not.
+            raise ValueError(
+                f"{self.path} is damaged: {name!r} has a shape that no array can have ({error})"
+            ) from None
+        self._stream.seek(self._starts[name])
+        flat = x.reshape(-1)
+        if dtype == stored:
+            self._fill(flat, name)
+            return x
+        flat = flat.view(ml_dtype(dtype)) if dtype in RAW else flat
+        buffer = np.empty(min(flat.size, _PIECE), RAW.get(stored, stored))
+        for start in range(0, flat.size, _PIECE):
+            piece = flat[start : start + _PIECE]
+            cast_into(piece, self._fill(buffer[: piece.size], name), stored)
+        return x
+
+    def array(self, name: str, pairs: bool, like: Any, dtype: str | None) -> Any:
+        """Return an array beside ``like``. ``dtype`` is for floats: a name, ``"stored"``, or the default."""
+        if (stored := self.types[name][0]) is None:
+            raise TypeError(
+                f"{name!r} has dtype {self._codes[name]}, which portensor lacks; it reads {', '.join(CODES)}"
+            )
+        target = backend_of(like)
+        held = stored if pairs else _float_held_as(stored, dtype, like)
+        try:
+            x = self._read(name, stored, held)
+            x = x.view(np.complex128).reshape(x.shape[:-1]) if pairs else x
+            if held in ("int64", "uint64") and target.default_dtype("i", like) == "int32":
+                x = _narrowed(x)
+            held = held if held in RAW else x.dtype.name
+            if held not in FLOAT8 and held not in target.dtypes and not isinstance(target.dtypes, Dtypes):
+                raise TypeError(f"{target.name} has no {held}")
+            if held in RAW:
+                return target.receive_bits(x, held, like)
+            target.arithmetic_dtype(held)  # which raises if the backend would narrow it
+        except TypeError as error:
+            raise TypeError(f"{name!r} is {'complex128' if pairs else stored}: {error}") from None
+        return target.receive(x, backend_of(x), like)
+
+
 @contextmanager
-def opened(path: str) -> Iterator[Any]:
+def opened(path: str) -> Iterator[File]:
     """Open a file, or raise a ``ValueError`` that says what it is instead."""
-    with open(path, "rb") as file:  # whose errors name a missing file or a folder properly
-        start = file.read(32)
-    try:
-        # Mapped pages would count twice towards memory, and crash the process if the file shrank.
-        with safe_open(path, "np", backend="pread") as stored:
-            yield stored
-    except SafetensorError as error:
-        raise ValueError(f"{path} {_diagnosis(start, error)}") from None
+    while True:
+        with open(path, "rb") as stream:  # whose errors name a missing file or a folder properly
+            start = stream.read(32)
+            try:
+                with safe_open(path, "np", backend="pread"):  # which checks the header against the file
+                    if not os.path.samestat(os.fstat(stream.fileno()), os.stat(path)):
+                        continue  # A save has just replaced it, so the file that was checked may be another.
+                file = File(path, stream)
+            except (SafetensorError, TypeError, ValueError) as error:
+                raise ValueError(f"{path} {_diagnosis(start, error)}") from None
+            yield file
+            return
 
 
-def _held_as(x: Any, target: Backend, like: Any) -> str:
-    """Return the dtype in which a backend gets these values. It never changes one."""
-    dtype: str = x.dtype.name
-    if dtype in HALVES and dtype not in target.dtypes:
-        return "float32"
-    if dtype in ("int64", "uint64") and target.default_dtype("i", like) == "int32":
-        low, high = integer_range(narrow := dtype.replace("64", "32"))
-        return narrow if low <= int(x.min(initial=0)) and int(x.max(initial=0)) <= high else dtype
-    return dtype
+def _float_held_as(stored: str, dtype: str | None, like: Any) -> str:
+    """Return the dtype in which a backend gets a stored float. The default changes no value."""
+    if dtype == "stored" or (stored not in FLOAT8 and KIND[stored] != "f"):
+        return stored
+    if dtype is not None:
+        return dtype
+    dtypes = backend_of(like).dtypes
+    if stored == "bfloat16" and isinstance(dtypes, Dtypes):  # NumPy's own functions do badly with it.
+        return stored if is_bfloat16(like.dtype) else "float32"
+    return "float32" if stored in FLOAT8 or (stored in HALVES and stored not in dtypes) else stored
 
 
-def types_of(file: Any) -> Types:
-    """Return what the header of an open file says of its arrays."""
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    return {name: (_READABLE.get(x.get_dtype()), tuple(x.get_shape())) for name, x in slices.items()}
-
-
-def check_header(path: str, metadata: Mapping[str, str], description: str, types: Types) -> None:
-    """Raise if a file has a checksum, and it is not the one that `write` would give it."""
-    if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(description, types):
-        raise ValueError(
-            f"{path} is damaged: its description, or the dtype or shape of an array, does not match its "
-            f"checksum. If they were changed on purpose, remove {_CHECKSUM_KEY} from its metadata"
-        )
-
-
-def read(file: Any, path: str, name: str, pairs: bool = False) -> Any:
-    """Return one array of an open file, as NumPy's."""
-    if (code := file.get_slice(name).get_dtype()) not in _READABLE:
-        raise TypeError(f"{name!r} has dtype {code}, which portensor lacks; it reads {', '.join(_READABLE)}")
-    try:
-        x = file.get_tensor(name)
-    except (ValueError, OverflowError, TypeError) as error:  # The format allows shapes that NumPy does not.
-        raise ValueError(
-            f"{path} is damaged: {name!r} has a shape that no array can have ({error})"
-        ) from None
-    return x.view(np.complex128).reshape(x.shape[:-1]) if pairs else x
-
-
-def placed(x: Any, name: str, like: Any) -> Any:
-    """Return an array from `read` beside ``like``."""
-    target = backend_of(like)
-    x = x.astype(_held_as(x, target, like), copy=False)
-    try:
-        target.arithmetic_dtype(x.dtype.name)  # which raises if the backend would narrow it
-    except TypeError as error:
-        raise TypeError(f"{name!r} is {x.dtype.name}: {error}") from None
-    return target.receive(x, backend_of(x), like)
+def _narrowed(x: Any) -> Any:
+    """Return 64-bit integers as 32-bit ones, if they fit."""
+    low, high = integer_range(narrow := x.dtype.name.replace("64", "32"))
+    return x.astype(narrow) if low <= int(x.min(initial=0)) and int(x.max(initial=0)) <= high else x

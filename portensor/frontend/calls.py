@@ -18,6 +18,7 @@ from .aliases import numpy_call, restated
 from .array import OPTIONS, TracedArray, is_traceable, unwrapped, wrapped
 from .decompositions import Decomposition, decomposition_of
 from .decompositions.numpy import numpy_rule
+from .decompositions.numpy.bfloat16 import is_irregular, with_numpys_dtypes
 from .scope import SCOPE, SEQUENCES, Invocation, Scope, is_numbers, traced_in
 
 _NO_RULE_FITS = (NotRecordable, AttributeError, TypeError, ValueError, IndexError, OverflowError)
@@ -99,6 +100,11 @@ def at_home(call: Invocation, arrays: Sequence[Any]) -> Invocation:
 
 def standard_forms(call: Invocation) -> Iterator[tuple[Invocation, Decomposition]]:
     """Yield the ways to read a call as a function of the namespace that has a decomposition."""
+    for form, rule in _forms(call):
+        yield form, with_numpys_dtypes(call, rule) if call.native and is_irregular(call) else rule
+
+
+def _forms(call: Invocation) -> Iterator[tuple[Invocation, Decomposition]]:
     if "out" in call.kwargs:
         return
     if not call.native and (rule := decomposition_of(call.name)) is not None:
@@ -135,7 +141,7 @@ def run_usual(scope: Scope, call: Invocation) -> tuple[TracedArray, bool] | None
     Its one result is new, or else, as the flag says, may be a view of the first operand.
     """
     if call.native and call.name in _USUAL_IN_NUMPY and call.backend.name == "numpy":
-        if (found := numpy_call(call.name, call.args, call.kwargs)) is None:
+        if is_irregular(call) or (found := numpy_call(call.name, call.args, call.kwargs)) is None:
             return None
         call = Invocation(found[0], call.backend.function(found[0]), found[1], found[2], call.backend)
     name, host, given, kwargs, backend, native = call

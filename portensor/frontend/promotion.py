@@ -80,6 +80,8 @@ def cast(x: Any, dtype: str) -> Any:
     if isinstance(x, TracedArray):
         return x if x.dtype_name == dtype else apply(ASTYPE, (x,), dtype)
     value, kind = x.item() if isinstance(x, np.generic) else x, KIND[dtype]
+    if dtype == "bfloat16" and type(value) is int:  # Before ml_dtypes 0.7, a float would widen the result.
+        return value
     if kind not in "iu":
         return _PYTHON_TYPES[kind](value)
     low, high = integer_range(dtype)

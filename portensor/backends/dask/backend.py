@@ -42,6 +42,10 @@ def _is_matrix(x: Any) -> bool:
     return type(x) is np.ndarray and x.ndim > 1 and kind_of(x.dtype) in "fc"
 
 
+def _chunked(x: Any) -> Any:
+    return da.from_array(x, chunks="auto" if x.size else -1, asarray=False, name=False)
+
+
 class Dask(Backend):
     """Dask arrays. NumPy arrays may stand beside them."""
 
@@ -111,8 +115,10 @@ class Dask(Backend):
         return beside(like, value, dtype)
 
     def receive(self, x: Any, source: Backend, like: Any) -> Any:
-        x = backend_of(like._meta).receive(x, source, like._meta)
-        return da.from_array(x, chunks="auto" if x.size else -1, asarray=False, name=False)
+        return _chunked(backend_of(like._meta).receive(x, source, like._meta))
+
+    def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
+        return _chunked(backend_of(like._meta).receive_bits(bits, dtype, like._meta))
 
     def persisted(self, arrays: Sequence[Any]) -> list[Any]:
         kept = iter(dask.persist(*[x for x in arrays if isinstance(x, da.Array)]))

@@ -178,6 +178,9 @@ class Torch(MemoryBackend):
             x = torch.from_numpy(x.view("int16")).view(torch.bfloat16) if half else torch.from_numpy(x)
         return x.to(like.device)
 
+    def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
+        return torch.from_numpy(bits).view(getattr(torch, dtype)).to(like.device)
+
     def check_out(self, out: Any) -> None:
         if out.requires_grad and torch.is_grad_enabled():
             raise TypeError(

@@ -4,7 +4,7 @@ Files that users keep hold this description. docs/training.md specifies it, and 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...backends import Proxy, backend_of
@@ -13,6 +13,8 @@ from ...base.containers import KINDS, Container
 from ...base.trees import children_of, is_nested_dataclass
 from ..paths import Place, spelled
 
+#: The newest version of the format. Every earlier one must go on loading.
+VERSION = 1
 _RESERVED = "__metadata__"
 #: From an array's name, the first name of the same array, and whether it is stored as pairs, to the array.
 Reader = Callable[[str, str, bool], Any]
@@ -25,6 +27,8 @@ class Description:
         self.arrays: dict[str, Any] = {}
         self._first_names: dict[int, str] = {}
         self._enclosing: dict[int, Place] = {}
+        #: The oldest version of the format that can hold the tree.
+        self.version = 1
         self.root = self._node(tree, ())
 
     def _node(self, x: Any, place: Place) -> Any:
@@ -134,6 +138,16 @@ def built(node: Any, array: Reader, checked: bool = True) -> Any:
         case {"complex": str(text)}:
             return complex(text)
     raise Damage(f"{node!r:.60} is no part of the format")
+
+
+def containers_in(node: Any) -> Iterator[Any]:
+    """Yield the nodes of the containers in a well-formed description."""
+    match node:
+        case {"container": _}:
+            yield node
+        case {"dict": items} | {"list": items} | {"tuple": items} | list(items):
+            for item in items:
+                yield from containers_in(item)
 
 
 class Mismatch(ValueError):
