@@ -2,10 +2,8 @@
 
 import pytest
 
-_OPTIONAL = (
-    "PIL array_api_extra autograd huggingface_hub jax marray tokenizers torch transformers xarray".split()
-)
-_OPTIONAL += ["ml_dtypes"]
+_OPTIONAL = "PIL array_api_extra autograd huggingface_hub jax marray ml_dtypes".split()
+_OPTIONAL += "tokenizers torch transformers xarray".split()
 
 
 def _skip_if_optional(error):

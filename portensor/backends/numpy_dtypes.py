@@ -22,7 +22,8 @@ def ml_dtype(name: str) -> np.dtype[Any]:
         raise TypeError(
             f"numpy has no {name} without ml_dtypes; pip install ml_dtypes, or cast the array to float32"
         ) from None
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def is_bfloat16(dtype: Any) -> bool:

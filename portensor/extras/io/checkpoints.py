@@ -56,9 +56,8 @@ def chosen(names: Names, present: Collection[str], path: str) -> list[str]:
         if not isinstance(name, str):
             raise TypeError(f"names must hold strings, got {name!r:.60}")
         if name not in present:
-            near = "".join(
-                f"; the nearest is {each!r}" for each in difflib.get_close_matches(name, present, 1)
-            )
+            close = difflib.get_close_matches(name, present, 1)
+            near = f"; the nearest is {close[0]!r}" if close else ""
             raise ValueError(f"{path} has no array named {name!r}{near}")
     return wanted
 

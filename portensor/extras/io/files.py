@@ -104,9 +104,9 @@ def load(
     ...     path = pathlib.Path(folder, "half.safetensors")
     ...     pt.io.save(path, [torch.tensor([1.5], dtype=torch.bfloat16)])
     ...     pt.io.load(path), pt.io.load(path, like=torch.empty(0))
-    ...     pt.io.load(folder, names=["0"], dtype="stored")
+    ...     pt.io.load(folder, names=["0"], dtype="stored")["0"].dtype.name
     ([array([1.5], dtype=float32)], [tensor([1.5000], dtype=torch.bfloat16)])
-    {'0': array([1.5], dtype=bfloat16)}
+    'bfloat16'
     """
     storage, path = _storage(), located(os.fsdecode(path))
     like, dtype = like if is_branch(like) else plain_like(like), _float_name(dtype)
