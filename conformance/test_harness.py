@@ -23,6 +23,21 @@ def test_a_numpy_scalar_is_caught():
         CHECKS["values"](dataclasses.replace(SPECS["erf"], op=faulty), TARGETS["numpy"](), Effort())
 
 
+def test_a_value_that_a_recording_keeps_is_caught(monkeypatch):
+    def stale(function):
+        results = []
+
+        def jitted(*arrays):
+            results.extend([] if results else [function(*arrays)])
+            return results[0]
+
+        return jitted
+
+    monkeypatch.setattr(pt, "jit", stale)
+    with pytest.raises(AssertionError, match="was expected"):
+        CHECKS["jit"](SPECS["erf"], TARGETS["numpy"](), Effort())
+
+
 @pytest.mark.parametrize("op", ["erf", "conv2d", "top_k"])
 def test_a_few_seeds_or_a_full_run_leave_nothing_out(op, target):
     for check in CHECKS:

@@ -25,8 +25,8 @@ from portensor.targets.cpu.packing import compile_copy
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's system calls")
 
 
-def run(script, **environment):
-    source = "import numpy as np, portensor as pt\n" + textwrap.dedent(script)
+def run(*scripts, **environment):
+    source = "import numpy as np, portensor as pt\n" + "".join(map(textwrap.dedent, scripts))
     root = Path(pt.__file__).parent.parent
     done = subprocess.run(
         [sys.executable, "-c", source],
@@ -40,27 +40,34 @@ def run(script, **environment):
     return done.stdout.strip()
 
 
+#: Source that makes an array with its first or last byte beside a page that cannot be touched.
+GUARDED = """
+import ctypes, itertools, mmap
+
+def guarded(shape, dtype, layout, at_end):
+    step = layout if isinstance(layout, int) else 1
+    count = (int(np.prod(shape)) - 1) * abs(step) + 1
+    size = count * np.dtype(dtype).itemsize
+    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, inner + mmap.PAGESIZE):
+        page = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (inner - size) * at_end
+    x = memory[start : start + size].view(dtype)[::step]
+    x = x.reshape(shape, order="F" if layout == "F" else "C")
+    x[...] = np.arange(x.size).reshape(shape) % 5
+    return x
+"""
+
+
 @linux_only
 def test_arrays_between_protected_pages():
     assert (
-        run("""
-        import ctypes, itertools, mmap
+        run(
+            GUARDED,
+            """
         from portensor.transforms import forced
-
-        def guarded(shape, dtype, layout, at_end):
-            step = layout if isinstance(layout, int) else 1
-            count = (int(np.prod(shape)) - 1) * abs(step) + 1
-            size = count * np.dtype(dtype).itemsize
-            inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-            memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-            for offset in (0, inner + mmap.PAGESIZE):
-                page = ctypes.c_void_p(memory.ctypes.data + offset)
-                assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-            start = mmap.PAGESIZE + (inner - size) * at_end
-            x = memory[start : start + size].view(dtype)[::step]
-            x = x.reshape(shape, order="F" if layout == "F" else "C")
-            x[...] = np.arange(x.size).reshape(shape) % 5
-            return x
 
         calls = 0
         shapes = [(1, n) for n in (1, 7, 8, 9, 31, 32, 33, 65)]
@@ -79,7 +86,8 @@ def test_arrays_between_protected_pages():
                     assert np.allclose(pt.nn.softmax(x, axis), spread, rtol=2e-3)
                 calls += 1
         print(calls)
-    """)
+    """,
+        )
         == "2184"
     )
 

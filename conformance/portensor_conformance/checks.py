@@ -19,6 +19,7 @@ from .effort import Effort
 from .evidence import current, note, recorded_in, trying
 from .fusing import assert_fuses, assert_weights_are_inputs
 from .oracle import assert_matches, dtype_of, reference, result_dtype, rounded_to
+from .replaying import replayed
 from .spec import Call, Expected, Result, Spec
 from .targets import TARGETS, Target
 
@@ -300,10 +301,15 @@ def _smooth_loss(spec: Spec, call: Call, choose: random.Random) -> tuple[Loss, C
     return loss, like, 1 + sum(float(np.sum(abs(w))) for w in loss.weights if w is not None)
 
 
+def _assert_slope(what: str, actual: float, expected: float, allowed: float) -> None:
+    note(expected=expected, actual=actual)
+    assert abs(actual - expected) <= allowed, f"a {what} is {actual}, but finite differences give {expected}"
+
+
 @_check
 @_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
-    """First and second derivatives match finite differences, and have their input's dtype and chunks."""
+    """``grad``, ``jvp`` and ``hvp`` match finite differences. Gradients have their input's type and chunks."""
     wide = "float64" in dtypes_for(spec, target)
     dtypes = ["float64", "complex128"] if wide else ["float32", "complex64"]
     first, second = (1e-6, 1e-4) if wide else (1e-4, 1e-3)
@@ -321,40 +327,17 @@ def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
         for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
             gradients = way(pt.grad(function), arrays)
             products = way(functools.partial(pt.hvp, function), arrays, [target.array(x) for x in v])
-            for found, expected, tolerance in ((gradients, slope, first), (products, curvature, second)):
-                for g, x in zip(found, arrays, strict=True):
-                    _assert_native(spec, target, "a gradient", g)
-                    assert (g.shape, g.dtype) == (x.shape, x.dtype), f"the gradient of {x!r} is {g!r}"
-                    assert target.name != "dask" or g.chunks == x.chunks, "the chunks changed"
-                actual, size = dot(target, found, u)
-                note(expected=expected, actual=actual)
-                assert abs(actual - expected) <= tolerance * (scale + size), (
-                    f"a derivative is {actual}, but finite differences give {expected}"
-                )
-
-
-@_check
-@_screened
-def tangents(spec: Spec, target: Target, effort: Effort) -> None:
-    """The derivative along a direction, by ``jvp``, matches finite differences."""
-    wide = "float64" in dtypes_for(spec, target)
-    dtypes, tolerance = (["float64", "complex128"], 1e-6) if wide else (["float32", "complex64"], 1e-4)
-
-    @for_all(spec, target, effort, 0.1, dtypes[: 1 if spec.domain in ("ordered", "real") else 2])
-    def _(call: Call, choose: random.Random) -> None:
-        loss, like, scale = _smooth_loss(spec, call, choose)
-        u = [like(x) for x in loss.inputs]
-        slope, arrays = loss.slope(u), [[target.array(x) for x in each] for each in (loss.inputs, u)]
-        assume(spec.decorated or abs(loss.slope(u, 2) - slope) <= tolerance * scale / 4)
-        function = loss.on(target)
-        for way in effort.some(transforms(spec, target), spec, target, choose.getrandbits(8)):
-            found = way(lambda x, t: pt.jvp(function, (x,), (t,))[1], *arrays)
-            _assert_native(spec, target, "a tangent", found)
-            actual, size = float(target.numpy(found)), dot(target, pt.grad(function)(arrays[0]), u)[1]
-            note(expected=slope, actual=actual)
-            assert abs(actual - slope) <= tolerance * (scale + size), (
-                f"a tangent is {actual}, but finite differences give {slope}"
-            )
+            for g, x in zip([*gradients, *products], arrays * 2, strict=True):
+                _assert_native(spec, target, "a gradient", g)
+                assert (g.shape, g.dtype) == (x.shape, x.dtype), f"the gradient of {x!r} is {g!r}"
+                assert target.name != "dask" or g.chunks == x.chunks, "the chunks changed"
+            actual, size = dot(target, gradients, u)
+            _assert_slope("derivative", actual, slope, first * (scale + size))
+            actual, terms = dot(target, products, u)
+            _assert_slope("derivative", actual, curvature, second * (scale + terms))
+            tangent = way(lambda x, t: pt.jvp(function, (x,), (t,))[1], arrays, [target.array(x) for x in u])
+            _assert_native(spec, target, "a tangent", tangent)
+            _assert_slope("tangent", float(target.numpy(tangent)), slope, first * (scale + size))
 
 
 @_check
@@ -402,6 +385,29 @@ def kinks(spec: Spec, target: Target, effort: Effort) -> None:
             with trying(call):
                 gradient = way(pt.grad(loss.on(target)), [target.array(x) for x in loss.inputs])[0]
                 _assert_close(target.numpy(gradient), expected, 1e-5, 1e-6, "the gradient is not the spec's")
+
+
+@_check
+def jit(spec: Spec, target: Target, effort: Effort) -> None:
+    """Recorded on some values and replayed on others, the op and its gradient match the reference."""
+
+    def compare(call: Call, choose: random.Random) -> None:
+        originals, dtype = call.arrays(), result_dtype(spec, target, call)
+        assume(dtype is not None and bool(originals))
+        result, arrays = replayed(target, lambda *given: call.on(spec.op, given), originals, choose)
+        _assert_unchanged(target, arrays, originals)
+        _verify(spec, target, result, reference(spec, call, dtype), dtype)
+        operands = {x.dtype.name for x in spec.operands(call)}
+        if not operands or not operands <= {"float64", "complex128"}:
+            return
+        loss, like, scale = _smooth_loss(spec, call, choose)
+        u, gradient = [like(x) for x in loss.inputs], pt.grad(loss.on(target))
+        gradients, _ = replayed(target, lambda *given: gradient(list(given)), loss.inputs, choose)
+        actual, size = dot(target, gradients, u)
+        _assert_slope("derivative", actual, loss.slope(u), 1e-6 * (scale + size))
+
+    for_all(spec, target, effort, 0.3)(compare)
+    for_all(spec, target, effort, 0.15, ["float64"])(compare)
 
 
 @_check

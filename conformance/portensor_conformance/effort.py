@@ -10,8 +10,8 @@ from .targets import Target
 Way = Callable[..., Any]
 #: The costliest of the checks that do not take turns anyway. A survey gives each to a fifth of the ops.
 _COSTLY = {
-    "numpy": ("batches", "derivatives", "tangents"),
-    "torch": ("batches", "derivatives", "machinery", "tangents"),
+    "numpy": ("batches", "derivatives"),
+    "torch": ("batches", "derivatives", "machinery"),
     "dask": ("edges", "repeatable"),
     "jax": ("refusals",),
 }

@@ -49,7 +49,7 @@ class Target:
     #: The share of the usual examples to run, for backends that compile each operation.
     pace = 1.0
     #: The slow checks, which a run that is not full gives to some of the ops only, each with its turn.
-    in_turns: ClassVar[dict[str, int]] = {}
+    in_turns: ClassVar[dict[str, int]] = {"jit": 4}
     #: Whether such a run makes each call plain, fused or inside ``fuse``, rather than all three.
     one_way = False
     #: Whether a failing example is worth making smaller.
@@ -274,7 +274,6 @@ class Jax(Target):
         "edges": 2,
         "kinks": 3,
         "laws": 4,
-        "tangents": 3,
         "batches": 4,
     }
 
@@ -337,7 +336,7 @@ class _Jitted(Jax):
 
 class Dask(Target):
     name, writable, lazy, pace = "dask", False, True, 0.5
-    in_turns: ClassVar = {"lists": 0, "laws": 0, "derivatives": 1, "kinks": 2, "tangents": 3, "batches": 4}
+    in_turns: ClassVar = {"lists": 0, "laws": 0, "derivatives": 1, "kinks": 2, "batches": 4}
     one_way = True
 
     def __init__(self) -> None:

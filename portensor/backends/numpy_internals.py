@@ -67,8 +67,8 @@ _ALL_MEMORY = (ctypes.c_char * (sys.maxsize >> 2)).from_address(1)
 
 def array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, owner: Any) -> Any:
     """Return an array over the memory at an address. It keeps an owner alive, and is read-only if that is."""
-    if owner is None:
-        return np.ndarray(shape, dtype, _ALL_MEMORY, address - 1, strides)  # type: ignore[arg-type]
+    if owner is None:  # An empty tensor's address is 0.
+        return np.ndarray(shape, dtype, _ALL_MEMORY, max(address - 1, 0), strides)  # type: ignore[arg-type]
     data = (address, isinstance(owner, np.ndarray) and not owner.flags.writeable)
     interface = {
         "data": data,
