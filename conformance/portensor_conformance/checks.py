@@ -309,7 +309,7 @@ def _assert_slope(what: str, actual: float, expected: float, allowed: float) -> 
 @_check
 @_screened
 def derivatives(spec: Spec, target: Target, effort: Effort) -> None:
-    """``grad``, ``jvp`` and ``hvp`` match finite differences. Gradients have their input's type and chunks."""
+    """``grad``, ``jvp`` and ``hvp`` match finite differences. Gradients keep the dtype and the chunks."""
     wide = "float64" in dtypes_for(spec, target)
     dtypes = ["float64", "complex128"] if wide else ["float32", "complex64"]
     first, second = (1e-6, 1e-4) if wide else (1e-4, 1e-3)
