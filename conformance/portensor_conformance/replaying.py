@@ -18,7 +18,7 @@ def replayed(
     target: Target, function: Callable[..., Any], originals: Sequence[Any], choose: random.Random
 ) -> tuple[Any, list[Any]]:
     """Return the result, and the arrays that it was given, which have the backend's less usual layouts."""
-    seed, runs = choose.getrandbits(32), []
+    seed, runs = choose.getrandbits(32), list[None]()
     rng = np.random.default_rng(seed)
 
     def laid_out(values: Sequence[Any]) -> list[Any]:
