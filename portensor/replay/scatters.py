@@ -78,4 +78,4 @@ def _col2im(
         np.ix_(*[np.arange(size) * strides[axis] for axis, size in zip(order, x.shape, strict=True)])
     )
     span = y.moved(0, (y.node.size,), (1,), "uint8")
-    return scattered(y, Places(span, 0, trace.view_of(offsets), 1, x.shape), x, Move.ADD)
+    return scattered(y, Places(span, 0, trace.view_of(offsets), 1, x.shape, 0, len(order)), x, Move.ADD)
