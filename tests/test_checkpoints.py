@@ -16,7 +16,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import portensor as pt
-from portensor.backends import storage
+from portensor.backends import Backend, backend_of, storage
 from portensor.backends.stored_dtypes import FLOAT8
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs symbolic links or pipes")
@@ -172,6 +172,12 @@ def test_a_stored_dtype_that_the_backend_lacks(folder):
     strict = pytest.importorskip("array_api_strict")
     with pytest.raises(TypeError, match=r"'a.weight' is bfloat16: .* has no bfloat16"):
         pt.io.load(folder, like=strict.empty(0), dtype="stored")
+
+
+def test_a_library_with_bfloat16_and_no_way_to_view_bits():
+    like, bits = jnp.empty(0), np.asarray([[0x3FC0, -0x4000]], "int16")
+    found = Backend.receive_bits(backend_of(like), bits, "bfloat16", like)
+    assert (found.dtype, found.tolist()) == (jnp.bfloat16, [[1.5, -2]])
 
 
 def test_a_run_in_bfloat16_resumes_in_it(tmp_path):

@@ -230,6 +230,7 @@ CASES = {
         [math.log(4 / 3), 2 * LOG2],
     ),
     "quantize_dynamic": ({"x": f(7, 2.2, -14, 3.1), "bits": 4, "block": 2}, [7, 2, -14, 4]),
+    "QuantValue::E4M3": ({"x": f(6, 2.8, -12, 1.1), "format": "e2m1", "block": 2}, [6, 3, -12, 1]),
     "quantize,": ({"x": f(0.6, -1.1, 9), "bits": 4, "scale": 0.5}, [0.5, -1, 3.5]),
     "compute_range": ({"x": f(1, -3)}, [3], 2),
 }

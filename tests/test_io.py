@@ -290,7 +290,7 @@ def test_a_foreign_file_is_named(path, write, message):
 @pytest.mark.parametrize(
     ("version", "tree", "message"),
     [
-        ("2", "anything", "has version 2 of portensor's format.*upgrade portensor"),
+        ("3", "anything", "has version 3 of portensor's format.*upgrade portensor"),
         ("1", "{", "damaged description"),
         ("1", '{"set": []}', "damaged description.*no part of the format"),
         ("1", '{"array": "v"}', "disagree about 'v'"),

@@ -19,6 +19,7 @@ from .gpu import Gpu
 from .loops import Loops
 from .numpy_internals import without_warnings
 from .openmp import OpenMp
+from .stored_dtypes import cast_into
 from .summation import BLOCK, blocked_sum
 
 #: Who can run a graph over some arrays: kernels on the CPU or a GPU, one task per chunk, or nobody.
@@ -286,7 +287,11 @@ class Backend:
 
     def receive_bits(self, bits: Any, dtype: str, like: Any) -> Any:
         """Return NumPy integers that hold the bits of a small float, as an array of that dtype."""
-        raise TypeError(f"{self.name} has no {dtype}")
+        if dtype not in self.dtypes:
+            raise TypeError(f"{self.name} has no {dtype}")
+        singles = np.empty(bits.shape, np.float32)  # The standard has no way to reinterpret bits.
+        cast_into(singles.reshape(-1), bits.reshape(-1), dtype)
+        return self.astype(self.xp.asarray(singles, device=self.device(like)), dtype)
 
     def together(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Return a call's operands with chunks of one library, if they are lazy."""

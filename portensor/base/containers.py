@@ -18,6 +18,8 @@ class Container:
     varying: ClassVar[tuple[str, ...]]
     fixed: ClassVar[tuple[str, ...]]
     settings: ClassVar[tuple[str, ...]]
+    #: The settings whose default is the class's attribute. `fields` leaves them out while they have it.
+    optional: ClassVar[tuple[str, ...]] = ()
     #: By an op's name, a function that takes all its arguments by keyword and runs in its place. The one
     #: under ``"@"`` takes the operator's two sides.
     hooks: ClassVar[dict[str, Callable[..., Any]]]
@@ -75,7 +77,9 @@ class Container:
 
     def fields(self) -> dict[str, Any]:
         """Return the arguments that would make it again."""
-        return {name: getattr(self, name) for name in (*self.varying, *self.fixed, *self.settings)}
+        usual = [name for name in self.optional if getattr(self, name) == getattr(type(self), name)]
+        names = (*self.varying, *self.fixed, *self.settings)
+        return {name: getattr(self, name) for name in names if name not in usual}
 
     def taken_apart(self) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the arrays and the settings."""

@@ -63,7 +63,8 @@ def shape_along(x: Any, indices: Index, axis: int) -> Shape:
 def take(x: Array, indices: Index, axis: int = 0) -> Array:
     """Take the slices at some indices along an axis, which the axes of ``indices`` replace.
 
-    Negative indices count from the end. One that is out of range is an ``IndexError``.
+    Negative indices count from the end. One that is out of range is an ``IndexError``. Of a
+    `quantize.QuantizedArray`, only those slices are expanded.
 
     Examples
     --------

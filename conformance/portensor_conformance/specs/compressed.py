@@ -84,14 +84,32 @@ def quantized_matmul(x: Any, codes: Any, limits: Any, *, transpose_w: bool = Fal
     return pt.quantize.matmul(x, w, transpose_w=transpose_w)
 
 
+#: Each floating format's bits of mantissa, bias of the exponent, and greatest value.
+_FLOATS = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344), "e2m1": (1, 1, 6)}
+
+
+def _fraction(field: int, bits: int, format: str) -> float:
+    """Return the fraction of its limit that a finite code stands for."""
+    negative, magnitude = divmod(field, 1 << bits - 1)
+    if format == "int":
+        return (field - (negative << bits)) / ((1 << bits - 1) - 1)
+    width, bias, greatest = _FLOATS[format]
+    exponent, mantissa = divmod(magnitude, 1 << width)
+    value = math.ldexp((exponent > 0) + mantissa / (1 << width), max(exponent, 1) - bias)
+    return (-value if negative else value) / greatest
+
+
 def _quantized_product(
-    x: Any, codes: Any, limits: Any, *, shape: Index, bits: int, block: Index, transpose_w: bool = False
+    x: Any, codes: Any, limits: Any, *, transpose_w: bool = False, **layout: Any
 ) -> Expected:
+    shape, bits, block = layout["shape"], layout["bits"], layout["block"]
+
     def weight(row: int, column: int) -> Any:
         byte, shift = divmod(column * bits, 8)
         field = (int(codes[row, byte]) >> shift) % 2**bits
-        code = field - 2**bits if field >= 2 ** (bits - 1) else field
-        return code / (2 ** (bits - 1) - 1) * limits[row // block[0], column // block[1]]
+        return (
+            _fraction(field, bits, layout.get("format", "int")) * limits[row // block[0], column // block[1]]
+        )
 
     def terms(index: Index) -> list[Any]:
         order = -1 if transpose_w else 1
@@ -102,9 +120,9 @@ def _quantized_product(
 
 @st.composite
 def _quantized_calls(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
-    x, bits, transpose = (
+    x, (bits, format), transpose = (
         draw(moderate(dtypes, draw(some.shapes(1)))),
-        draw(st.sampled_from([4, 8, 2])),
+        draw(st.sampled_from([(4, "int"), (8, "int"), (2, "int"), (8, "e4m3"), (8, "e5m2"), (4, "e2m1")])),
         draw(st.booleans()),
     )
     shape = (x.shape[-1], draw(some.SIZES))[:: -1 if transpose else 1]
@@ -115,7 +133,9 @@ def _quantized_calls(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     limits = draw(moderate(floats, counts, finite=True))
     stored = (shape[0], math.ceil(shape[1] * bits / 8))
     codes = draw(some.arrays(st.just("int8" if bits == 8 else "uint8"), stored))
-    return Call(x, codes, limits, shape=shape, bits=bits, block=block, transpose_w=transpose)
+    if format in ("e4m3", "e5m2"):  # Without this bit of the exponent, no code is NaN or infinite.
+        codes = np.where(codes & 0x7F > (0x7E if format == "e4m3" else 0x7B), codes ^ 0x08, codes)
+    return Call(x, codes, limits, shape=shape, bits=bits, block=block, format=format, transpose_w=transpose)
 
 
 def _limits_scale_it(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from ...base.trees import children_of, is_nested_dataclass
 from ..paths import Place, spelled
 
 #: The newest version of the format. Every earlier one must go on loading.
-VERSION = 1
+VERSION = 2
 _RESERVED = "__metadata__"
 #: From an array's name, the first name of the same array, and whether it is stored as pairs, to the array.
 Reader = Callable[[str, str, bool], Any]
@@ -44,6 +44,8 @@ class Description:
         if isinstance(x, Container):
             fields = {name: self._node(field, (*place, name)) for name, field in x.fields().items()}
             node = {"container": x.kind, "fields": fields}
+            if fields.keys() & x.optional:
+                self.version = 2
         elif isinstance(x, Mapping):
             node = {"dict": [[_scalar(key, place), self._node(x[key], (*place, key))] for key in x]}
         elif not isinstance(x, (list, tuple)):
@@ -97,7 +99,7 @@ def _no_array(name: str, first: str, pairs: bool) -> Any:
 
 def _container(kind: type[Container], fields: dict[str, Any], array: Reader, checked: bool) -> Container:
     arrays = (*kind.varying, *kind.fixed)
-    if fields.keys() != {*arrays, *kind.settings}:
+    if {*fields, *kind.optional} != {*arrays, *kind.settings}:
         raise Damage(
             f"a {kind.__name__} has the fields {[*arrays, *kind.settings]}, got {list(fields)!r:.80}"
         )

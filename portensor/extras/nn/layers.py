@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from ...backends import Array, Index, Mask, Operand, array_namespace, backend_of
+from ...backends import Array, Index, Mask, Operand, Shape, array_namespace, backend_of
 from ...backends.registry import is_array, is_array_or_tracer
 from ...base.shapes import check_expands, integer
 from ...core.gather import THREADED_SIZE, checked, slices_at
@@ -59,8 +60,8 @@ def embedding(ids: Index, table: Array, padding_idx: int | None = None) -> Array
     ----------
     ids : integer array
         Of any shape. The result has one more axis.
-    table : array
-        Of shape ``(num_embeddings, embedding_dim)``.
+    table : array or QuantizedArray
+        Of shape ``(num_embeddings, embedding_dim)``. Of a quantized one, only the chosen rows are expanded.
     padding_idx : int, optional
         A row that gets no gradient, counted from the end if negative. It is looked up like any other.
 
@@ -70,15 +71,21 @@ def embedding(ids: Index, table: Array, padding_idx: int | None = None) -> Array
     array([[2. , 2.5],
            [0. , 0.5]])
     """
-    if table.ndim != 2:
-        raise ValueError(f"table must be (num_embeddings, embedding_dim), but is {tuple(table.shape)}")
-    xp, count = array_namespace(table, ids), table.shape[0]
+    rows: Array = looked_up(ids, tuple(table.shape), padding_idx, lambda ids: slices_at(table, ids, 0))
+    return rows
+
+
+def looked_up(ids: Index, shape: Shape, padding_idx: int | None, rows_at: Callable[[Index], Any]) -> Any:
+    """Carry out `embedding`, given the shape of a table and a function from checked ids to its rows."""
+    if len(shape) != 2:
+        raise ValueError(f"table must be (num_embeddings, embedding_dim), but is {shape}")
+    count = shape[0]
     if padding_idx is not None and not -count <= integer(padding_idx, "padding_idx") < count:
         raise ValueError(f"padding_idx {padding_idx} is out of range for a table of {count} rows")
-    ids = checked(ids, count, False)
-    rows: Array = slices_at(table, ids, 0)
+    rows = rows_at(ids := checked(ids, count, False))
     if padding_idx is None:
         return rows
+    xp = array_namespace(rows, ids)
     return xp.where(ids[..., None] == int(padding_idx) % count, xp.stop_gradient(rows), rows)
 
 

@@ -9,15 +9,17 @@ from ...backends import Index, Operand, Shape, backend_of
 from ...base.containers import Container
 from ...base.shapes import sizes_of
 from ...dispatch import named, promoted
-from .layout import Blocks, bits_of, packed_shape
+from .formats import INTEGERS, bits_of
+from .layout import Blocks, packed_shape
 
 
 @final
 class QuantizedArray(Container):
-    """Integer codes, and a limit for each block of them. `quantize` makes one.
+    """Codes of a few bits, and a limit for each block of them. `quantize` makes one.
 
-    An element is ``code / (2**(bits - 1) - 1) * limit``. It is a nested structure to `convert`, `fuse`,
-    `grad` (the limits have gradients) and `io`, and `nn.linear` takes it as a weight.
+    An element is ``code / (2**(bits - 1) - 1) * limit``, or in a floating format, the code's value over the
+    greatest one, times the limit. It is a nested structure to `convert`, `fuse`, `grad` (the limits have
+    gradients) and `io`. `nn.linear` takes it as a weight, and `nn.embedding` and `take` as a table.
 
     Parameters
     ----------
@@ -25,11 +27,13 @@ class QuantizedArray(Container):
         The magnitude that the greatest code stands for, with one for each block along each axis.
     codes : integer array
         int8 for 8 bits. Otherwise uint8, packed along the last axis as two's complements, the first code in
-        the lowest bits. Each row starts a new byte.
+        the lowest bits. Each row starts a new byte. A float's code is its bits.
     shape : tuple of int
-    bits : {8, 4, 2}
+    bits : {8, 4, 2}, optional
+        As in `quantize`.
     block : int or tuple of int, optional
         As in `calibrate`.
+    format : {"int", "e4m3", "e5m2", "e2m1"}
 
     Examples
     --------
@@ -39,13 +43,15 @@ class QuantizedArray(Container):
     """
 
     kind, expander = "quantized", "pt.quantize.dequantize"
-    varying, fixed, settings = ("limits",), ("codes",), ("shape", "bits", "block")
+    varying, fixed, settings = ("limits",), ("codes",), ("shape", "bits", "block", "format")
+    optional = ("format",)
     hooks: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     limits: Any
     codes: Any
     bits: int
     block: Shape
+    format: str = INTEGERS
 
     @named
     def __init__(
@@ -53,10 +59,11 @@ class QuantizedArray(Container):
         limits: Operand,
         codes: Index,
         shape: Sequence[int],
-        bits: int = 8,
+        bits: int | None = None,
         block: int | Sequence[int] | None = None,
+        format: str = INTEGERS,
     ) -> None:
-        shape, bits = sizes_of(shape), bits_of(bits)
+        shape, bits = sizes_of(shape), bits_of(bits, format)
         blocks, stored = Blocks.of(shape, None, block), "int8" if bits == 8 else "uint8"
         limits, codes = promoted("real", {"limits": limits}, codes=codes)
         backend = backend_of(codes)
@@ -71,7 +78,7 @@ class QuantizedArray(Container):
                     f"{name} is {tuple(x.shape)}, but shape {shape} in {bits} bits and blocks of "
                     f"{blocks.block} needs {wanted}"
                 )
-        self._fill(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block)
+        self._fill(limits=limits, codes=codes, shape=shape, bits=bits, block=blocks.block, format=format)
 
 
 def check_quantized(name: str, x: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from ...backends import Array, Index, Operand, Shape, array_namespace, backend_o
 from ...base.shapes import check_expands
 from ...dispatch import named, op, promoted
 from .array import QuantizedArray, check_quantized
-from .layout import Blocks, bits_of, greatest_code, packed, unpacked
+from .formats import INTEGERS, bits_of, decoded, encoded
+from .layout import Blocks, packed, unpacked
 
 
 def _greatest(x: Any, blocks: Blocks) -> Any:
@@ -69,43 +69,40 @@ def calibrate(x: Array, *, axis: int | None = None, block: int | Sequence[int] |
     return result
 
 
-def _at_least_float32(x: Any) -> Any:
+def at_least_float32(x: Any) -> Any:
+    """Return halves as float32, and other floats as they are."""
     xp = array_namespace(x)
     return xp.astype(x, xp.float32) if xp.finfo(x.dtype).bits < 32 else x
 
 
-def _codes(x: Any, split: Any, limits: Any, blocks: Blocks, bits: int, clips: bool) -> Any:
+def _codes(x: Any, split: Any, limits: Any, blocks: Blocks, bits: int, format: str, clips: bool) -> Any:
     xp = array_namespace(x, limits)
-    # A step, limit / greatest code, would underflow for tiny limits. A fraction of the limit cannot.
-    # A compiler may multiply by the reciprocal instead, which for the greatest limits would be subnormal.
-    shrink = xp.where(limits > 1, 0.25, xp.ones_like(limits))
-    fractions = split * shrink / xp.where(limits > 0, limits * shrink, math.inf)
-    fractions = xp.clip(fractions, -1.0, 1.0) if clips else fractions
-    codes = blocks.joined(xp.astype(xp.round(fractions * greatest_code(bits)), xp.int8))
+    codes = blocks.joined(encoded(split, limits, bits, format, clips))
     return packed(xp.chunk_like(codes, x) if x.ndim else codes, bits)
 
 
 # These two are "ordered" so that the decorator leaves their results' dtypes alone.
 @op("ordered")
-def _quantize(x: Array, limits: Operand, blocks: Blocks, bits: int) -> Array:
-    split, spread = _at_least_float32(blocks.split(x)), _at_least_float32(blocks.spread(limits))
-    result: Array = _codes(x, split, spread, blocks, bits, True)
+def _quantize(x: Array, limits: Operand, blocks: Blocks, bits: int, format: str) -> Array:
+    split, spread = at_least_float32(blocks.split(x)), at_least_float32(blocks.spread(limits))
+    result: Array = _codes(x, split, spread, blocks, bits, format, True)
     return result
 
 
 @op("ordered")
-def _in_one_pass(x: Array, blocks: Blocks, bits: int) -> tuple[Array, Array]:
-    xp, split = array_namespace(x), _at_least_float32(blocks.split(x))
+def _in_one_pass(x: Array, blocks: Blocks, bits: int, format: str) -> tuple[Array, Array]:
+    xp, split = array_namespace(x), at_least_float32(blocks.split(x))
     limits = _greatest(split, blocks)
-    codes = _codes(x, split, limits, blocks, bits, False)
+    codes = _codes(x, split, limits, blocks, bits, format, False)
     return xp.reshape(xp.astype(limits, x.dtype, copy=False), blocks.counts), codes
 
 
 @named
 def quantize(
     x: Operand,
-    bits: int = 8,
+    bits: int | None = None,
     *,
+    format: str = INTEGERS,
     axis: int | None = None,
     block: int | Sequence[int] | None = None,
     limits: Operand | None = None,
@@ -117,11 +114,17 @@ def quantize(
     (its smallest normal one, on a backend that flushes those). Zeros and limits come back exactly. NaN or
     infinity is a ``ValueError``, as in `calibrate`.
 
+    In a floating format, a code is the float nearest to ``x / limit * n``, where ``n`` is the greatest one:
+    448, 57344 or 6. The [guide](compressed.md#floating-formats) has their error bounds.
+
     Parameters
     ----------
     x : real array
-    bits : {8, 4, 2}
-        Codes of 4 and 2 bits are packed, two and four to a byte.
+    bits : {8, 4, 2}, optional
+        By default 8, or the width of a floating format. Codes of 4 and 2 bits are packed, two and four to a
+        byte.
+    format : {"int", "e4m3", "e5m2", "e2m1"}
+        Integers, or floats with so many bits of exponent and of mantissa.
     axis, block : optional
         As in `calibrate`.
     limits : array, optional
@@ -133,32 +136,38 @@ def quantize(
     >>> q = pt.quantize.quantize(np.asarray([0.7, -0.1, 0.22]), bits=4)
     >>> q.codes, pt.quantize.dequantize(q)
     (array([247,   2], dtype=uint8), array([ 0.7, -0.1,  0.2]))
+    >>> pt.quantize.dequantize(pt.quantize.quantize(np.asarray([6.0, -4.9, 0.6]), format="e2m1"))
+    array([ 6. , -4. ,  0.5])
     """
     x, *given = promoted("real", {"x": x} | ({} if limits is None else {"limits": limits}))
-    bits, blocks = bits_of(bits), Blocks.of(x.shape, axis, block)
+    bits, blocks = bits_of(bits, format), Blocks.of(x.shape, axis, block)
     if given or backend_of(x).lazy:  # Lazy codes must follow from checked limits, or nothing would raise.
         limits = _limits_of(x, blocks, *given)
-        codes = _quantize(x, limits, blocks, bits)
+        codes = _quantize(x, limits, blocks, bits, format)
     else:
-        limits, codes = _in_one_pass(x, blocks, bits)
+        limits, codes = _in_one_pass(x, blocks, bits, format)
         limits = _finite(limits, limits)
     return QuantizedArray.unchecked(
-        limits=limits, codes=codes, shape=tuple(x.shape), bits=bits, block=blocks.block
+        limits=limits, codes=codes, shape=tuple(x.shape), bits=bits, block=blocks.block, format=format
     )
 
 
-def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, skip: int = 0) -> Any:
+def scaled(limits: Any, signed: Any, blocks: Blocks, bits: int, format: str) -> Any:
+    """Return the values that unpacked codes stand for."""
+    fractions = decoded(blocks.split(signed), bits, format, limits.dtype)
+    return array_namespace(limits, signed).chunk_like(
+        blocks.joined(fractions * blocks.spread(limits)), signed
+    )
+
+
+def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, format: str, skip: int = 0) -> Any:
     """Return the values that codes stand for, after the first ``skip`` of each row."""
-    xp, signed = array_namespace(limits, codes), unpacked(codes, bits, skip, blocks.shape[-1])
-    fractions = xp.astype(blocks.split(signed), limits.dtype) / greatest_code(bits)
-    # This changes no value. It keeps a compiler from dividing the limits instead, which could underflow.
-    fractions = xp.minimum(fractions, 1.0)
-    return xp.chunk_like(blocks.joined(fractions * blocks.spread(limits)), signed)
+    return scaled(limits, unpacked(codes, bits, skip, blocks.shape[-1]), blocks, bits, format)
 
 
 @op("real")
-def _dequantize(limits: Array, codes: Index, shape: Shape, blocks: Blocks, bits: int) -> Array:
-    values: Array = expanded(limits, codes, blocks, bits)
+def _dequantize(limits: Array, codes: Index, shape: Shape, blocks: Blocks, bits: int, format: str) -> Array:
+    values: Array = expanded(limits, codes, blocks, bits, format)
     return values if shape else array_namespace(values).reshape(values, ())
 
 
@@ -172,4 +181,4 @@ def dequantize(q: QuantizedArray) -> Any:
     array([ 3., -3.,  0.])
     """
     check_quantized("q", q)
-    return _dequantize(q.limits, q.codes, q.shape, Blocks.of(q.shape, None, q.block), q.bits)
+    return _dequantize(q.limits, q.codes, q.shape, Blocks.of(q.shape, None, q.block), q.bits, q.format)

@@ -7,18 +7,6 @@ from ...backends import Shape, array_namespace
 from ...base.shapes import integer, one_axis
 
 
-def bits_of(bits: int) -> int:
-    """Check a width of code."""
-    if (count := integer(bits, "bits")) not in (8, 4, 2):
-        raise ValueError(f"bits must be 8, 4 or 2, got {count}")
-    return count
-
-
-def greatest_code(bits: int) -> int:
-    """Return the code of a block's limit."""
-    return (1 << bits - 1) - 1
-
-
 def _extended(x: Any, shape: Shape) -> Any:
     """Add zeros at the ends of the axes, up to a shape."""
     if tuple(x.shape) == shape or not x.ndim:
@@ -118,3 +106,13 @@ def unpacked(stored: Any, bits: int, skip: int, size: int) -> Any:
     groups = xp.stack([(field ^ sign) - sign for field in fields], axis=-1)
     codes = xp.reshape(groups, (*stored.shape[:-1], stored.shape[-1] * len(fields)))
     return codes if codes.shape[-1] == size else codes[..., skip : skip + size]
+
+
+def picked(stored: Any, bits: int, places: Any) -> Any:
+    """Undo `packed`, for the codes at a vector of places along the last axis."""
+    xp, count, sign = array_namespace(stored, places), 8 // bits, 1 << bits - 1
+    if bits == 8:
+        return xp.gather(stored, places, stored.ndim - 1)
+    held, shifts = xp.gather(stored, places // count, stored.ndim - 1), (places & count - 1) * bits
+    fields = xp.astype(held >> xp.astype(shifts, xp.uint8) & (1 << bits) - 1, xp.int8)
+    return (fields ^ sign) - sign

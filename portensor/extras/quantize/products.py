@@ -22,9 +22,16 @@ _TILE, _OUTPUTS = 1 << 20, 16
 
 @op("real")
 def _matmul(
-    x: Array, limits: Operand, codes: Index, blocks: Blocks, bits: int, skip: int, transpose: bool
+    x: Array,
+    limits: Operand,
+    codes: Index,
+    blocks: Blocks,
+    bits: int,
+    format: str,
+    skip: int,
+    transpose: bool,
 ) -> Array:
-    xp, w = array_namespace(x, limits, codes), expanded(limits, codes, blocks, bits, skip)
+    xp, w = array_namespace(x, limits, codes), expanded(limits, codes, blocks, bits, format, skip)
     return xp.matmul(x, xp.matrix_transpose(w) if transpose else w)
 
 
@@ -66,6 +73,7 @@ def _product(x: Any, w: QuantizedArray, bias: Any, transpose: bool) -> Any:
             codes[rows, _coarser(columns, per_byte)],
             Blocks.of(shape, None, w.block),
             w.bits,
+            w.format,
             columns.start % per_byte,
             transpose,
         )
