@@ -29,6 +29,10 @@ def as_stored(floats, format):
     return bits[::2] | bits[1::2] << 4 if format == "e2m1" else bits.view("int8")
 
 
+def under_jax(function):
+    return lambda *args: jax.jit(function)(*pt.convert(args, like=jax.numpy.empty(0)))
+
+
 def contexts(target):
     return [pt.plain, forced] if target.fuses and not target.one_way else [forced]
 
@@ -82,7 +86,7 @@ def test_given_limits_saturate():
 def test_products_transforms_and_files(tmp_path, format):
     q = quantize(X, format=format, block=3)
     dense = dequantize(q)
-    for linear in pt.nn.linear, pt.fuse(pt.nn.linear), pt.jit(pt.nn.linear), jax.jit(pt.nn.linear):
+    for linear in pt.nn.linear, pt.fuse(pt.nn.linear), pt.jit(pt.nn.linear), under_jax(pt.nn.linear):
         assert_allclose(linear(X, q), X @ dense.T, atol=1e-5)
     gradient = pt.grad(lambda q: dequantize(q).sum())(q)
     assert gradient.format == format
@@ -128,13 +132,13 @@ def test_lookups_on_every_backend(target, kind):
 
 
 def test_lookups_under_transforms():
-    q, ids = quantize(X, 4, block=4), np.asarray([4, 0, 1, 1])
+    q, ids = quantize(X, 4, block=4), np.asarray([4, 0, 1, 1], "int32")
     jitted = pt.jit(pt.nn.embedding)
     for lookup in (
         jitted,
         pt.fuse(pt.nn.embedding),
         pt.vmap(pt.nn.embedding, (0, None)),
-        jax.jit(pt.nn.embedding),
+        under_jax(pt.nn.embedding),
     ):
         for each in ids, ids[::-1].copy():
             assert_allclose(lookup(each, q), dequantize(q)[each], rtol=1e-6)

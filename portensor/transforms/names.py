@@ -58,6 +58,8 @@ def watched(label: str, get: Callable[[], Any], put: Callable[[Any], None] | Non
 
 def _checksum(x: Any) -> Any:
     host = x if type(x) is np.ndarray else backend_of(x).to_host(x)
+    if type(host).__name__ == "MaskedConstant":  # It never changes, and in NumPy 2.1 its tobytes raises.
+        return b""
     return host.tobytes() if host.nbytes <= 1 << 16 else zlib.crc32(host.ravel("K").view(np.uint8).data)
 
 
