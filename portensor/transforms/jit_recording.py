@@ -27,7 +27,7 @@ from ..replay.executable import Executable
 from ..replay.geometry import ITEM, extent
 from ..replay.nodes import EXTERNAL, Node, View
 from ..replay.trace import JitTrace, fixed_address
-from .names import Name, contents, watched
+from .names import Name, contents, same, watched
 from .reach import Reach, repeated_draw
 
 #: For each array, the number of the block of memory that it is in, and its offset there. None if all are
@@ -237,7 +237,7 @@ class Recording:
     def stale(self) -> Name | None:
         """Return a name that has changed, if any has."""
         for guard in self.guards:
-            if guard.get() is not guard.held and not guard.holds():
+            if (now := guard.get()) is not guard.held and not same(now, guard.held):
                 return guard
         return None
 

@@ -26,7 +26,10 @@ class Items(list[Any]):
 
 def items_of(container: Any) -> Items:
     """Return what a container holds now."""
-    return Items([*container, *container.values()] if isinstance(container, Mapping) else container)
+    items = Items(container)
+    if type(container) is dict or (type(container) is not list and isinstance(container, Mapping)):
+        items += container.values()
+    return items
 
 
 def same(a: Any, b: Any) -> bool:

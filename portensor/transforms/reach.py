@@ -140,7 +140,7 @@ class Reach:
             done.add("")
             special = [(name, y) for each in own for name, y in vars(each).items() if name[:2] == "__"]
             self._pending += [(f"{label}.{name}", y) for name, y in special if type(y) is types.FunctionType]
-            if len(own) < len(classes) - 1 and callable(x) and type(attributes) is dict:
+            if len(own) < len(classes) - 1 and callable(x) and attributes and kind is not types.FunctionType:
                 self._container(
                     f"an attribute of {label}", attributes
                 )  # Code that we do not read may use any.
