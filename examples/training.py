@@ -69,12 +69,18 @@ def train(
         params, state = _resumed(args.checkpoint, settings, like)
     elif args.checkpoint:
         args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    noise = pt.random.default_rng([args.seed, 0, 1], like=like)
+
+    @pt.jit
+    def advance(params: Any, state: Any, number: int, *batch: Any) -> tuple[Any, Any, Any]:
+        return step(loss, optimizer, params, state, *batch, noise.fold_in(number))
+
     for number in range(state["step"] + 1, args.steps + 1):
         batch = pt.convert(draw_batch(pt.random.default_rng([args.seed, number, 0]), args.batch), like=like)
-        rng = pt.random.default_rng([args.seed, number, 1], like=like)
         # On Dask a step is one lazy graph, and the next starts from its values.
-        value, *new = pt.compute(step(loss, optimizer, params, state, *batch, rng))
+        value, *new = pt.compute(advance(params, state, number, *batch))
         params, state = pt.convert(new, like=like)
+        state["step"] = number  # jax.jit returns it as an array.
         if not math.isfinite(value):
             raise ValueError(f"the loss is {float(value)} at step {number}; try a lower --rate")
         if number % args.every == 0 or number == args.steps:
