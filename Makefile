@@ -50,6 +50,6 @@ docs: .venv/dev.installed
 check-install: .venv/dev.installed
 	$(BIN)/python tools/check_install.py
 
-# This downloads about 400 MB of weights.
+# This downloads about 750 MB of weights.
 check-models: .venv/dev.installed
 	$(BIN)/pytest -q -s tools/check_models.py

@@ -57,6 +57,7 @@ SECTIONS = {
     "sparse": compressed.sparse,
     "quantize": compressed.quantizing,
     "models": models.whole,
+    "decoding": models.decoding,
     "optimizers": models.optimizers,
     "grad": gradients.large,
     "grad-tiny": gradients.tiny,

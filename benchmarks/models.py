@@ -24,6 +24,17 @@ DISTILGPT2 = {
     "n_layer": 6,
     "layer_norm_epsilon": 1e-5,
 }
+SMOLLM2 = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
 
 
 def _example(name: str) -> Any:
@@ -41,6 +52,7 @@ def _runs(ours: Callable[..., Any], eager: Run, *args: Any) -> dict[str, Run]:
     return {
         "NumPy": partial(ours, *args),
         "NumPy, fuse": partial(pt.fuse(ours), *args),
+        "NumPy, jit": partial(pt.jit(ours), *args),
         "torch tensors": partial(ours, *_tensors(args)),
         "torch eager": eager,
     }
@@ -88,11 +100,60 @@ def _transformer() -> dict[str, Run]:
     return _runs(ours, eager, params, optimizer.init(params), source, target)
 
 
+def _random_model(kind: str, sizes: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return one of transformers' models with random weights, and those as NumPy arrays."""
+    transformers = importlib.import_module("transformers")
+    torch.manual_seed(0)
+    make = getattr(transformers, kind)
+    model = make(make.config_class(**sizes)).eval().requires_grad_(False)
+    return model, {name.removeprefix("model."): x.numpy().copy() for name, x in model.named_parameters()}
+
+
+def _minilm(batch: int, length: int) -> dict[str, Run]:
+    model, params = _random_model("BertModel", MINILM)
+    ids, mask = (
+        np.random.default_rng(0).integers(30_000, size=(batch, length)),
+        np.ones((batch, length), bool),
+    )
+    forward, tensors = (
+        partial(_example("embeddings").forward, layers=6, heads=12, eps=1e-12),
+        _tensors((ids, mask)),
+    )
+    runs = _runs(forward, lambda: torch.nn.functional.normalize(model(*tensors)[0].sum(1)), params, ids, mask)
+    check_agreement("MiniLM", runs)
+    return runs
+
+
+def decoding(ops: list[str]) -> None:
+    """Time the 65th token, with room for 128. Each run reads all its weights from memory."""
+    llama, (model, weights) = _example("llama"), _random_model("LlamaForCausalLM", SMOLLM2)
+    config, ids = SMOLLM2 | {"rope_theta": 1e4}, torch.arange(65)[None]
+    past = model(ids[:, :64]).past_key_values
+
+    def eager() -> Any:
+        past.crop(64)
+        return model(ids[:, 64:], past_key_values=past).logits[0, 0]
+
+    runs: dict[str, Run] = {"torch eager, float32": eager}
+    for name, bits in {"float32": 32, "bfloat16": 16, "8 bits": 8, "4 bits": 4}.items():
+        read = llama.reader({key: llama.compressed(x, bits) for key, x in weights.items()}, config, 128)
+        for position in range(64):
+            read(position, position)
+        runs[f"NumPy, jit, {name}"] = partial(read, 64, 64)
+        if bits == 32:
+            check_agreement("SmolLM2", runs)
+    times = medians(runs, seconds=0.2)
+    rows = [[name, 1e3 * each, times["torch eager, float32"] / each] for name, each in times.items()]
+    table("One token of SmolLM2-135M", ["way", "ms", "x torch"], rows)
+
+
 #: Each model's title and its runs, by the name that ``--op`` takes.
-MODELS = {
+MODELS: dict[str, tuple[str, Callable[[], dict[str, Run]]]] = {
     "gpt2": ("GPT-2, 256 tokens", _gpt2),
     "resnet": ("ResNet-18, batch 16", _resnet),
     "transformer": ("transformer, training step", _transformer),
+    "minilm-query": ("MiniLM, 12 tokens", partial(_minilm, 1, 12)),
+    "minilm-batch": ("MiniLM, 16 x 48 tokens", partial(_minilm, 16, 48)),
 }
 
 

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
+def new_parser(
+    description: str | None, backends: Sequence[str] = (*MODULES, "torch:cuda")
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--backend", choices=[*MODULES, "torch:cuda"], default="numpy", help="array library")
+    parser.add_argument("--backend", choices=backends, default="numpy", help="array library")
     return parser
 
 

@@ -24,7 +24,7 @@ def config_of(model: str) -> dict[str, Any]:
     return json.loads(file_of(model, "config.json").read_bytes())
 
 
-def weights_of(model: str, like: Any) -> dict[str, Any]:
-    """Return a model's arrays by name, as float32, on the backend of ``like``."""
-    xp, stored = pt.array_namespace(like), pt.io.load(file_of(model, "model.safetensors"), like=like)
-    return {name: xp.astype(x, xp.float32, copy=False) for name, x in stored.items()}
+def weights_of(model: str, like: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the arrays whose names have a prefix, with floats as float32, on the backend of ``like``."""
+    path = file_of(model, "model.safetensors")
+    return pt.io.load(path, like=like, names=lambda name: name.startswith(prefix), dtype="float32")

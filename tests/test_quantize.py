@@ -160,6 +160,7 @@ def test_tiles_cut_blocks_and_bytes_anywhere(monkeypatch, seed):
     rng, choose = np.random.default_rng(seed), random.Random(seed)
     monkeypatch.setattr(products, "_TILE", tile := choose.choice([6, 21, 50]))
     monkeypatch.setattr(products, "_OUTPUTS", 3)
+    monkeypatch.setattr(products, "_FEW_ROWS", 2 * (seed % 2))
     shape = (choose.randint(1, 23), choose.randint(1, 23))
     block = tuple(choose.choice([1, 2, 3, 7, 19, 23]) for _ in shape)
     w = quantize(rng.standard_normal(shape), choose.choice([8, 4, 2]), block=block)
@@ -174,6 +175,32 @@ def test_tiles_cut_blocks_and_bytes_anywhere(monkeypatch, seed):
     x, y, bias = (rng.standard_normal(each) for each in ((2, shape[0]), (2, shape[1]), shape[:1]))
     np.testing.assert_allclose(x @ w, x @ dense, atol=1e-12)
     np.testing.assert_allclose(pt.nn.linear(y, w, bias), y @ dense.T + bias, atol=1e-12)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"axis": 0},
+        {"block": 16},
+        {"bits": 4, "block": 32},
+        {"bits": 4, "block": (32, 1)},
+        {"bits": 2, "block": (3, 8)},
+        {"format": "e4m3", "axis": 1},
+        {"format": "e5m2"},
+        {"format": "e2m1", "block": 16},
+    ],
+    ids=str,
+)
+def test_a_few_rows_decode_as_they_multiply(monkeypatch, options, transpose):
+    rng = np.random.default_rng(0)
+    w = quantize(rng.standard_normal((70, 88), "float32"), **options)
+    x, dense = rng.standard_normal((2, w.shape[transpose]), "float32"), dequantize(w)
+    monkeypatch.setattr(products, "_matmul", None)
+    product = partial(matmul, transpose_w=transpose)
+    for function, context in (product, pt.plain), (product, forced), (pt.jit(product), forced):
+        with context():
+            np.testing.assert_allclose(function(x, w), x @ (dense.T if transpose else dense), atol=2e-5)
 
 
 def test_tiles_on_every_backend_and_halves_round_once(monkeypatch, target):

@@ -9,7 +9,9 @@ import transformers
 from numpy.testing import assert_allclose
 from PIL import Image
 
+import embeddings
 import gpt2
+import llama
 import portensor as pt
 import resnet
 from command_line import array_of
@@ -29,13 +31,13 @@ RENAMES = {
     r"^fc": "classifier.1",
 }
 
-pytestmark = pytest.mark.parametrize("backend", ["numpy", "torch", "dask"])
+on_each_backend = pytest.mark.parametrize("backend", ["numpy", "torch", "dask"])
 
 
-def check(label, ours, theirs):
+def check(label, ours, theirs, tolerance=1e-3):
     ours, theirs = pt.to_numpy((ours, theirs))
     print(f"\n{label}: the largest difference is {np.abs(ours - theirs).max():.1e}")
-    assert_allclose(ours, theirs, rtol=0, atol=1e-3)
+    assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,7 @@ def their_gpt2():
     return ids, model(ids).logits, greedy[0].tolist()
 
 
+@on_each_backend
 def test_gpt2(their_gpt2, backend):
     (ids, expected, greedy), like = their_gpt2, array_of(backend)
     (params, config), ids = gpt2.load(GPT2, like), pt.convert(ids, like=like)
@@ -75,6 +78,7 @@ def their_resnet():
     return model.eval()
 
 
+@on_each_backend
 def test_resnet(their_resnet, backend, tmp_path):
     Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 30).save(tmp_path / "grey.png")
     picture = resnet.read_image(tmp_path / "grey.png", config_of(resnet.MODEL)["pretrained_cfg"])
@@ -84,3 +88,34 @@ def test_resnet(their_resnet, backend, tmp_path):
     )
     ours = resnet.forward(weights_of(resnet.MODEL, like), pt.convert(x, like=like))
     check(f"ResNet-18 on {backend}", ours, their_resnet(torch.from_numpy(x)).logits)
+
+
+@pytest.mark.parametrize("bits", [32, 16, 8, 4])
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_llama(backend, bits):
+    """Quantized weights are given to transformers too, so that only the arithmetic differs."""
+    model = transformers.LlamaForCausalLM.from_pretrained(llama.MODEL, dtype=torch.float32).requires_grad_(
+        False
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(llama.MODEL)(llama.CHAT.format(PROMPT)).input_ids
+    (params, config), batch = llama.load(llama.MODEL, array_of(backend), bits), torch.tensor([ids])
+    for name, x in model.named_parameters():
+        if bits < 16 and x.ndim == 2:
+            x.copy_(pt.convert(pt.quantize.dequantize(params[name.removeprefix("model.")]), like=x).T)
+    read = llama.reader(params, config, len(ids))
+    ours = pt.stack([read(token, position) for position, token in enumerate(ids)])
+    check(f"SmolLM2 in {bits} bits on {backend}", ours, model(batch).logits[0])
+    greedy = model.generate(batch, max_new_tokens=8, do_sample=False)[0, len(ids) :].tolist()
+    assert list(llama.generate(params, config, ids, 8)) == [x for x in greedy if x != config["eos_token_id"]]
+
+
+@on_each_backend
+def test_embeddings(backend):
+    sentences = [PROMPT, "How do I sort an array?", "Ünïcödé, and 数字"]
+    batch = transformers.AutoTokenizer.from_pretrained(embeddings.MODEL)(
+        sentences, padding=True, return_tensors="pt"
+    )
+    states = transformers.BertModel.from_pretrained(embeddings.MODEL).requires_grad_(False)(**batch)[0]
+    expected = torch.nn.functional.normalize((states * batch.attention_mask[..., None]).sum(1))
+    ours = embeddings.embed(*embeddings.load(embeddings.MODEL, array_of(backend)), sentences)
+    check(f"MiniLM on {backend}", ours, expected, 1e-5)

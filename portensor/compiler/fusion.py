@@ -28,6 +28,8 @@ _TEMPORARY_COST = 24
 _MAX_PIECES, _MIN_PIECE = 64, 1 << 13
 # How many earlier steps to search for a kernel to merge with.
 _LOOK_BACK = 6
+# From this many terms, a matrix-vector product gains more than another launch costs.
+_LARGE_PRODUCT = 1 << 16
 
 
 def _is_thin(node: Node, shapes: Sequence[Shape]) -> bool:
@@ -162,7 +164,10 @@ class _Nest:
             # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
             repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
             costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]
-            return None if costly and repeated and index not in self.inline else ()
+            # So is any work on the vector of a large matrix-vector product, which each row would do again.
+            loops, large = _loops(dims), math.prod(self.sizes) >= _LARGE_PRODUCT
+            vector = node.primitive.kind == "elementwise" and loops and set(loops) <= set(self.reduced)
+            return None if (costly or (vector and large)) and repeated and index not in self.inline else ()
         shape = _summed_shape(node, planner.shapes)
         extents = [size for size in shape if size != 1]
         if not extents:

@@ -169,6 +169,13 @@ class _Loops:
         several = 1 if sum(expr.op == "load" for expr in exprs) > 8 else 4 if cost <= 48 else 2
         return min(64, register * several), min(8, register)
 
+    def _unmasked_lanes(self, stage: int) -> int | None:
+        """Return one register's lanes if a stage widens bytes, whose masked loads are slow."""
+        exprs = [self.exprs[i] for i in self._needs(stage) if self.varying[i]]
+        widest = max([BITS[expr.dtype] for expr in exprs], default=0)
+        widens = widest >= 32 and any(x.op == "load" and x.dtype in ("int8", "uint8") for x in exprs)
+        return VECTOR_BYTES * 8 // widest if widens else None
+
     def _row(self, number: Value, in_buffers: Value) -> list[Value]:
         """Return the start of a row of each operand."""
         arrays = self.first_store + len(self.spec.stores)
@@ -325,14 +332,18 @@ class _Loops:
 
     def _stage_on_rows(self, stage: int) -> None:
         main, tail = self._vector_lanes(stage)
-        whole = self.lanes & -main
+        whole, single = self.lanes & -main, self._unmasked_lanes(stage)
         with self.code.loop(0, self.rows, _ROW_RUN) as first:
             stop = self.code.at_most(first + _ROW_RUN, self.rows)
             with self.code.loop(0, whole, main) as at:
                 self._column_run(stage, first, stop, _Spot(at, main))
             run, rest = functools.partial(self._column_run, stage, first, stop), Variable(whole)
             # Many narrow columns would read memory out of order, and defeat the prefetcher.
-            if main > 4 * tail:
+            if single:
+                rest.set(self.lanes & -single)
+                with self.code.loop(whole, rest.get(), single) as at:
+                    run(_Spot(at, single))
+            elif main > 4 * tail:
                 with self.code.when(self.lanes - whole > 3 * tail):
                     self._tail(whole, main, run)
                     rest.set(self.lanes)
