@@ -55,7 +55,7 @@ def _fractions(codes: Any, place: Any, bits: int, format: str, dtype: Any) -> An
 
 
 def _weighted_sum(terms: Any, limits: Any, first: int, second: int) -> Any:
-    """Sum ``terms * limits`` along two axes in turn. The limits wait for any sum that they are constant in."""
+    """Sum ``terms * limits`` along two axes in turn, multiplying as late as possible."""
     xp = array_namespace(terms, limits)
     for axis in (first, second):
         if limits is not None and limits.shape[axis] != 1:
