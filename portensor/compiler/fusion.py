@@ -4,6 +4,7 @@ Each primitive's indexing map says along which axes it is independent. `plan` us
 one loop nest, as `graph_slices.slice_graph` uses them to slice a graph.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +22,9 @@ from .kernel import WINDOW_LIMIT, Dims, Expr, Kernel, fuse_horizontally
 from .llvm.costs import COSTLY, cost_of
 
 # A kernel's total cost is bounded, which bounds the time to compile it.
-_MAX_COST = 160
+MAX_COST = 160
+# The longest chain of nodes in a kernel, which is built by recursion.
+_MAX_DEPTH = 160
 # The cost of reading a temporary array. It limits how many temporaries one kernel keeps live.
 _TEMPORARY_COST = 24
 # A concatenation of more pieces than this, or of smaller ones, becomes a library call.
@@ -190,7 +193,7 @@ def _fuse_pieces(pieces: Sequence[Kernel]) -> tuple[Kernel, ...]:
         same_loops = last.sizes == piece.sizes and last.stores[0][1] == piece.stores[0][1]
         alike = same_loops and not last.reduced and not piece.reduced
         cost = sum(cost_of(expr.op, expr.dtype) for expr in last.exprs + piece.exprs)
-        if kernels and alike and len(last.stores) < 4 and cost <= _MAX_COST // 2:
+        if kernels and alike and len(last.stores) < 4 and cost <= MAX_COST // 2:
             kernels[-1] = fuse_horizontally(last, piece)
         else:
             kernels.append(piece)
@@ -201,6 +204,13 @@ def _loops(dims: Dims) -> list[int]:
     return [dim for dim in dims if dim is not None]
 
 
+def _transposes(kernel: Kernel) -> bool:
+    """Whether a kernel's arrays disagree on the order of its loops, as square ones can."""
+    orders = [_loops(each[1]) for each in (*kernel.loads, *kernel.stores)]
+    pairs = {pair for order in orders for pair in itertools.combinations(order, 2)}
+    return any(pair[::-1] in pairs for pair in pairs)
+
+
 def _spread(loops: Sequence[int], shape: Shape) -> Dims:
     """Assign loops, in order, to the axes of ``shape`` that are longer than 1."""
     remaining = iter(loops)
@@ -209,9 +219,9 @@ def _spread(loops: Sequence[int], shape: Shape) -> Dims:
 
 class _Planner:
     def __init__(
-        self, graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool]
+        self, graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool], max_cost: int
     ) -> None:
-        self.graph, self.shapes = graph, shapes
+        self.graph, self.shapes, self.max_cost = graph, shapes, max_cost
         self.costs = [cost_of(node.primitive.name, node.dtype) for node in graph.nodes]
         self.emittable = [emits(node, [graph.nodes[arg].dtype for arg in node.args]) for node in graph.nodes]
         self.fusable = [
@@ -234,6 +244,7 @@ class _Planner:
     def _limit_costs(self) -> None:
         """Materialise a node wherever a fusion would exceed the cost limit."""
         fusions: list[dict[int, int]] = []
+        depths: list[int] = []
         for index, node in enumerate(self.graph.nodes):
             fusable = self.fusable[index]
             after = node.primitive.kind == "reduction" or any(self.after_reduction[arg] for arg in node.args)
@@ -243,12 +254,17 @@ class _Planner:
                 fusion = {index: self.costs[index]}
                 for arg in node.args:
                     fusion.update(fusions[arg])
-                if sum(fusion.values()) <= _MAX_COST:
+                depth = 1 + max([depths[arg] for arg in node.args], default=0)
+                if sum(fusion.values()) <= self.max_cost and depth <= _MAX_DEPTH:
                     break
-                longest = max(node.args, key=lambda arg: sum(fusions[arg].values()))
+                longest = max(
+                    node.args,
+                    key=lambda arg: depths[arg] if depth > _MAX_DEPTH else sum(fusions[arg].values()),
+                )
                 self.materialised.add(longest)
-                fusions[longest] = {longest: _TEMPORARY_COST}
+                fusions[longest], depths[longest] = {longest: _TEMPORARY_COST}, 0
             fusions.append(fusion)
+            depths.append(depth if fusable else 0)
 
     def _nest(self, roots: Sequence[int], inline: Collection[int]) -> _Nest | None:
         nest = _Nest(self, inline)
@@ -324,8 +340,9 @@ class _Planner:
             if (
                 both is not None
                 and both.cuts <= self.materialised
+                and (not _transposes(both.kernel()) or _transposes(earlier) or _transposes(nest.kernel()))
                 and not any(node in pending or node in roots for node, _ in both.loads)
-                and sum(self.costs[index] for index in both.inlined) <= _MAX_COST
+                and sum(self.costs[index] for index in both.inlined) <= self.max_cost
             ):
                 return both.kernel()
         return None
@@ -367,12 +384,14 @@ class _Planner:
         ]
 
 
-def plan(graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool]) -> list[Step]:
+def plan(
+    graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool], max_cost: int = MAX_COST
+) -> list[Step]:
     """Partition a graph into kernels and library calls, in execution order.
 
     ``emits(node, operand_dtypes)`` says whether the target can generate code for a node.
     """
-    return _Planner(graph, shapes, emits).steps()
+    return _Planner(graph, shapes, emits, max_cost).steps()
 
 
 def results_of(step: Step) -> list[int]:

@@ -232,7 +232,8 @@ class FunctionalScope(Scope):
         traced = type(first) is TracedArray and (
             call.name == "getitem" or (isinstance(first.value, Tracer) and first.value.trace.level)
         )
-        if traced and not (first.alias and first.alias.private) and (usual := run_usual(self, call)):
+        private = traced and first.alias and first.alias.private and self.recording is None
+        if traced and not private and (usual := run_usual(self, call)):
             if usual[1] and not usual[0].scalar and call.backend.writable:
                 link(usual[0], first, (call, 0), False)
             return usual[0]
@@ -247,7 +248,7 @@ class FunctionalScope(Scope):
         """Index an array."""
         x, key = call.args[0], with_integers(call.args[1])
         own = isinstance(x.scope, FunctionalScope) and not x.immutable
-        private = own and x.alias is not None and x.alias.private
+        private = own and x.alias is not None and x.alias.private and self.recording is None
         y = self._any(call._replace(args=(x, key)))
         if private:  # A copy of the slice leaves the next write free to go in place.
             if type(y) is TracedArray and is_basic(items_of(key)):

@@ -27,6 +27,10 @@ from .geometry import ITEM, dense_bytes
 from .nodes import NEVER, WRITE, Node, View
 from .schedule import arrangement
 
+# A recording is compiled once, so its kernels may be longer than those of one call. Each leaf costs 1, so
+# this also bounds a row's operands.
+_MAX_COST = 1000
+
 
 class Launch(NamedTuple):
     """A row whose operands are places among a group's arrays, each with an offset."""
@@ -58,7 +62,9 @@ class Plan:
                 params = (len(shapes) - 1,)
             nodes.append(GraphNode(primitive, args, dtype, params))
         self.graph = Graph(tuple(nodes), outputs)
-        self.steps: list[Any] = plan(self.graph, self.graph.shapes(shapes), lambda node, dtypes: True)
+        self.steps: list[Any] = plan(
+            self.graph, self.graph.shapes(shapes), lambda node, dtypes: True, _MAX_COST
+        )
         last: Any = self.steps[-1]
         loads, written = last.loads, last.stores[0][1]
         #: The leaves that the last kernel reads while it writes, and those that it reads only where it

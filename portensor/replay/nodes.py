@@ -53,6 +53,8 @@ class Node:
     after: Node | None = None
     region: View | None = None
     results: Sequence[View] = ()
+    #: For a write, whether the next one replaces all of it, and nothing is known to read it in between.
+    shadowed = False
     #: How many loops it is inside.
     depth = 0
     #: The instructions that computing it again from memory would take.

@@ -10,7 +10,7 @@ from .nodes import MAP, NEVER, REDUCE, STEP, WRITE, Node, View
 from .trace import LARGE
 
 # The most nodes in a group. Small work is cut short, so that its few kernels repeat and compile quickly.
-_SMALL_GROUP, _LARGE_GROUP = 32, 512
+_SMALL_GROUP, _LARGE_GROUP = 32, 1024
 # How many later writes are compared with a view one by one. The rest are taken together.
 _LOOK_AHEAD = 8
 
@@ -59,9 +59,30 @@ def _require(node: Node | None, time: int) -> None:
         node.needed = min(node.needed, time)
 
 
+def _merged_into(group: Node) -> Node:
+    while group.group is not group:
+        group = group.group  # type: ignore[assignment]
+    return group
+
+
+def _merge(early: Node, late: Node) -> bool:
+    """Delay a group, if it can wait, to make it part of a later one that reads the same large value."""
+    if WRITE in (early.kind, late.kind) or early.depth != late.depth:
+        return False
+    if len(early.members) + len(late.members) > _LARGE_GROUP:
+        return False
+    for node in early.members:
+        if node.needed <= late.time or any(overwritten(x, late.time) for x in node.args):
+            return False
+    for node in early.members:
+        node.group = late
+    late.members = sorted(late.members + early.members, key=lambda node: -node.time)
+    return True
+
+
 def _group_for(node: Node) -> Node:
     """Return the last node of the group that computes this one."""
-    group = node.group
+    group = node.group and _merged_into(node.group)
     if group is None or group.depth != node.depth:
         return node
     large = math.prod(node.shape) >= LARGE
@@ -93,14 +114,19 @@ def schedule(nodes: Sequence[Node], outputs: Iterable[Node]) -> list[Node]:
                 tasks.append(node)
                 for x in node.args:
                     _require(x.node, node.time)
+                    x.node.shadowed = False
                 for x in node.results:
                     x.node.live = True
                     _require(x.node.before, node.time)
             continue
         if not node.live:
             continue
-        node.group = group = _group_for(node)
-        if group is node:
+        if node.shadowed and node.after.live:  # type: ignore[union-attr]
+            _require(node.before, node.time)
+            continue
+        reader, node.group = node.group, _group_for(node)
+        if (group := node.group) is node:
+            _require(node, NEVER if reader is None else reader.time)
             node.members = []
             tasks.append(node)
             _require(node.before, node.time)
@@ -108,15 +134,20 @@ def schedule(nodes: Sequence[Node], outputs: Iterable[Node]) -> list[Node]:
         for x in node.args:
             source = x.node
             source.live = True
+            if source.shadowed and x.overlaps(source.region):  # type: ignore[arg-type]
+                source.shadowed = False
             if source.kind is not MAP and source.kind is not REDUCE:
                 continue
             plain = x.shape == source.shape and x.strides == source.strides and x.dtype_name == source.dtype
             if not (plain and not x.offset) and arrangement(x) is None:
                 _require(source, group.time)
-            elif (other := source.group) is None:
+            elif source.group is None:
                 source.group = group
-            elif other is not group:
-                source.group = group if group.time < other.time else other
-                _require(source, max(group.time, other.time))
-    tasks.reverse()
-    return tasks
+            elif (other := _merged_into(source.group)) is not group:
+                early, late = (group, other) if group.time < other.time else (other, group)
+                if math.prod(source.shape) >= LARGE and _merge(early, late):
+                    source.group = group = late
+                else:
+                    source.group = early
+                    _require(source, late.time)
+    return [node for node in reversed(tasks) if node.kind is STEP or node.group is node]

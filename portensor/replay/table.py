@@ -82,9 +82,11 @@ class Table:
             ]
             for node, group in zip(tasks, groups, strict=True)
         ]
+        times = sorted(self._saves, reverse=True)
         for node, group, views in zip(tasks, groups, reads, strict=True):
-            for source, copy in self._saves.get(node.time, ()):
-                self._copy(source, copy)
+            while times and times[-1] <= node.time:
+                for source, copy in self._saves.pop(times.pop()):
+                    self._copy(source, copy)
             if group is None:
                 node.op(self, views, node.results)
             else:

@@ -204,6 +204,12 @@ class JitTrace(Trace):
         for x in args:
             if x.node.kind is MAP:
                 x = self._pushed_down(x)
+            elif (
+                x.node.kind is WRITE
+                and (fill := x.node.args[0]).node.kind is EXTERNAL
+                and not any(fill.strides)
+            ):
+                x = fill if x.coincides(x.node.region) and x.dtype_name == fill.dtype_name else x  # type: ignore[arg-type]
             operands.append(x)
             keys.append((x.node, x.offset, x.shape, x.strides, x.dtype_name))
             cost += x.node.cost
@@ -294,7 +300,9 @@ class JitTrace(Trace):
             value = self._pushed_down(value)
         node = Node(WRITE, target.dtype_name, target.shape, target.strides, (value,))
         region = self._next_state(target, node)
-        self.add(node)
+        before: Any = self.add(node).before
+        if before.kind is WRITE and before.region.coincides(region):
+            before.shadowed = True
         return region
 
     def _write_complex(self, target: View, value: View, real: str) -> Node:

@@ -56,7 +56,7 @@ def _masked_rule(primitive: Primitive, params: tuple[Any, ...], rule: Rule, shap
 
 
 def _is_value(x: Any) -> bool:
-    return type(x) not in OPTIONS and (isinstance(x, Tracer) or is_array(x))
+    return isinstance(x, Tracer) or (type(x) not in OPTIONS and type(x) is not tuple and is_array(x))
 
 
 def can_fuse(values: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from ...base.dtypes import BITS, HALVES, KIND, integer_range
 from ...primitives import special
 from ...primitives.threefry import threefry
 from . import elementary, exact, powers, trigonometry
-from .builder import Value, suffix_of
+from .builder import Value, Variable, suffix_of
 
 Emitter = Callable[..., Value]
 
@@ -40,9 +40,25 @@ def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     a, b = code.align(a, b)
     trapping = b.equals(0) | b.equals(-1) if KIND[a.dtype] == "i" else b.equals(0)
     divisor = code.where(trapping, 1, b)
-    if BITS[a.dtype] < 64:  # exact, and processors divide vectors of floats but not of integers
+
+    def by_floats() -> (
+        Value
+    ):  # Processors divide vectors of floats but not of integers. Below 2**52 it is exact.
         ratio = astype(a, "float64") / astype(divisor, "float64")
-        quotient = ratio.convert("fptosi" if KIND[a.dtype] == "i" else "fptoui", a.dtype)
+        return ratio.convert("fptosi" if KIND[a.dtype] == "i" else "fptoui", a.dtype)
+
+    if BITS[a.dtype] < 64:
+        quotient = by_floats()
+    elif a.lanes:
+        found = Variable(a)
+        large = code.any(
+            (code.where(a < 0, -a, a) | code.where(divisor < 0, -divisor, divisor)).view("uint64") >= 1 << 52
+        )
+        with code.when(large):
+            found.set(a / divisor)
+        with code.when(~large):
+            found.set(by_floats())
+        quotient = found.get()
     else:
         quotient = a / divisor
     rest = a - quotient * divisor

@@ -28,7 +28,7 @@ SLOT_SHIFT = 48
 _WORK_PER_CALL, _WORK_PER_ROW = 1 << 30, 1 << 8
 # Work that pays for a thread which is already polling.
 _WORK_PER_THREAD = 1 << 17
-_MAX_OPERANDS = 1024
+_MAX_OPERANDS = 4096
 
 ROUTINE_ARGUMENTS = ["ptr", "ptr", "int64", "int64"]
 
