@@ -65,15 +65,18 @@ def test_large_captured_arrays_are_checked_and_not_copied(make):
         pt.grad(spoiling)(x)
 
 
-def test_a_captured_buffer_that_the_tape_does_not_need_may_be_refilled():
-    buffer = np.zeros(100_000)
-
+def refilling(buffer):
     def loss(x):
         for step in range(3):
             buffer[:] = step
             x = x + buffer
         return x.mean()
 
+    return loss
+
+
+def test_a_captured_buffer_that_the_tape_does_not_need_may_be_refilled():
+    loss = refilling(buffer := np.zeros(100_000))
     assert pt.value_and_grad(loss)(buffer * 0)[0] == 3
 
 
@@ -331,14 +334,7 @@ def test_a_captured_tensor_takes_a_traced_index():
 
 
 def test_a_refilled_buffer_is_read_in_time_when_fused():
-    buffer = np.zeros(300_000)
-
-    def loss(x):
-        for step in range(3):
-            buffer[:] = step
-            x = x + buffer
-        return x.mean()
-
+    loss = refilling(buffer := np.zeros(300_000))
     for transform in (pt.fuse(pt.value_and_grad(loss)), pt.value_and_grad(pt.fuse(loss))):
         assert transform(buffer * 0)[0] == 3
 
