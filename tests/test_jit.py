@@ -168,7 +168,18 @@ def test_transforms_around_it():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    "shape", [(1, 5, 70), (2, 2, 2), (9, 17, 33), (50, 64, 64), (200, 150, 130), (33, 7, 1), (3, 3000, 5)]
+    "shape",
+    [
+        (1, 5, 70),
+        (2, 2, 2),
+        (9, 17, 33),
+        (50, 64, 64),
+        (200, 150, 130),
+        (33, 7, 1),
+        (3, 3000, 5),
+        (301, 700, 333),
+        (2, 20_000, 3),
+    ],
 )
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 def test_products(dtype, shape, orders):

@@ -1,4 +1,4 @@
-"""Records matrix products: thin ones as sums that fuse, small ones as a routine, and large ones on BLAS."""
+"""Records matrix products: thin ones as sums that fuse, and others as a routine, or failing that on BLAS."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ from ..base.shapes import broadcast
 from ..ir.trace import Frontend
 from ..primitives.products import CONTRACT, MATMUL, contract
 from ..primitives.reductions import SUM
-from ..targets.cpu.small_gemm import SmallGemm
+from ..targets.cpu.matmul import Matmul, panel_width
 from .arithmetic import apply, reduced
 from .geometry import reshaped
 from .library import on_library
 from .nodes import View
-from .shapes import with_shape
+from .shapes import along, with_shape
 from .trace import PARTS, JitTrace, records
 
-# From this many multiplications in one product, or terms in one sum, BLAS's packing pays for itself.
-_BLAS_FROM, _BLAS_TERMS = 1 << 25, 1 << 11
+# With more terms than this, a product may have too few parts for the threads, and BLAS splits the sum.
+_BLAS_TERMS = 1 << 14
+# An operand is packed if it is read this many times, and one pass over it strides through this many bytes.
+_REUSED, _SPAN = 64, 1 << 19
 # A vector times a matrix of up to this many elements is quicker without a general kernel's blocks.
 _SMALL_MATRIX = 1 << 16
 
@@ -48,22 +50,39 @@ def _with_routine(trace: JitTrace, a: View, b: View) -> View:
         # Copy whichever is less: b, or else a and the result.
         copied = rows * columns + (0 if a.strides[1] == a.item else rows * terms)
         if rows > 1 and (columns == 1 or 2 * copied < terms * columns):
-            return trace.row_major(_transposed(_routine(trace, _transposed(b), _rows(trace, _transposed(a)))))
-    return _routine(trace, a, _rows(trace, b))
+            return trace.row_major(_transposed(_routine(trace, _transposed(b), _transposed(a))))
+    return _routine(trace, a, b)
 
 
-def _rows(trace: JitTrace, x: View) -> View:
-    if x.strides[-1] == x.item or x.shape[-1] == 1:
-        return x
-    return trace.row_major(x if x.strides[0] else x.arranged((1, 2))).stretched(x.shape)
+def _packed(trace: JitTrace, b: View, width: int) -> View:
+    """Copy a stack of matrices so that each panel of columns is dense."""
+    count, terms, columns = b.shape if b.strides[0] else (1, *b.shape[1:])
+    whole, rest = divmod(columns, width)
+    stack, term, column = b.strides
+    panels = b.moved(0, (count, whole, terms, width), (stack, column * width, term, column))
+    if not rest:
+        return trace.row_major(panels)
+    y = trace.empty((count, whole + 1, terms, width), b.dtype_name, b.backend)
+    y = y.on(trace.write(along(y, 1, 0, whole), panels).node)
+    last = panels.moved(whole * width * column, (count, 1, terms, rest), panels.strides)
+    return y.on(trace.write(along(along(y, 1, whole, whole + 1), 3, 0, rest), last).node)
 
 
 def _routine(trace: JitTrace, a: View, b: View) -> View:
-    def lower(table: Any, args: Sequence[View], results: Sequence[View]) -> None:
-        gemm = SmallGemm.of(a.dtype_name, a.shape, b.shape[-1], args[0].strides, args[1].strides)
-        table.parts(gemm, [*args, *results])
+    (count, rows, terms), columns, dtype = a.shape, b.shape[-1], a.dtype_name
+    width = panel_width(dtype, rows, columns)
+    if columns >= 4 * _REUSED and terms * abs(a.strides[2]) >= _SPAN:
+        a = trace.row_major(a if a.strides[0] else along(a, 0, 0, 1)).stretched(a.shape)
+    if (b.strides[2] != b.item and columns > 1) or (rows >= _REUSED and terms * abs(b.strides[1]) >= _SPAN):
+        b = _packed(trace, b, min(width, columns))
+        b = b.stretched((count, *b.shape[1:]))
 
-    return trace.step(lower, [a, b], [trace.empty((*a.shape[:2], b.shape[-1]), a.dtype_name, a.backend)])[0]
+    def lower(table: Any, args: Sequence[View], results: Sequence[View]) -> None:
+        steps = args[1].strides
+        steps = steps[:3] if len(steps) == 4 else (steps[0], width * steps[2], steps[1])
+        table.parts(Matmul.of(dtype, a.shape, columns, args[0].strides, steps), [*args, *results])
+
+    return trace.step(lower, [a, b], [trace.empty((count, rows, columns), dtype, a.backend)])[0]
 
 
 def _on_blas(trace: JitTrace, a: View, b: View, shape: Any) -> View:
@@ -105,7 +124,7 @@ def _matmul(trace: JitTrace, args: Sequence[View], dtype: str) -> View:
     direct = across and terms > 1 and work <= _SMALL_MATRIX and terms <= _BLAS_TERMS
     if dtype not in ("float32", "float64") or not work * count or (thin and not direct):
         y = _as_sum(trace, a, b)
-    elif work >= _BLAS_FROM or terms > _BLAS_TERMS:
+    elif terms > _BLAS_TERMS:
         y = _on_blas(trace, a, b, MATMUL.shape([a.shape, b.shape]))
     else:
         y = _with_routine(trace, with_shape(a, (count, rows, terms)), with_shape(b, (count, terms, columns)))
