@@ -314,6 +314,27 @@ def test_training_step_records_once():
     assert len(runs) == 1
 
 
+def test_another_generator_needs_no_new_recording():
+    def f(x, rng):
+        return x + rng.normal(size=3) + rng.fold_in(2).random() + rng.spawn(2)[1].random(), rng
+
+    jitted, runs = counted(f)
+    for seed in range(3):
+        ours, theirs = pt.random.default_rng(seed), pt.random.default_rng(seed)
+        found, returned = jitted(normal(3), ours)
+        assert_same(found, f(normal(3), theirs)[0])
+        assert (returned, returned.state) == (ours, theirs.state)
+    assert len(runs) == 1
+
+
+def test_a_captured_generator_may_be_given_another_state():
+    rng = pt.random.default_rng(0)
+    jitted = pt.jit(lambda: rng.fold_in(1).random(2))
+    jitted()
+    rng.state = pt.random.default_rng(1).state
+    assert_same(jitted(), rng.fold_in(1).random(2))
+
+
 def test_fold_in_takes_a_run_time_number():
     rng = pt.random.default_rng(1)
     check(lambda x, step: x + rng.fold_in(step).normal(size=3), lambda seed: (normal(3), seed))

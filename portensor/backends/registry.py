@@ -49,6 +49,22 @@ class RunTimeNumber:
         raise NotImplementedError
 
 
+class RunTimeState:
+    """An object that a replay takes anew on each call, such as a generator."""
+
+    def signature(self) -> Any:
+        """Return what a recording may assume of it."""
+        raise NotImplementedError
+
+    def constants(self) -> Any:
+        """Return what a recording reads from it if it is captured, and not passed in."""
+        raise NotImplementedError
+
+    def stand_in(self, each_call: Callable[..., list[Any]]) -> Any:
+        """Return what a function gets in its place. ``each_call`` is that of a `Stage`, bound to it."""
+        raise NotImplementedError
+
+
 def on_numbers(function: Callable[..., Any], *args: Any) -> Any:
     """Apply a pure function to Python numbers, without fixing the value of any that is a run-time input."""
     for x in args:

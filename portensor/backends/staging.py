@@ -22,8 +22,8 @@ class Stage(NamedTuple):
     transform: str
     #: Tells it from the runs around it and inside it.
     number: int = 0
-    #: If it can call Python on each repeat: ``each_call(function, like)`` gives that function's integers, as
-    #: arrays of one element.
+    #: If it can call Python on each repeat: ``each_call(x, function, like)`` gives the integers of
+    #: ``function(x)``, as arrays of one element.
     each_call: Callable[..., list[Any]] | None = None
 
 

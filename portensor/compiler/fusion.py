@@ -206,7 +206,7 @@ def _loops(dims: Dims) -> list[int]:
 
 def _transposes(kernel: Kernel) -> bool:
     """Whether a kernel's arrays disagree on the order of its loops, as square ones can."""
-    orders = [_loops(each[1]) for each in (*kernel.loads, *kernel.stores)]
+    orders = [_loops(dims) for _, dims in kernel.loads] + [_loops(dims) for _, dims, _ in kernel.stores]
     pairs = {pair for order in orders for pair in itertools.combinations(order, 2)}
     return any(pair[::-1] in pairs for pair in pairs)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..backends import Proxy, backend_of
 from ..backends.numpy_internals import raises_errors
-from ..backends.registry import NUMBERS, is_array
+from ..backends.registry import NUMBERS, RunTimeState, is_array
 from ..backends.staging import current_stage, uncompiled
 from ..base.cache import BoundedCache
 from ..base.locks import NO_FORK
@@ -44,6 +44,8 @@ def _signature(x: Any) -> Any:
     """Return what a recording assumes of an argument that is not a NumPy array."""
     if (kind := type(x)) in NUMBERS:
         return kind
+    if isinstance(x, RunTimeState):
+        return kind, x.signature()
     if _is_array(x):
         return kind, backend_of(x).layout_key(x)
     return kind, repr(x) if isinstance(x, (complex, np.inexact)) else x

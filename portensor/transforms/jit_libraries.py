@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends import Backend, backend_of
-from ..backends.registry import is_array, is_array_or_tracer
+from ..backends.registry import RunTimeState, is_array, is_array_or_tracer
 from ..base.cache import BoundedCache
 from ..base.dtypes import INEXACT
 from ..base.trees import whole_tree
@@ -62,7 +62,11 @@ class ByLibrary:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = whole_tree((args, kwargs))
-        key = (self.static, *[repr(x) for x in leaves if type(x) in self.static])
+        key = (
+            self.static,
+            *[repr(x) for x in leaves if type(x) in self.static],
+            *[x.constants() for x in leaves if isinstance(x, RunTimeState)],
+        )
         compiled = self.compiled.get(key)
         if compiled is None or not all(each.holds() for each in compiled.guards):
             varying = {int, float}.difference(self.static)

@@ -1,13 +1,12 @@
-"""One recording of a function: how it is made, when it holds, and how a call's results are put together."""
+"""One recording of a function: how it is made, when it holds, and its replay."""
 
 from __future__ import annotations
 
 import bisect
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,18 +14,17 @@ from ..backends import MemoryBackend, backend_of
 from ..backends.layout import owner_of
 from ..backends.numpy import BACKEND as NUMPY
 from ..backends.numpy_internals import entropy_taken
-from ..backends.registry import NUMBERS, plain_like
+from ..backends.registry import NUMBERS, RunTimeState, plain_like
 from ..base.trees import whole_tree
-from ..frontend.array import TracedArray, is_traceable
+from ..frontend.array import TracedArray
 from ..frontend.recording.cells import Cell, read_only
-from ..frontend.recording.numbers import Number
 from ..frontend.recording.scope import RecordingScope
-from ..frontend.recording.selections import Selection
 from ..ir.errors import GradientError, JitError
 from ..replay.executable import Executable
 from ..replay.geometry import ITEM, extent
 from ..replay.nodes import EXTERNAL, Node, View
 from ..replay.trace import JitTrace, fixed_address
+from .jit_results import Results
 from .names import Name, contents, same, watched
 from .reach import Reach, repeated_draw
 
@@ -61,14 +59,6 @@ def _is_writable(x: Any) -> bool:
     return not isinstance(x, np.ndarray) or x.flags.writeable
 
 
-class _Result(NamedTuple):
-    """An array that a call returns, as a view of one of its arrays, or as all of one."""
-
-    source: int
-    view: tuple[Any, ...] | None
-    scalar: bool
-
-
 class Recording:
     """A function's table for arguments of some types."""
 
@@ -96,21 +86,22 @@ class Recording:
         arrays = [leaves[place] for place in places]
         self.backend = cast(MemoryBackend, backend_of(arrays[0])) if arrays else NUMPY
         self.address, self.arrays = self.backend.address, places
-        self.given_numbers = [place for place, x in enumerate(leaves) if type(x) in NUMBERS]
+        self.given_numbers = [
+            place for place, x in enumerate(leaves) if type(x) in NUMBERS or isinstance(x, RunTimeState)
+        ]
         self.extents = [
             extent(tuple(x.shape), self.backend.strides(x), ITEM[self.backend.names[x.dtype]]) for x in arrays
         ]
         self.sharing = _sharing(list(map(self.backend.address, arrays)), self.extents)
-        others = [x for place, x in enumerate(leaves) if place not in places and type(x) not in NUMBERS]
+        traced = {*places, *self.given_numbers}
+        others = [x for place, x in enumerate(leaves) if place not in traced]
         reach = Reach(function, others)
         trace = JitTrace(self.backend, plain_like(arrays[0] if arrays else None))
         scope = RecordingScope(trace, {id(owner_of(x)) for x, _ in reach.arrays})
         given = list(leaves)
         for place, x in zip(places, self._arguments(scope, arrays), strict=True):
             given[place] = x
-        for place in self.given_numbers:
-            number = scope.arithmetic.argument(leaves[place])
-            given[place] = number.fixed() if fixed else number
+        states = {}
         blocks = {
             place: x.alias.node
             for place, x in enumerate([given[each] for each in places])
@@ -118,17 +109,24 @@ class Recording:
         }
         try:
             with scope, entropy_taken() as seeded:
+                for place in self.given_numbers:
+                    number = scope.arithmetic.argument(x := leaves[place])
+                    if isinstance(x, RunTimeState):
+                        given[place] = x.stand_in(functools.partial(scope.each_call, number))
+                        states[id(given[place])] = number
+                    else:
+                        given[place] = number.fixed() if fixed else number
                 tree = structure.unflatten(given)
                 result = function(*tree[0], **tree[1])
                 _check_unchanged(tree, given, structure)
-                results, self.structure = whole_tree(result)
-                fresh = self._results(scope, results, [given[place] for place in places])
+                self.results = Results(scope, result, [given[place] for place in places], states)
         finally:
             trace.open = False
             reach.undo_leaks()
         reach.check_effects()
         if seeded:
             raise repeated_draw("jit: the function")
+        fresh, self.results.fresh = self.results.fresh, []
         #: For each block of memory, the place of an array in it, and how far that is from the block's start.
         self.blocks = [
             (place, self.sharing[place][1] if self.sharing else -self.extents[place][0]) for place in blocks
@@ -138,16 +136,14 @@ class Recording:
         self.fresh = [(x.backend.empty, x.backend.address, x.shape, x.dtype_name, x.strides) for x in fresh]
         self.passed = list(scope.numbers)
         self.check_numbers, self.finish_numbers = scope.arithmetic.program(
-            [*self.passed, *self.returned.values()]
+            [*self.passed, *self.results.returned.values()]
         )
         #: The numbers of the call that was recorded, whose effects have happened.
         self.first: list[Any] | None = scope.arithmetic.values
         self.has_effects = bool(scope.arithmetic.effects)
         self.numbers = bool(self.given_numbers or self.has_effects)
         #: Whether a call does nothing but return new arrays.
-        self.is_pure = not (self.written or self.has_effects or self.repeated or scope.asks_autograd) and all(
-            y.source >= len(places) and y.view is None for y in self.outputs.values()
-        )
+        self.is_pure = self.results.are_new and not (self.written or self.has_effects or scope.asks_autograd)
         self.minds_sharing = bool(self.sharing or (self.written and len(places) > 1))
         self._guard(reach, scope)
         buffers = [*blocks.values(), *[x.node.buffer for x in fresh]]
@@ -167,50 +163,6 @@ class Recording:
                 id(x), scope.named(View(scope.trace, self.backend, cell.node, offset, *layout), cell)
             )
         return [traced[id(x)] for x in arrays]
-
-    def _results(self, scope: RecordingScope, results: list[Any], arguments: list[TracedArray]) -> list[View]:
-        """Note where each result comes from. Return the buffers to allocate, which follow the arguments."""
-        self.constants, self.outputs = list(results), dict[int, _Result]()
-        #: By a result's place, that of its number in the arithmetic, or that of the same array among the
-        #: results.
-        self.returned: dict[int, int] = {}
-        self.repeated: dict[int, int] = {}
-        arrays: dict[int, tuple[int, Any]] = {}
-        for place, x in enumerate(results):
-            if type(x) is Selection:
-                x.refuse()
-            elif type(x) is Number:
-                self.returned[place] = x.place
-            elif not isinstance(x, TracedArray) and not _needs_copy(scope, x):
-                _check_plain(x)
-                continue
-            elif (first := arrays.setdefault(id(x), (place, x))[0]) != place:
-                self.repeated[place] = first
-            self.constants[place] = None
-        # Results that share memory with each other, or with an argument, go on doing so.
-        users = Counter([x.alias for _, x in arrays.values() if getattr(x, "scope", None) is scope])
-        sources = {key: place for place, x in enumerate(arguments) for key in (id(x), id(x.alias))}
-        wholes, taken = [scope.operand(x) for x in arguments], set[Node]()
-        for place, x in arrays.values():
-            cell = x.alias if getattr(x, "scope", None) is scope else None
-            if id(x) in sources:
-                self.outputs[place] = _Result(sources[id(x)], None, False)
-            elif cell is None or not (cell.owned or (users[cell] > 1 and cell.refusal is None)):
-                self.outputs[place] = _Result(len(wholes), None, getattr(x, "scalar", False))
-                wholes.append(_taken(scope.trace, scope.operand(x), taken))
-            else:
-                scope.make_traced(x)
-                value = scope.operand(x)
-                if sources.setdefault(id(cell), len(wholes)) == len(wholes):
-                    wholes.append(
-                        _taken(
-                            scope.trace, scope.trace.whole(value.node.buffer, x.backend).on(value.node), taken
-                        )
-                    )
-                whole = wholes[sources[id(cell)]]
-                view = (value.offset - whole.offset, value.shape, value.strides, value.dtype_name)
-                self.outputs[place] = _Result(sources[id(cell)], view, False)
-        return wholes[len(arguments) :]
 
     def _guard(self, reach: Reach, scope: RecordingScope) -> None:
         """Note what must not change: names, and the arrays whose values went into the recording."""
@@ -268,48 +220,7 @@ class Recording:
             arrays.append(y := empty(shape, dtype, strides))
             bases.append(address(y))
         self.executable.run(bases, [numbers[place] for place in self.passed] if self.passed else ())
-        results = self.constants.copy()
-        for place, (source, view, scalar) in self.outputs.items():
-            y = arrays[source]
-            if view is not None:
-                y = backend_of(y).at(backend_of(y).address(y) + view[0], *view[1:], y)  # type: ignore[attr-defined]
-            results[place] = y[()] if scalar else y
-        for place, number in self.returned.items():
-            results[place] = numbers[number]
-        for place, other in self.repeated.items():
-            results[place] = results[other]
-        return self.structure.unflatten(results)
-
-
-def _taken(trace: JitTrace, x: View, taken: set[Node]) -> View:
-    """Return a value as the last state of a buffer that no other result has."""
-    x = trace.own(x)
-    if x.node.after is not None or x.node.buffer in taken:
-        x = x.on(trace.duplicate(x.node))
-    taken.add(x.node.buffer)
-    return x
-
-
-def _needs_copy(scope: RecordingScope, x: Any) -> bool:
-    """Whether a result is an array that the function made, which each call must make anew."""
-    if isinstance(x, np.generic):
-        scope.captures.derives = True
-        return False
-    return (
-        is_traceable(x)
-        and backend_of(x).executor([x]) == "cpu"
-        and id(owner_of(x)) not in scope.captures.named
-    )
-
-
-def _check_plain(x: Any) -> None:
-    """Refuse a result that hides traced arrays in its attributes."""
-    attributes = getattr(x, "__dict__", None) if type(x) is not Number and not isinstance(x, type) else None
-    if type(attributes) is dict and any(isinstance(each, TracedArray) for each in whole_tree(attributes)[0]):
-        raise JitError(
-            f"jit: the function returned a {type(x).__name__} that holds traced arrays; return them in a "
-            "tuple, a list, a dict or a dataclass"
-        )
+        return self.results.assembled(arrays, numbers)
 
 
 def _check_unchanged(tree: Any, leaves: Sequence[Any], structure: Any) -> None:

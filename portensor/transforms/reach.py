@@ -21,7 +21,7 @@ import numpy as np
 
 from ..backends import Proxy, backend_of
 from ..backends.layout import owner_of
-from ..backends.registry import RunTimeNumber, is_array
+from ..backends.registry import RunTimeNumber, RunTimeState, is_array
 from ..ir.errors import JitError
 from .names import MISSING, VALUES, Name, cell_contents, contents, items_of, same, uses_of, watched
 
@@ -95,6 +95,8 @@ class Reach:
             self._pending += [(label, each) for each in (*x.args, *x.keywords.values(), x.func)]
         elif kind in (staticmethod, classmethod, property):
             self._pending.append((label, x.fget if kind is property else x.__func__))
+        elif issubclass(kind, RunTimeState):
+            self._name(label, lambda: repr(x.constants()))
         elif hasattr(kind, "shape") and is_array(x):
             if (home := backend_of(x)).writable and home.memory(x) is not None and x.dtype in home.names:
                 self.arrays.append((x, contents(label, x)))

@@ -7,12 +7,12 @@ import hashlib
 import math
 import operator
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from ...backends import Proxy, Shape, array_namespace, backend_of
-from ...backends.registry import RunTimeNumber, finished, is_array, plain_like
+from ...backends.registry import RunTimeNumber, RunTimeState, finished, is_array, plain_like
 from ...backends.staging import Stage, current_stage
 from ...base.dtypes import HALVES, KIND, integer_range, promote, wrap_integer
 from ...base.locks import process_lock
@@ -75,7 +75,7 @@ def _packed(keys: Sequence[Key], parameters: Sequence[int], dtype: str, like: An
     return xp.concat(parts)
 
 
-class Generator:
+class Generator(RunTimeState):
     """A stream of random arrays, from `default_rng`.
 
     Every method takes ``size`` as NumPy does, and on Dask ``chunks``; by default an array with the shape of
@@ -94,6 +94,8 @@ class Generator:
 
     #: The run of ``jax.jit`` or the like in which its key was chosen. It can draw in no other.
     _stage: Stage | None = None
+    #: For the stand-in of an argument of ``pt.jit``, what reaches the generator of each call.
+    _each_call: Callable[..., list[Any]] | None = None
 
     def __init__(self, key: Key, like: Any) -> None:
         self._key, self._calls, self._like, self._stage = key, 0, plain_like(like), current_stage()
@@ -101,6 +103,8 @@ class Generator:
     @property
     def state(self) -> dict[str, int]:
         """All that the rest of the stream depends on. It can be set, also on another backend."""
+        if self._each_call is not None:
+            raise TypeError("the state of a generator that was passed to jit cannot be used inside it")
         return {"key0": self._key[0], "key1": self._key[1], "calls": self._calls}
 
     @state.setter
@@ -112,13 +116,29 @@ class Generator:
             raise ValueError(f"calls must not be negative, got {calls}")
         self._key, self._calls, self._stage = (first, second), calls, current_stage()
 
+    def signature(self) -> Any:
+        backend = backend_of(self._like)
+        return backend, backend.dtype_name(self._like.dtype), str(backend.device(self._like))
+
+    def constants(self) -> Any:
+        return self._key
+
+    def stand_in(self, each_call: Callable[..., list[Any]]) -> Generator:
+        first, second = map(_int32, each_call(Generator.constants, self._like))
+        twin = Generator((first, second), self._like)
+        twin._each_call = each_call
+        return twin
+
     def _keys(self) -> list[Key]:
         """Use up one call, and return its two keys."""
-        if (stage := current_stage()) is not None and stage != self._stage:
-            if stage.each_call is not None and isinstance(self._key[0], int):
-                words = stage.each_call(self._advance, self._like)
-                *key, low, high = [_int32(word) for word in words]
-                return [_derived((key[0], key[1]), low, high + which) for which in range(2)]
+        stage = current_stage()
+        each_call = self._each_call if stage == self._stage else None
+        if stage is not None and stage != self._stage and stage.each_call and isinstance(self._key[0], int):
+            each_call = functools.partial(stage.each_call, self)
+        if each_call is not None:
+            *key, low, high = map(_int32, each_call(Generator._advance, self._like))
+            return [_derived((key[0], key[1]), low, high + which) for which in range(2)]
+        if stage is not None and stage != self._stage:
             raise TypeError(
                 f"this generator was made outside {stage.transform}, or without a seed, so every run of the "
                 "code inside would repeat one draw. Pass in an integer array that differs for each run, such "

@@ -52,11 +52,12 @@ class Arithmetic:
         self.inputs.append(len(self.values))
         return self._new(value)
 
-    def effect(self, function: Callable[[], Any]) -> Number:
+    def effect(self, function: Callable[[Any], Any], operand: Any) -> Number:
         """Return the result of a function that is called once in each call."""
-        self.effects.append(place := len(self.values))
-        self.steps[place] = function, ()
-        return self._new(function())
+        place = (operand if type(operand) is Number else self._new(operand)).place
+        self.effects.append(len(self.values))
+        self.steps[len(self.values)] = function, (place,)
+        return self._new(function(self.values[place]))
 
     def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return the result of a pure function, which is a plain one if no operand can vary."""

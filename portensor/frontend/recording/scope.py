@@ -56,7 +56,7 @@ class RecordingScope(Scope):
         #: The buffer of each number that kernels read, by its place in the arithmetic.
         self.numbers: dict[int, Node] = {}
         self._converted: dict[Any, View] = {}
-        self.stage = Stage("pt.jit", trace.level, self._each_call)
+        self.stage = Stage("pt.jit", trace.level, self.each_call)
 
     def __enter__(self) -> Self:
         self._tokens = SCOPE.set(self), OUR_STAGE.set(self.stage), LAZY.set(None)
@@ -113,8 +113,9 @@ class RecordingScope(Scope):
         node = self.numbers.setdefault(x.place, Node(EXTERNAL, passed_as, (), ()))
         return cast_view(self.trace.whole(node, backend), dtype)
 
-    def _each_call(self, function: Callable[[], Sequence[int]], like: Any) -> list[Any]:
-        words = self.arithmetic.effect(function)
+    def each_call(self, x: Any, function: Callable[[Any], Sequence[int]], like: Any) -> list[Any]:
+        """Return the integers that a function makes of an object on each call, as arrays of one element."""
+        words = self.arithmetic.effect(function, x)
         picked = [words.apply(tuple.__getitem__, (words, place)) for place in range(len(words.value))]
         return [self.number(word, backend_of(like), "int64")[None] for word in picked]
 

@@ -65,12 +65,18 @@ class Matmul(NamedTuple):
         bands = -(-rows // (band * groups))
         parts, run = stack * groups * panels * bands, even_block(terms, _RUN)
         params = (parts, rows, terms, columns, run, panels, bands, groups, *a_strides, *b_strides)
-        code = _compile(dtype, lanes, vectors, height, columns % (lanes * vectors) != 0)
+        code = _compile(
+            dtype,
+            lanes,
+            vectors,
+            height,
+            (False,) * (columns >= lanes * vectors) + (True,) * (columns % (lanes * vectors) != 0),
+        )
         return Matmul(code, params, parts, stack * rows * terms * max(columns, lanes) * item // 16)
 
 
 @cache
-def _compile(dtype: str, lanes: int, vectors: int, height: int, ragged: bool) -> Compiled:
+def _compile(dtype: str, lanes: int, vectors: int, height: int, variants: tuple[bool, ...]) -> Compiled:
     item = BITS[dtype] // 8
     code = Function("one_part", ["ptr", "ptr", "int64"])
     pointers, params, number = code.args
@@ -91,40 +97,47 @@ def _compile(dtype: str, lanes: int, vectors: int, height: int, ragged: bool) ->
         code.constant(0, dtype, lanes),
     )
 
-    def load(address: Value, v: int) -> Value:
-        if not ragged:
-            return address.load(dtype, lanes)
-        return code.call(f"llvm.masked.load.{suffix}", [address, one, masks[v], zero], dtype, lanes)
+    def multiply(masked: bool) -> None:
+        def load(address: Value, v: int) -> Value:
+            if not masked:
+                return address.load(dtype, lanes)
+            return code.call(f"llvm.masked.load.{suffix}", [address, one, masks[v], zero], dtype, lanes)
 
-    top, terms, run = band * (height * _TILES_PER_PART), given[_Param.TERMS], given[_Param.RUN]
-    bottom = code.at_most(top + height * _TILES_PER_PART, rows)
-    with code.loop(0, terms, run) as done, code.loop(top, bottom, height) as row:
-        numbers = [code.at_most(row + r, rows - 1) for r in range(height)]
-        starts = [a + each * given[_Param.A_ROW] for each in numbers]
-        places = [[c + (each * columns + v * lanes) * item for v in range(vectors)] for each in numbers]
-        sums = [[Variable(zero) for _ in range(vectors)] for _ in numbers]
-        along, down = Variable(done * given[_Param.A_TERM]), Variable(b + done * given[_Param.B_TERM])
-        with code.loop(0, code.at_most(terms - done, run)):
-            right = [load(down.get() + v * lanes * item, v) for v in range(vectors)]
-            for start, totals in zip(starts, sums, strict=True):
-                left = (start + along.get()).load(dtype).splat(lanes)
-                for total, vector in zip(totals, right, strict=True):
-                    total.set(code.intrinsic("fmuladd", left, vector, total.get()))
-            along.set(along.get() + given[_Param.A_TERM])
-            down.set(down.get() + given[_Param.B_TERM])
-        results = [
-            (v, *pair)
-            for line in zip(places, sums, strict=True)
-            for v, pair in enumerate(zip(*line, strict=True))
-        ]
-        with code.when(done > 0):  # All are read before any is written, as a row may repeat.
+        top, terms, run = band * (height * _TILES_PER_PART), given[_Param.TERMS], given[_Param.RUN]
+        bottom = code.at_most(top + height * _TILES_PER_PART, rows)
+        with code.loop(0, terms, run) as done, code.loop(top, bottom, height) as row:
+            numbers = [code.at_most(row + r, rows - 1) for r in range(height)]
+            starts = [a + each * given[_Param.A_ROW] for each in numbers]
+            places = [[c + (each * columns + v * lanes) * item for v in range(vectors)] for each in numbers]
+            sums = [[Variable(zero) for _ in range(vectors)] for _ in numbers]
+            along, down = Variable(done * given[_Param.A_TERM]), Variable(b + done * given[_Param.B_TERM])
+            with code.loop(0, code.at_most(terms - done, run)):
+                right = [load(down.get() + v * lanes * item, v) for v in range(vectors)]
+                for start, totals in zip(starts, sums, strict=True):
+                    left = (start + along.get()).load(dtype).splat(lanes)
+                    for total, vector in zip(totals, right, strict=True):
+                        total.set(code.intrinsic("fmuladd", left, vector, total.get()))
+                along.set(along.get() + given[_Param.A_TERM])
+                down.set(down.get() + given[_Param.B_TERM])
+            results = [
+                (v, *pair)
+                for line in zip(places, sums, strict=True)
+                for v, pair in enumerate(zip(*line, strict=True))
+            ]
+            with code.when(done > 0):  # All are read before any is written, as a row may repeat.
+                for v, address, total in results:
+                    total.set(total.get() + load(address, v))
             for v, address, total in results:
-                total.set(total.get() + load(address, v))
-        for v, address, total in results:
-            if ragged:
-                code.call(f"llvm.masked.store.{suffix}", [total.get(), address, one, masks[v]])
-            else:
-                address.store(total.get())
+                if masked:
+                    code.call(f"llvm.masked.store.{suffix}", [total.get(), address, one, masks[v]])
+                else:
+                    address.store(total.get())
+
+    # Masked loads are slower, so only the last panel has them.
+    last = columns - first < lanes * vectors
+    for masked in variants:
+        with code.when(last if masked else ~last):
+            multiply(masked)
 
     routine = Function("routine", ROUTINE_ARGUMENTS)
     with routine.loop(0, field(routine.args[1], _Param.PARTS)) as each:
