@@ -162,8 +162,12 @@ def test_transforms_around_it():
         return np.sum(np.tanh(x) ** 2)
 
     x = normal(3, 4)
-    for outer in (pt.grad, pt.vmap, pt.hessian, pt.jit, pt.fuse):
+    for outer in (pt.grad, pt.vmap, pt.hessian, pt.jit, pt.fuse, lambda f: pt.grad(lambda x: 2 * f(x))):
         assert_same(outer(pt.jit(f))(x), outer(f)(x))
+    jitted, runs = counted(f)
+    for scale in range(3):
+        assert_same(pt.vmap(pt.grad(jitted))(x * scale), pt.vmap(pt.grad(f))(x * scale))
+    assert len(runs) == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -27,8 +27,9 @@ from .geometry import ITEM, extent, packed
 from .nodes import View
 from .trace import FALLBACK, RULES, JitTrace, records
 
-# An op with a product and a temporary of this many elements keeps its own plan, whose tiles bound its memory.
-_TILED_FROM = 1 << 20
+# An op with a product and a temporary of this many elements, well over its operands and results, keeps its
+# own plan, whose tiles bound its memory.
+_TILED_FROM = 1 << 21
 # From this many elements of windows, a convolution is quicker if it multiplies them where they lie.
 _CONVOLVED_FROM = 1 << 18
 # These tell nothing about values.
@@ -269,10 +270,12 @@ def _call(trace: JitTrace, args: Sequence[View], dtype: str, call: Call) -> Any:
     if plan is None or (graph := plan.graph) is None:
         return call.function(*args)
     used = {node.primitive for node in graph.nodes if node.args}
-    bound = _CONVOLVED_FROM if {"contract", "windows"} <= {each.name for each in used} else _TILED_FROM
+    shapes = graph.shapes(plan.shapes)
+    ends = [*plan.shapes, *[shapes[index] for index in graph.outputs]]
+    bound = max(_TILED_FROM, 2 * max(map(math.prod, ends)))
+    bound = _CONVOLVED_FROM if {"contract", "windows"} <= {each.name for each in used} else bound
     tiled = not used.isdisjoint(PRODUCTS) and largest(graph, plan.shapes, False) >= bound
     if not tiled and used <= RULES.keys():
         return call.function(*args)
-    shapes = graph.shapes(plan.shapes)
     blanks = [trace.empty(shapes[index], graph.nodes[index].dtype, backend) for index in graph.outputs]
     return plan.results(on_library(trace, call.name, lambda *arrays: run_call(call, arrays), args, blanks))

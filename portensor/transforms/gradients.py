@@ -8,7 +8,7 @@ from ..backends.staging import uncompiled
 from ..base.shapes import integer
 from ..ir.errors import GradientError
 from .linearization import Linearization, matching, nested, value_from_outside
-from .session import Session, beside, check_callable, describe, dtype_kind
+from .session import Session, beside, check_callable, describe, dtype_kind, recorded_like
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -51,7 +51,7 @@ def transformed(
         aux = run.aux_structure.unflatten(map(session.deliver, run.aux)) if has_aux else None
         return assemble(run.output_structure, list(map(session.deliver, run.outputs)), derivatives, aux)
 
-    return uncompiled(call)
+    return recorded_like(function, uncompiled(call), name, argnums, has_aux)
 
 
 def _gradients(session: Session, run: Linearization) -> list[list[Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -178,8 +179,7 @@ def jit(function: Callable[P, R], /) -> Callable[P, R]:
     needs their values. Control flow and sizes may not depend on the values of arrays; that raises `JitError`.
     Other side effects happen only while it is recorded. The [guide](jit.md) has the details.
 
-    On Dask this is `fuse`, and on JAX ``jax.jit``. On other libraries, and inside another transform, the
-    function runs as written.
+    On Dask this is `fuse`, and on JAX ``jax.jit``. On other libraries the function runs as written.
 
     Examples
     --------
@@ -200,4 +200,6 @@ def jit(function: Callable[P, R], /) -> Callable[P, R]:
         result: R = call(args, kwargs)
         return result
 
-    return uncompiled(jitted)
+    public = uncompiled(jitted)
+    vars(public)["_jit"] = weakref.ref(public), jit, BoundedCache(16)  # for `session.recorded_like`
+    return public

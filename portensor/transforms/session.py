@@ -188,6 +188,16 @@ def taken_out(scope: FunctionalScope, x: Any) -> Any:
     return result
 
 
+def recorded_like(function: Any, transformed: Callable[..., Any], *options: Any) -> Callable[..., Any]:
+    """Return a transform of a function, under ``jit`` if that is. Equal options share their recordings."""
+    # A user's decorator copies attributes, and its own work would be lost in a replay.
+    owner, jit, made = getattr(function, "__dict__", {}).get("_jit", (None, None, None))
+    if owner is None or owner() is not function:
+        return transformed
+    found: Callable[..., Any] = made.get(key := repr(options)) or made.keep(key, jit(transformed))
+    return found
+
+
 def check_callable(name: str, function: Any) -> None:
     """Raise unless a transform was given a function."""
     if not callable(function):

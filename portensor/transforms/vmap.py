@@ -22,7 +22,7 @@ from ..ir.batching import moved
 from ..ir.errors import GradientError, into_plain_array
 from ..ir.trace import Tracer
 from .batch import BatchTrace
-from .session import Session, check_callable, describe, taken_out
+from .session import Session, check_callable, describe, recorded_like, taken_out
 
 _DRAWS = frozenset(("rand", "randint", "randn", "randperm"))
 
@@ -198,4 +198,4 @@ def vmap(function: Callable[..., Any], /, in_axes: Any = 0, out_axes: Any = 0) -
     def mapped(*args: Any, **kwargs: Any) -> Any:
         return _call(function, in_axes, out_axes, args, kwargs)
 
-    return mapped
+    return recorded_like(function, mapped, "vmap", in_axes, out_axes)
