@@ -208,6 +208,28 @@ def test_a_stencil_of_computed_values_is_one_pass():
     assert executable(bend, normal(100_000), normal(99_998)).arena_size < 4096
 
 
+@pytest.mark.parametrize("shape", [(2000,), (40, 50), (3, 33, 35), (70, 17)])
+@pytest.mark.parametrize("order", "CF")
+def test_periodic_stencil(shape, order):
+    def f(u):
+        once = np.roll(u, 1, -1)
+        twice, across = np.roll(once, 1, -1), np.roll(once, (-1, 2), (0, -1))
+        once[0] = 7
+        return (
+            once,
+            np.roll(once, -1, -1) + twice * across - np.roll(u, -2, 0),
+            np.roll(u, 0),
+            np.roll(u, 9, 0),
+        )
+
+    def make(seed):
+        return (normal(*shape, seed=seed).copy(order),)
+
+    check(f, make)
+    check(pt.grad(lambda u: (f(u)[1] ** 2).sum()), make)
+    assert executable(lambda u: sum(np.roll(u, k, 0) for k in (-1, 1, -1)), normal(2000)).arena_size < 20_000
+
+
 def test_a_small_write_costs_what_it_touches_backwards():
     def loss(x):
         x = x * 1

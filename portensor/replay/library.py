@@ -23,6 +23,7 @@ from ..ir.primitive import Primitive
 from ..ir.trace import Call, NotRecordable, bind, same_sequence
 from ..primitives.calls import CALL, LIBRARY, Opaque
 from ..primitives.products import PRODUCTS
+from ..targets.cpu.target import CpuTarget
 from .geometry import ITEM, extent, packed
 from .nodes import View
 from .trace import FALLBACK, RULES, JitTrace, records
@@ -224,7 +225,7 @@ def _primitive(trace: JitTrace, primitive: Primitive, args: Sequence[Any], dtype
             pass
     views = [x for x in args if type(x) is View]
     backend = views[0].backend
-    trace.library_steps += primitive.kind != "other"
+    trace.library_steps += primitive not in CpuTarget.lowerings
 
     def operands(arrays: Sequence[Any]) -> list[Any]:
         remaining = iter(arrays)

@@ -63,6 +63,8 @@ class Node:
     array: Any = None
     #: For a complex node: a view of it, and that view's real and imaginary parts, which kernels can fuse.
     parts: tuple[View, View, View] | None = None
+    #: For a copy of an array that wraps round at its edges: the view of the inside, and the widths.
+    halo: tuple[View, Shape] | None = None
 
     # What scheduling finds
     live = False

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.numpy import BACKEND as NUMPY
 from ..base.dtypes import HALVES
 from ..base.shapes import broadcast
 from ..ir.trace import Frontend
@@ -23,6 +24,8 @@ from .trace import PARTS, JitTrace, records
 
 # With more terms than this, a product may have too few parts for the threads, and BLAS splits the sum.
 _BLAS_TERMS = 1 << 14
+# NumPy computes only half of a.T @ a, which pays from this many multiplications.
+_SYMMETRIC_FROM = 1 << 27
 # An operand is packed if it is read this many times, and one pass over it strides through this many bytes.
 _REUSED, _SPAN = 64, 1 << 19
 # A vector times a matrix of up to this many elements is quicker without a general kernel's blocks.
@@ -124,7 +127,9 @@ def _matmul(trace: JitTrace, args: Sequence[View], dtype: str) -> View:
     direct = across and terms > 1 and work <= _SMALL_MATRIX and terms <= _BLAS_TERMS
     if dtype not in ("float32", "float64") or not work * count or (thin and not direct):
         y = _as_sum(trace, a, b)
-    elif terms > _BLAS_TERMS:
+    elif terms > _BLAS_TERMS or (
+        work >= _SYMMETRIC_FROM and a.backend is NUMPY and _transposed(a).key == b.key
+    ):
         y = _on_blas(trace, a, b, MATMUL.shape([a.shape, b.shape]))
     else:
         y = _with_routine(trace, with_shape(a, (count, rows, terms)), with_shape(b, (count, terms, columns)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,15 @@ from ..base.shapes import resized
 from ..base.types import Shape
 from ..ir.primitive import PRIMITIVES
 from ..primitives import shapes as p
+from ..primitives.elementwise import ASTYPE
 from ..primitives.windows import PAD
 from .arithmetic import apply
-from .geometry import dense_bytes, packed, reshaped
+from .geometry import axis_map, dense_bytes, packed, reshaped
 from .nodes import View
 from .trace import JitTrace, _layout, records
+
+# A halo is made for this many elements, along the axes that are this many times as long as it is wide.
+_HALO_FROM, _HALO_SHARE = 1 << 10, 16
 
 records(p.ARRANGE)(lambda trace, args, dtype, order: args[0].arranged(order))
 records(p.CHUNK_LIKE)(lambda trace, args, dtype: args[0])
@@ -86,17 +91,61 @@ def _concat(trace: JitTrace, args: Sequence[View], dtype: str, axis: int, stride
     return y
 
 
+def _with_halo(trace: JitTrace, x: View, widths: Shape) -> View:
+    """Return a value as the inside of a copy that wraps round by some widths."""
+    if (inside := trace.seen.get(key := (p.ROLL, x.key, widths))) is not None:
+        return inside
+    shape = tuple([size + 2 * width for size, width in zip(x.shape, widths, strict=True)])
+    whole = trace.empty(shape, x.dtype_name, x.backend, packed(shape, x.strides, x.item))
+    start = sum(width * stride for width, stride in zip(widths, whole.strides, strict=True))
+    filled = inside = trace.write(whole.moved(start, x.shape, whole.strides), x)
+    for axis, (size, width) in enumerate(zip(x.shape, widths, strict=True)):
+        filled = along(filled, axis, -width, size + width)
+        for first, source in ((0, size), (size + width, width)):
+            edge = along(filled, axis, first, first + width)
+            filled = filled.on(trace.write(edge, along(filled, axis, source, source + width)).node)
+    inside = trace.seen[key] = inside.on(filled.node)
+    inside.node.halo = inside, widths
+    return inside
+
+
+def _within_halo(x: View, moves: Sequence[int]) -> View | None:
+    """Return a roll as a view, if the value is a copy of a view of a halo that reaches far enough."""
+    if x.node.op is ASTYPE and x.covers() and (x.shape, x.strides) == (x.node.shape, x.node.strides):
+        x = x.node.args[0] if x.node.args[0].dtype_name == x.dtype_name else x
+    if x.node.halo is None or (x.shape, x.strides) != (x.node.halo[0].shape, x.node.halo[0].strides):
+        return None
+    (_, widths), whole = x.node.halo, x.node.buffer
+    found = axis_map(whole.shape, whole.strides, x.offset, x.shape, x.strides)
+    if found is None or any(
+        not 0 <= at - by <= 2 * width for at, by, width in zip(found.starts, moves, widths, strict=True)
+    ):
+        return None
+    return x.moved(-sum(by * stride for by, stride in zip(moves, x.strides, strict=True)), x.shape, x.strides)
+
+
 @records(p.ROLL)
 def _roll(trace: JitTrace, args: Sequence[View], dtype: str, shifts: Shape, axes: Shape) -> View:
-    (x,) = args
+    """The short rolls of a large value are views of one copy with a halo, so a periodic stencil fuses."""
+    (x,), moves = args, [0] * len(args[0].shape)
     for shift, axis in zip(shifts, axes, strict=True):
-        size = x.shape[axis]
-        cut = -shift % max(size, 1)
-        pieces = [along(x, axis, cut, size), along(x, axis, 0, cut)]
-        x = _concat(
-            trace, pieces, dtype, axis, packed(x.shape, x.strides, x.item) if x.backend is NUMPY else None
-        )
-    return x
+        moves[axis] += shift
+    strides = packed(x.shape, x.strides, x.item) if x.backend is NUMPY else dense_bytes(x.shape, x.item)
+    reach = max(map(abs, moves))
+    widths = tuple([reach if size >= _HALO_SHARE * reach else 0 for size in x.shape])
+    y = _within_halo(x, moves)
+    if (
+        y is None
+        and math.prod(x.shape) >= _HALO_FROM
+        and all(w or not by for w, by in zip(widths, moves, strict=True))
+    ):
+        y = _within_halo(_with_halo(trace, x, widths), moves)
+    if y is not None:
+        return trace.copy(y, strides)
+    for axis, by in enumerate(moves):
+        if cut := -by % max(size := x.shape[axis], 1):
+            x = _concat(trace, [along(x, axis, cut, size), along(x, axis, 0, cut)], dtype, axis, strides)
+    return trace.copy(x, strides) if x is args[0] else x
 
 
 @records(p.TILE)
