@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from .frontend.creation import creator, from_values
+from .frontend.array import TracedArray
+from .frontend.creation import creator, from_values, is_traced_here
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403
@@ -22,33 +23,25 @@ else:
     globals().update({name: creator(getattr(numpy, name)) for name in _NAMES.split()})
     array, asarray = from_values(numpy.array), from_values(numpy.asarray)
 
-    class _ArrayType(type):
-        """Lets ``ndarray`` be called as a creation function, and still serve as a type."""
+    class _ArrayType:
+        """What ``ndarray`` is inside a transform: a creation function that also serves ``isinstance``."""
 
         __call__ = staticmethod(creator(numpy.ndarray))
 
-        def __instancecheck__(cls, x: object) -> bool:
-            return isinstance(x, numpy.ndarray) or getattr(getattr(x, "backend", None), "name", "") == "numpy"
+        def __instancecheck__(self, x: object) -> bool:
+            return isinstance(x, numpy.ndarray) or (
+                isinstance(x, TracedArray) and not x.scalar and x.backend.name == "numpy"
+            )
 
-        def __subclasscheck__(cls, kind: type) -> bool:
-            return issubclass(kind, numpy.ndarray)
-
-    class ndarray(metaclass=_ArrayType):
-        """NumPy's array type, of which traced NumPy arrays count as instances."""
-
-        __class_getitem__ = numpy.ndarray.__class_getitem__
-
-        def __mro_entries__(self, bases: Any) -> tuple[type, ...]:
-            return (numpy.ndarray,)
+        def __or__(self, other: Any) -> Any:
+            return numpy.ndarray | other
 
     __all__ = numpy.__all__
 
     def __getattr__(name: str) -> Any:
-        if name.startswith("__") and name not in (
-            "__version__",
-            "__array_api_version__",
-            "__array_namespace_info__",
-        ):
+        if name == "ndarray":
+            return _ArrayType() if is_traced_here() else numpy.ndarray
+        if name == "__path__":  # This is no package.
             raise AttributeError(name)
         return globals().setdefault(name, getattr(numpy, name))
 

@@ -686,11 +686,36 @@ def test_torch_sees_the_write():
 # portensor.numpy
 
 
+def test_a_plain_view_of_a_made_array_is_never_stale():
+    def f(x, value):
+        plain = numpy.asarray(made := np.zeros(3))
+        made[0] = x[0] if value is None else 5
+        return x * plain[1:].sum() + plain[0]
+
+    check(f, lambda seed: (normal(3, seed=seed), True))
+    with pytest.raises(pt.JitError, match="a plain one shares its memory"):
+        pt.jit(f)(normal(3), None)
+
+
+def test_slices_of_slices_at_run_time_indices_are_views():
+    def f(x, i, j):
+        row = x[i][j]
+        x += 1
+        row *= 2
+        return row + 0
+
+    check(f, lambda seed: (normal(3, 3, 2), seed, 2 - seed))
+
+
 def test_portensor_numpy_is_numpy():
     assert np.sin is numpy.sin
     assert np.linalg is numpy.linalg
     assert type(np.zeros(2)) is type(np.ndarray(2)) is numpy.ndarray
-    assert isinstance(numpy.zeros(2), np.ndarray)
+    assert np.ndarray is numpy.ndarray
+    assert pt.jit(lambda x: (isinstance(x, np.ndarray), isinstance(x[0], np.ndarray)))(normal(2)) == (
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize("transform", [pt.jit, pt.fuse, pt.grad, lambda f: lambda x: pt.vmap(f)(x[None])[0]])

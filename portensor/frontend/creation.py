@@ -14,7 +14,8 @@ from .array import TracedArray
 from .scope import SCOPE, SEQUENCES, Invocation, dispatch, is_numbers
 
 
-def _is_traced_here() -> bool:
+def is_traced_here() -> bool:
+    """Whether a transform of NumPy or Dask arrays is running."""
     scope = SCOPE.get()
     return scope is not None and scope.backend.name in ("numpy", "dask")
 
@@ -26,7 +27,7 @@ def creator(host: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(host, updated=())
     def create(*args: Any, **kwargs: Any) -> Any:
-        if not _is_traced_here():
+        if not is_traced_here():
             return host(*args, **kwargs)
         return dispatch(Invocation(host.__name__, host, args, kwargs, NUMPY, native), True)
 
@@ -49,7 +50,7 @@ def from_values(host: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(host)
     def create(x: Any, /, dtype: Any = None, *args: Any, **options: Any) -> Any:
         found: set[Any] = set()
-        if not _is_traced_here():
+        if not is_traced_here():
             return host(x, dtype, *args, **options)
         if not _dtypes(x, found) or args or options.keys() - {"copy"}:
             return plain(x, dtype, *args, **options)

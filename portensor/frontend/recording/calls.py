@@ -31,7 +31,7 @@ from ..decompositions import Decomposition
 from ..metadata import LIKE, METADATA, described
 from ..scope import Invocation
 from ..views import blank_like
-from .cells import Cell, cell_of
+from .cells import Cell, Window, cell_of
 
 _ALWAYS_VIEWS = frozenset(
     "broadcast_to expand_dims flip matrix_transpose moveaxis permute_dims squeeze".split()
@@ -149,7 +149,7 @@ def _from_primitives(
         if indices and all(map(_is_integer, indices)):  # Untraced, they would be integers, and this a view.
             scope.make_traced(first)
             key = replaced(form.args[1], lambda each: TracedArray(scope.operand(each)))
-            cell_of(named[0]).window = [first, first.alias.node, key, named[0].value]
+            cell_of(named[0]).window = Window(first, key, named[0].value, first.alias.node)
     return named[0] if isinstance(result, TracedArray) else same_sequence(result, named)
 
 

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ...replay.nodes import Node, View
 from ..array import TracedArray
+
+
+@dataclass(slots=True)
+class Window:
+    """A slice at an index whose value is not known. It is a copy, which is kept in step with its array."""
+
+    whole: TracedArray
+    key: Any
+    #: All of the slice, and the state of the array that it agrees with.
+    part: View
+    seen: Node
 
 
 class Cell:
@@ -14,17 +27,17 @@ class Cell:
 
     #: What the scopes inside a recording ask about an array.
     private = borrowed = False
-    #: The memory's present state. While it is known there is none, but the array that owns it.
-    node: Any = None
-    known: Any = None
     #: Whether it is an argument's memory, and why it may not be written.
     owned = False
     refusal: Callable[[], Exception] | None = None
-    #: For a slice at an index whose value is not known: the array, its state then, the key, and the slice.
-    window: list[Any] | None = None
+    window: Window | None = None
 
-    def __init__(self, node: Node | None) -> None:
-        self.node = node
+    def __init__(self, node: Node | None, known: Any = None) -> None:
+        #: The memory's present state. While it is known there is none, but the array that owns it.
+        self.node: Any = node
+        self.known = known
+        #: The plain arrays that have been made over known memory.
+        self.exports: list[weakref.ref[Any]] = []
         #: The constants that have been made of known memory since it was last written.
         self.constants: dict[Any, View] = {}
 

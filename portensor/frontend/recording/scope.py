@@ -7,6 +7,7 @@ value is written into it.
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from ...backends import Backend, backend_of
 from ...backends.layout import phantom
+from ...backends.numpy import BACKEND as NUMPY
 from ...backends.staging import OUR_STAGE, Stage
 from ...base.dtypes import KIND, SCALAR_KINDS, integer_range
 from ...ir.errors import JitError, into_captured, outlived_jit
@@ -124,26 +126,18 @@ class RecordingScope(Scope):
             return self.named(value if scalar else self.trace.own(value), None, scalar)
         value = concrete(value) if isinstance(value, Tracer) else value
         backend = backend_of(value)
-        return self._known(
-            backend.snapshot(value) if backend.is_view(backend.finish(value)) else value, scalar
-        )
-
-    def _known(self, array: Any, scalar: bool, cell: Cell | None = None) -> TracedArray:
-        if scalar:
-            return self.named(np.array(array), None, True)
-        if cell is None:
-            cell = Cell(None)
-            cell.known = array = backend_of(array).finish(array)
-        return self.named(array, cell)
+        array = backend.finish(value)
+        array = backend.snapshot(array) if backend.is_view(array) else array
+        return self.named(array, None if scalar else Cell(None, array), scalar)
 
     # Values
 
     def catch_up(self, x: TracedArray) -> None:
         cell, value = x.alias, x.value
-        if cell.window is not None and cell.window[0].alias.node is not cell.window[1]:
-            whole, _, key, _ = cell.window
-            cell.window[1] = whole.alias.node
-            cell.node = self.trace.own(TracedArray(self.operand(whole))[key].value).node
+        if (window := cell.window) is not None and (
+            whole := self.operand(window.whole)
+        ).node is not window.seen:
+            window.seen, cell.node = whole.node, self.trace.own(TracedArray(whole)[window.key].value).node
         if cell.node is None or (type(value) is View and value.node is cell.node):
             return
         if type(value) is View:
@@ -278,6 +272,10 @@ class RecordingScope(Scope):
             x.value = self.trace.own(self.trace.view_of(x.value))
         cell = cell_of(x)
         if cell.node is None:
+            if any(each() is not None for each in cell.exports):
+                raise JitError(
+                    "jit: a traced value cannot be written into an array while a plain one shares its memory"
+                )
             cell.node = self.trace.own(self.trace.view_of(cell.known)).node
             cell.constants.clear()
         self.catch_up(x)
@@ -305,10 +303,9 @@ class RecordingScope(Scope):
     def _written(self, x: TracedArray, node: Node) -> None:
         cell = x.alias
         cell.node = node
-        if cell.window is not None:
-            whole, _, key, part = cell.window
-            self.set_item(whole, key, TracedArray(part.on(node)))
-            cell.window[1] = whole.alias.node
+        if (window := cell.window) is not None:
+            self.set_item(window.whole, window.key, TracedArray(window.part.on(node)))
+            window.seen = window.whole.alias.node
 
     def store(self, target: TracedArray, value: Any) -> None:
         """Give all of an array new values, which have its dtype."""
@@ -382,9 +379,7 @@ class RecordingScope(Scope):
     def _values(self, x: TracedArray, reader: str) -> Any:
         if x.alias is not None and self.open:
             self.catch_up(x)
-        return as_given(
-            x, concrete(x.value, reader) if type(x.value) is View else x.backend.snapshot(x.value)
-        )
+        return as_given(x, concrete(x.value, reader))
 
     def convert(self, host: Callable[..., Any], x: Any, *args: Any) -> Any:
         name = host.__name__
@@ -397,8 +392,12 @@ class RecordingScope(Scope):
 
     def export(self, x: Any, convert: Callable[[Any], Any], stored: bool = False) -> Any:
         array = self._values(x, "Conversion to a plain array")
-        if type(array) is np.ndarray:  # It is a copy, so a write to it would be lost.
-            array.flags.writeable = False
+        if type(array) is not np.ndarray:
+            return convert(array if x.scalar else x.backend.snapshot(array))
+        array = NUMPY.at(NUMPY.address(array), array.shape, array.strides, x.dtype_name, array)
+        array.flags.writeable = False  # A write through it would not be seen.
+        if x.alias is not None and x.alias.node is None:
+            x.alias.exports.append(weakref.ref(array))
         return convert(array)
 
 
