@@ -103,7 +103,7 @@ def test_llama(backend, bits):
         if bits < 16 and x.ndim == 2:
             x.copy_(pt.convert(pt.quantize.dequantize(params[name.removeprefix("model.")]), like=x).T)
     read = llama.reader(params, config, len(ids))
-    ours = pt.stack([read(token, position) for position, token in enumerate(ids)])
+    ours = np.stack([pt.to_numpy(read(token, position)) for position, token in enumerate(ids)])
     check(f"SmolLM2 in {bits} bits on {backend}", ours, model(batch).logits[0])
     greedy = model.generate(batch, max_new_tokens=8, do_sample=False)[0, len(ids) :].tolist()
     assert list(llama.generate(params, config, ids, 8)) == [x for x in greedy if x != config["eos_token_id"]]
