@@ -1,5 +1,8 @@
 """The decoder and the sentence encoder agree with transformers, on tiny random weights."""
 
+import tracemalloc
+
+import ml_dtypes
 import numpy as np
 import pytest
 import tokenizers
@@ -11,6 +14,7 @@ import embeddings
 import llama
 import portensor as pt
 from command_line import array_of
+from portensor.replay import groups
 from portensor.transforms.jit import Jitted
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz. "
@@ -94,3 +98,28 @@ def test_embeddings_are_those_of_transformers_whatever_the_padding(tmp_path, cap
         assert capsys.readouterr().out.splitlines() == sorted(lines, reverse=True)
         with pytest.raises(ValueError, match="is not a Llama model"):
             llama.load(folder, np.empty(0))
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_decoded_matrix_is_never_in_memory(bits):
+    weights = np.random.default_rng(0).standard_normal((1024, 1024), "float32")
+    w = weights.astype(ml_dtypes.bfloat16) if bits == 16 else pt.quantize.quantize(weights, bits, block=64)
+    dense = w.astype("float32") if bits == 16 else pt.quantize.dequantize(w)
+    pt.jit(pt.nn.linear)(weights[0], w)  # Compiling takes memory too.
+    tracemalloc.start()
+    y = pt.jit(pt.nn.linear)(weights[0], w)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < weights.nbytes / 4
+    assert_allclose(y, dense @ weights[0], atol=1e-3)
+
+
+def test_the_vector_of_a_product_is_computed_once(monkeypatch):
+    def layers(x, a, b):
+        return b @ np.exp(a @ x)
+
+    kernels, schedule = [], groups._scheduled
+    monkeypatch.setattr(groups, "_scheduled", lambda *args: kernels.append(args[:2]) or schedule(*args))
+    groups._lowered.cache_clear()
+    pt.jit(layers)(*map(np.zeros, [(200,), (400, 200), (300, 400)]))
+    assert [sizes for kernel, sizes in kernels if "exp" in [x.op for x in kernel.exprs]] == [(400, 200)]

@@ -165,7 +165,7 @@ def matmul(x: Array, w: QuantizedArray, *, transpose_w: bool = False) -> Array:
 
     Computes ``x @ dequantize(w)``, with at most ``2**20`` weights expanded at a time. ``x`` and the limits of
     ``w`` have gradients. Where ops are fused, a backward pass expands the weights again instead of keeping
-    them.
+    them. For up to four rows of ``x``, the CPU's kernels decode them in registers.
 
     Parameters
     ----------
