@@ -131,8 +131,9 @@ def decoding(ops: list[str]) -> None:
     past = model(ids[:, :64]).past_key_values
 
     def eager() -> Any:
-        past.crop(64)
-        return model(ids[:, 64:], past_key_values=past).logits[0, 0]
+        logits = model(ids[:, 64:], past_key_values=past).logits[0, 0]
+        past.crop(-1)
+        return logits
 
     runs: dict[str, Run] = {"torch eager, float32": eager}
     for name, bits in {"float32": 32, "bfloat16": 16, "8 bits": 8, "4 bits": 4}.items():

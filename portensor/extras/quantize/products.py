@@ -44,14 +44,12 @@ def _matmul(
     return xp.matmul(x, xp.matrix_transpose(w) if transpose else w)
 
 
-def _fractions(codes: Any, place: Any, bits: int, format: str, dtype: Any) -> Any:
-    """Return the fractions of a limit that the codes at some place in each byte stand for."""
+def _values(codes: Any, place: Any, bits: int, format: str, dtype: Any) -> Any:
+    """Return the codes at some place in each byte: integers as they are, floats as fractions of a limit."""
     xp = array_namespace(codes)
     if bits < 8:  # Shift the field to the top and back, which extends its sign.
         codes = (xp.astype(codes, xp.int32) << (32 - bits - bits * place)) >> (32 - bits)
-    if format == INTEGERS:  # A division would take longer than all the rest.
-        return xp.astype(codes, dtype) * (1 / steps_in_limit(bits, format))
-    return decoded(codes, bits, format, dtype)
+    return xp.astype(codes, dtype) if format == INTEGERS else decoded(codes, bits, format, dtype)
 
 
 def _weighted_sum(terms: Any, limits: Any, first: int, second: int) -> Any:
@@ -80,9 +78,11 @@ def _matvec(
     own, across, width = (per_byte, across // per_byte, 1) if width == 1 else (1, across, width // per_byte)
     codes = xp.reshape(codes, (down, height, across, width))
     limits = xp.permute_dims(xp.reshape(limits, (down, 1, across, 1, own)), (4, 0, 1, 2, 3))
+    if format == INTEGERS:  # There are far fewer inputs to divide than weights.
+        x = x * (1 / steps_in_limit(bits, format))
     if transpose:
         inputs = xp.reshape(x, (count, 1, 1, across, width, per_byte))
-        terms = [_fractions(codes, at, bits, format, x.dtype) * inputs[..., at] for at in range(per_byte)]
+        terms = [_values(codes, at, bits, format, x.dtype) * inputs[..., at] for at in range(per_byte)]
         if own == 1:
             terms = [functools.reduce(operator.add, terms)]
         sums = [_weighted_sum(each, limits[at, ...], -2, -1) for at, each in enumerate(terms)]
@@ -90,7 +90,7 @@ def _matvec(
     else:
         places = xp.reshape(xp.astype(xp.iota(codes, per_byte), xp.int32), (per_byte, 1, 1, 1, 1))
         inputs = xp.reshape(x, (count, 1, down, height, 1, 1))
-        y = _weighted_sum(_fractions(codes, places, bits, format, x.dtype) * inputs, limits, -3, -4)
+        y = _weighted_sum(_values(codes, places, bits, format, x.dtype) * inputs, limits, -3, -4)
         y = xp.moveaxis(y, 1, -1)
     result: Array = xp.reshape(y, (*x.shape[:-1], blocks.shape[0 if transpose else 1]))
     return result
