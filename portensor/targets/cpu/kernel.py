@@ -17,6 +17,8 @@ from .jit import VECTOR_BYTES, Compiled
 
 # How many terms a partial sum takes before it joins the total. Two levels keep long sums accurate.
 _LANE_RUN, _ROW_RUN = 64, 8
+# How far ahead a reduction along the rows prefetches bytes.
+_ROWS_AHEAD = 32
 # The most rows that go through a stage together, and the most elements, which fit the L1 cache.
 _GROUP, _GROUP_ELEMENTS = 16, 2048
 # How many instructions caching a value in scratch between stages must save.
@@ -362,7 +364,11 @@ class _Loops:
         known = recall([index for index in self._needs(stage) if not self.varying[index]], {})
         partials = [Variable(self._identity(r, spot.lanes)) for r in reductions]
         with code.loop(first, stop) as number:
-            self._accumulate(stage, partials, self._step(stage, known, self._row(number, number), spot))
+            row = self._row(number, number)
+            # Runs of bytes are too short for the processor to prefetch them by itself.
+            if spot.lanes > (self._unmasked_lanes(stage) or spot.lanes):
+                self._prefetch(stage, row, spot, code.constant(_ROWS_AHEAD))
+            self._accumulate(stage, partials, self._step(stage, known, row, spot))
         if not reductions:
             return
         with code.when(first > 0):
