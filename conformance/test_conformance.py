@@ -23,6 +23,7 @@ NOT_OPS = {
     "sparse",
     "quantize",
     "tree_map",
+    "release_memory",
     *pt.transforms.__all__,
 }
 

@@ -3,6 +3,7 @@
 import sys
 
 from . import primitives, targets  # noqa: F401  They register themselves, before any backend is made.
+from .backends.buffer_pool import release_memory
 from .backends.conversion import compute, convert, to_numpy
 from .base.trees import tree_map
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
@@ -116,6 +117,7 @@ __all__ = [
     "plain",
     "quantize",
     "random",
+    "release_memory",
     "scan",
     "scatter",
     "scatter_along_axis",

@@ -570,9 +570,8 @@ def test_caches_are_bounded(monkeypatch):
             )
         )
     assert len(jitted.cache) <= MAX_SIGNATURES
-    monkeypatch.setattr(arena, "IDLE_BYTES", 1 << 20)
     pt.jit(lambda x: np.sort(x * 2)[0])(normal(1 << 18))
-    assert sum(each.size for each in arena.IDLE) <= 1 << 20
+    assert all(each.size < 1 << 20 for each in arena.IDLE)
 
 
 # Loops

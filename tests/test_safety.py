@@ -330,4 +330,4 @@ def test_tensors_run_on_torchs_threads_within_its_limit():
         torch.set_num_threads(1)
         print(torch.equal(together, pt.nn.softmax(x)), threading.active_count())
     """
-    assert run(script) == "True 1"
+    assert run(script, PORTENSOR_POOL_MIB="0") == "True 1"  # The pool has a thread of its own.

@@ -88,7 +88,7 @@ def test_torchs_threads_are_not_restarted_on_many_cores():
             seen |= set(os.listdir("/proc/self/task"))
         print(len(seen - before))
     """
-    assert run(script, OMP_NUM_THREADS="", OMP_WAIT_POLICY="passive") == "0"
+    assert run(script, OMP_NUM_THREADS="", OMP_WAIT_POLICY="passive", PORTENSOR_POOL_MIB="0") == "0"
 
 
 def test_many_threads_of_our_own_give_the_same_bits(monkeypatch):

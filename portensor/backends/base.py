@@ -381,7 +381,10 @@ class MemoryBackend(Backend):
         return self.address(x), self.strides(x)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
-        """Allocate an array with dense, positive strides, given in bytes."""
+        """Allocate an array with dense, positive strides, given in bytes.
+
+        The caller must write every element, as a large one may hold an earlier result.
+        """
         raise NotImplementedError
 
     def layout_key(self, x: Any) -> Any:

@@ -14,6 +14,7 @@ from ..base.shapes import resized, some_axes
 from ..base.types import Axes, Namespace, Shape
 from ..base.windows import window_count
 from .base import Executor, MemoryBackend, check_distinct_elements
+from .buffer_pool import MIN_BYTES, POOL
 from .clipping import clip
 from .numpy_dtypes import Dtypes, Names, finfo, is_bfloat16, is_half, isdtype, kind_of, ml_dtype
 from .numpy_internals import address_of, array_at, raises_errors
@@ -284,7 +285,10 @@ class NumPy(MemoryBackend):
         return array_at(address, shape, strides, self.dtypes[dtype], owner)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
-        return np.ndarray(shape, self.dtypes[dtype], None, 0, strides)
+        kind = self.dtypes[dtype]
+        if math.prod(shape) * kind.itemsize < MIN_BYTES:
+            return np.ndarray(shape, kind, None, 0, strides)
+        return POOL.numpy_array(np.ndarray, shape, kind, None, 0, strides)
 
 
 BACKEND = NumPy("numpy", compat)

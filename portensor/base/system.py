@@ -14,12 +14,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 ARM = platform.machine().lower() in ("aarch64", "arm64")
+#: Whether kernels can use streaming stores, which takes x86, and `is_resident` to tell when they pay.
+STREAMS = sys.platform == "linux" and platform.machine().lower() in ("x86_64", "amd64")
 #: Where Linux shows a process's control groups, and their limits.
 PROC_CGROUP, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMINFO = Path("/proc/meminfo")
 
 
-def _cgroup_files(controller: str, name: str) -> list[list[str]]:
-    """Return the words of one file in this process's control group and in each above it, for v1 and v2."""
+def _cgroup_folders(controller: str) -> list[Path]:
+    """Return the folders of this process's control group and of each above it, for v1 and v2."""
     found = []
     with suppress(OSError):
         for line in PROC_CGROUP.read_text().splitlines():
@@ -27,10 +30,22 @@ def _cgroup_files(controller: str, name: str) -> list[list[str]]:
             if not controllers or controller in controllers.split(","):
                 # A container may see its own group as the root, while the path is still the host's.
                 group = Path(path.lstrip("/"))
-                for folder in (group, *group.parents):
-                    with suppress(OSError):
-                        found.append((CGROUP_ROOT / controllers / folder / name).read_text().split())
+                found += [CGROUP_ROOT / controllers / folder for folder in (group, *group.parents)]
     return found
+
+
+def _words(path: Path) -> list[str]:
+    """Return the words of one of the kernel's short files, or none if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096).decode().split()
+    except OSError:
+        return []
+
+
+def _cgroup_files(controller: str, name: str) -> list[list[str]]:
+    """Return the words of one file in each of those folders that has it."""
+    return [words for folder in _cgroup_folders(controller) if (words := _words(folder / name))]
 
 
 @functools.cache
@@ -57,6 +72,46 @@ def memory_bytes() -> int:
     files = _cgroup_files("memory", "memory.max") + _cgroup_files("memory", "memory.limit_in_bytes")
     limits = [int(limit) for (limit,) in files if limit.isdecimal()]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def _entry(path: Path, name: str) -> int | None:
+    """Return the number that follows a name in a file."""
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words[:-1] else None
+
+
+@functools.cache
+def _memory_groups() -> list[tuple[int, Path, Path, str]]:
+    """For each control group that limits memory: the limit, and where its usage and its idle cache are."""
+    return [
+        (int(words[0]), folder / usage, folder / "memory.stat", cache)
+        for folder in _cgroup_folders("memory")
+        for limit, usage, cache in [
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ]
+        if (words := _words(folder / limit)) and words[0].isdecimal() and int(words[0]) < 1 << 60
+    ]
+
+
+def available_bytes() -> float:
+    """Return how much more memory the machine and the container can give, or infinity if neither says."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[2])
+    found = [math.inf if (kib := _entry(MEMINFO, "MemAvailable:")) is None else kib << 10]
+    for limit, usage, statistics, cache in _memory_groups():
+        found += [limit - int(used) + (_entry(statistics, cache) or 0) for used in _words(usage)]
+    return min(found)
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """Return the size of the last-level cache, or a usual size where the system does not say."""
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = [word.removesuffix("K") for file in files for word in _words(file)]
+    return max([int(size) << 10 for size in sizes if size.isdecimal()], default=1 << 25)
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -86,6 +141,16 @@ def ask_for_huge_pages(address: int, size: int) -> None:
         ctypes.pythonapi.madvise(
             ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE
         )
+
+
+def is_resident(address: int) -> bool:
+    """Whether the page at an address is known to be in memory, so that writing to it will not fault."""
+    if sys.platform != "linux":
+        return False
+    page, found = ctypes.c_void_p(address & -mmap.PAGESIZE), ctypes.c_uint8()
+    return not ctypes.pythonapi.mincore(page, ctypes.c_size_t(1), ctypes.byref(found)) and bool(
+        found.value & 1
+    )
 
 
 def make_staging_folder(path: Path) -> None:

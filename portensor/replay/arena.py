@@ -6,12 +6,10 @@ import bisect
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..backends.buffer_pool import MIN_BYTES
+from ..backends.numpy import BACKEND as NUMPY
 from ..backends.numpy_internals import address_of
 
-#: The most bytes that idle arenas keep, in all.
-IDLE_BYTES = 1 << 28
 _LINE, _SMALL = 64, 1 << 12
 
 
@@ -72,7 +70,8 @@ class Arena(NamedTuple):
     size: int
 
 
-#: A call takes one from here and puts it back, which is atomic. So threads and forks need no lock.
+#: The arenas that are too small for the buffer pool, one for each call that has run at the same time. A call
+#: takes one and puts it back, which is atomic. So threads and forks need no lock.
 IDLE: list[Arena] = []
 
 
@@ -84,12 +83,12 @@ def borrow(size: int) -> Arena:
         del arena
     except IndexError:
         pass
-    memory = np.empty(max(size, 1 << 16) + _LINE, np.uint8)
+    memory = NUMPY.empty((max(size, 1 << 16) + _LINE,), "uint8", (1,))
     memory = memory[-address_of(memory) % _LINE :]
     return Arena(memory, address_of(memory), len(memory))
 
 
 def give_back(arena: Arena) -> None:
-    """Keep an arena for the next call, if there is room."""
-    if arena.size + (sum([each.size for each in IDLE]) if IDLE else 0) <= IDLE_BYTES:
+    """Keep an arena for the next call, if it is small. A large one goes to the pool as it dies."""
+    if arena.size < MIN_BYTES - _LINE:
         IDLE.append(arena)

@@ -1,6 +1,7 @@
 """PyTorch, on any device."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, ClassVar
 
 import array_api_compat.torch as compat
@@ -22,6 +23,7 @@ from ..summation import BLOCK, piles_up
 from . import internals
 from .autograd import TorchAutograd
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
+from .storages import pooled
 
 # The allocator mostly reuses smaller blocks, whose pages are already there.
 _FRESH_BYTES = 4 << 20
@@ -249,9 +251,15 @@ class Torch(MemoryBackend):
         return torch.empty_strided(shape, steps, dtype=self.dtypes[dtype], device=device)
 
     def empty(self, shape: Shape, dtype: str, strides: Shape) -> Any:
-        x = self.allocate(shape, dtype, strides, "cpu")
-        _ask_for_huge_pages(x)
-        return x
+        item = BITS[dtype] // 8
+        if (size := prod(shape) * item) < _FRESH_BYTES:
+            return self.allocate(shape, dtype, strides, "cpu")
+
+        def fresh() -> Any:
+            _ask_for_huge_pages(x := self.allocate(shape, dtype, strides, "cpu"))
+            return x
+
+        return pooled(size, fresh, self.dtypes[dtype], shape, [stride // item for stride in strides])
 
     def at(self, address: int, shape: Shape, strides: Shape, dtype: str, owner: Any = None) -> Any:
         if isinstance(owner, torch.Tensor) and owner.dtype == self.dtypes[dtype]:  # so that it is a true view

@@ -35,6 +35,10 @@ version_of = _probed(lambda: operator.attrgetter("_version"), 0, _SAMPLE)
 is_batched = _probed(lambda: torch._C._functorch.is_batchedtensor, False, _SAMPLE)
 #: The tensor that one is a view of, or None. Without this, every tensor counts as a view.
 base_of = _probed(lambda: operator.attrgetter("_base"), _SAMPLE, _SAMPLE)
+#: How many tensors and storage objects share a storage. Without this, no storage is reused.
+storage_use_count = _probed(
+    lambda: lambda storage: torch._C._storage_Use_Count(storage._cdata), 0, _SAMPLE.untyped_storage()
+)
 #: What torch's own compiler calls. The public way builds an object, which takes some microseconds.
 raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from ...backends import backend_of
 from ...backends.layout import shares_memory
@@ -51,6 +53,8 @@ def record_call(scope: Any, call: Invocation) -> Any:
             y.scalar,
             call.args[:1] if views and _shared(scope, call, call.name, call.args[:1]) else (),
         )
+    if _leaves_unwritten(call):
+        call = call._replace(host=_zeroing(call.host))
     arrays, first = arrays_of(call), call.args[0] if call.args else None
     follows = scope.follows(arrays)
     if call.native or call.kwargs:
@@ -76,6 +80,26 @@ def record_call(scope: Any, call: Invocation) -> Any:
     if (converted := with_usual_operands(call)) is not None:
         return record_call(scope, converted)
     return _as_step(scope, call, arrays)
+
+
+def _leaves_unwritten(call: Invocation) -> bool:
+    if call.name == "ndarray":  # unless it is given a buffer
+        return len(call.args) < 3 and call.kwargs.get("buffer") is None
+    return call.name in ("empty", "empty_like", ".new_empty", "new_empty")
+
+
+def _zeroing(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Old contents would become a constant of the recording, and show in the results of every call."""
+
+    def zeros(*args: Any, **kwargs: Any) -> Any:
+        x = make(*args, **kwargs)
+        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+            x[...] = np.zeros((), x.dtype)
+        elif hasattr(x, "zero_"):
+            x.detach().zero_()
+        return x
+
+    return zeros
 
 
 def _shared(scope: Any, call: Invocation, name: str, arrays: Sequence[Any]) -> str:

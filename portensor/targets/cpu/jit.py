@@ -56,6 +56,7 @@ class Compiled:
             self.addresses: dict[str, int] = {
                 f.name: engine.get_function_address(f.name) for f, _ in functions
             }
+            self._owners = engine, context  # for code that must outlast the finalizers' own registry
             # Not freed at exit, when another thread may still be running it.
             weakref.finalize(self, _unused.append, (engine, context)).atexit = False
 

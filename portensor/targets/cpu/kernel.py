@@ -13,6 +13,7 @@ from ...compiler.kernel import REDUCTIONS, Expr, carried, find_varying, levels, 
 from ...compiler.llvm.builder import Function, Value, Variable, suffix_of
 from ...compiler.llvm.costs import cost_of
 from ...compiler.llvm.expressions import emit, from_memory, identity, in_memory, to_memory
+from . import streaming
 from .jit import VECTOR_BYTES, Compiled
 
 # How many terms a partial sum takes before it joins the total. Two levels keep long sums accurate.
@@ -35,10 +36,15 @@ class KernelSpec(NamedTuple):
     loads: tuple[tuple[bool, bool], ...]
     #: For each store, its expression, and whether it varies along the reduced loop.
     stores: tuple[tuple[int, bool], ...]
+    #: The places among the stores of those that should bypass the cache.
+    streamed: tuple[int, ...] = ()
 
 
 class CompiledKernel(NamedTuple):
-    """``kernel(pointers, row_strides, rows, lanes)``, whose operands are the loads, stores and buffers."""
+    """``kernel(pointers, row_strides, rows, lanes)``, whose operands are the loads, stores and buffers.
+
+    A word after the row strides says whether it may stream its stores.
+    """
 
     code: Compiled
     #: The item size of each scratch buffer, and whether it needs every row of the block.
@@ -132,6 +138,15 @@ class _Loops:
         count = self.first_store + len(spec.stores) + len(self.buffers)
         self.pointers = [(self.code.args[0] + 8 * k).load("ptr") for k in range(count)]
         self.strides = [(self.code.args[1] + 8 * k).load() for k in range(count)]
+        #: For each operand that may be streamed, whether it is in this call.
+        self.streams = {
+            operand: streaming.is_wanted(
+                (self.code.args[1] + 8 * count).load(),
+                self.pointers[operand],
+                self.pointers[: self.first_store],
+            )
+            for operand in [self.first_store + place for place in spec.streamed]
+        }
 
     def _hold(self, index: int, every_row: bool) -> None:
         self.held[index] = self.first_store + len(self.spec.stores) + len(self.buffers)
@@ -215,7 +230,13 @@ class _Loops:
         self, varying: bool, known: dict[int, Value], row: Sequence[Value], spot: _Spot | None
     ) -> None:
         for operand, (index, moves) in enumerate(self.spec.stores, self.first_store):
-            if moves == varying and index in known:
+            if moves != varying or index not in known:
+                continue
+            if operand in self.streams and spot is not None and spot.left is None:
+                value = to_memory(known[index]).splat(spot.lanes)
+                address = row[operand] + spot.start * (BITS[value.dtype] // 8)
+                streaming.store(address, value, self.streams[operand])
+            else:
                 _write(row[operand], known[index], spot)
 
     def _identity(self, reduction: int, lanes: int) -> Value:
@@ -290,7 +311,9 @@ class _Loops:
         if stage == len(self.roots) - 1:
             stores = enumerate(self.spec.stores, self.first_store)
             wanted += [
-                (row[operand], self.exprs[index].dtype) for operand, (index, varying) in stores if varying
+                (row[operand], self.exprs[index].dtype)
+                for operand, (index, varying) in stores
+                if varying and operand not in self.streams  # That would fetch what streaming does not read.
             ]
         for start, dtype in wanted:
             item = BITS[dtype] // 8
@@ -395,4 +418,6 @@ def compile_kernel(spec: KernelSpec) -> CompiledKernel:
         loops.reduce_along_lanes()
     else:
         loops.reduce_along_rows()
+    if spec.streamed:
+        streaming.fence(loops.code)
     return CompiledKernel(Compiled([(loops.code, None)]), tuple(loops.buffers))

@@ -4,9 +4,12 @@ import array
 import math
 import struct
 
+from ...backends.buffer_pool import byte_limit
 from ...backends.openmp import OpenMp
+from ...base import system
 from ...compiler.llvm.costs import cost_of
 from ...compiler.loop_nest import Access, Nest
+from . import streaming
 from .blocking import Blocking, is_packed
 from .jit import Compiled
 from .kernel import KernelSpec, compile_kernel
@@ -73,6 +76,16 @@ def custom_grid(address: int, parts: int, work: int, openmp: OpenMp | None, scra
     return Grid(table, parts, max(1, work), openmp)
 
 
+def _streamed(nest: Nest, blocking: Blocking) -> list[int]:
+    """Return the places of the stores that are worth streaming."""
+    return [
+        place
+        for place, x in enumerate(nest.stores)
+        if streaming.pays(nest, x, blocking)
+        and not is_packed(nest, x, blocking.lanes, blocking.rows, blocking.flat)
+    ]
+
+
 class CpuLaunch(Grid):
     """A nest, ready to run on any arrays with its strides."""
 
@@ -122,7 +135,8 @@ class CpuLaunch(Grid):
             for x in nest.stores
         ]
         stores = tuple(zip(nest.results, varying, strict=True))
-        return KernelSpec(nest.exprs, "lanes" if along_lanes else "rows", tuple(loads), stores)
+        streamed = tuple([place for place in _streamed(nest, self.blocking) if varying[place]])
+        return KernelSpec(nest.exprs, "lanes" if along_lanes else "rows", tuple(loads), stores, streamed)
 
     def _add_array(self, access: Access, mode: Mode) -> None:
         blocking, item = self.blocking, access.item
@@ -189,13 +203,13 @@ class CpuLaunch(Grid):
             Head.LANES: sizes[blocking.lanes],
             Head.LANE_BLOCK: blocking.lane_block,
             Head.ROW_STRIDES: 8 * len(Head),
-            Head.LOOP_TABLE: 8 * (len(Head) + count),
-            Head.OPERAND_TABLE: 8 * (len(Head) + count + len(loops)),
+            Head.LOOP_TABLE: 8 * (len(Head) + count + 1),
+            Head.OPERAND_TABLE: 8 * (len(Head) + count + 1 + len(loops)),
         }
         row_strides = [record[Operand.BLOCK_STRIDE] for record in self.records]
         columns = list(Operand)
         operands = [record.get(column, 0) for record in self.records for column in columns]
-        return array.array("q", [*(head[column] for column in Head), *row_strides, *loops, *operands])
+        return array.array("q", [*(head[column] for column in Head), *row_strides, 0, *loops, *operands])
 
     def __str__(self) -> str:
         blocking = self.blocking
@@ -205,3 +219,26 @@ class CpuLaunch(Grid):
         if self.packed:
             notes.append(f"{self.packed} operand(s) repacked")
         return f"pass over {' x '.join(map(str, self.nest.sizes))}: {', '.join(notes)}"
+
+
+class StreamingLaunch(CpuLaunch):
+    """A launch that streams its stores, except to fresh pages, which are in the cache from being zeroed."""
+
+    def __init__(self, nest: Nest, blocking: Blocking, openmp: OpenMp | None) -> None:
+        super().__init__(nest, blocking, openmp)
+        store, flag = nest.stores[_streamed(nest, blocking)[0]], len(Head) + len(self.records)
+        self.array = store.array
+        self.middle = store.offset + sum(s * (n // 2) for s, n in zip(store.strides, nest.sizes, strict=True))
+        self.grids = [Grid(self.table[:], self.blocks, self.work, openmp) for _ in range(2)]
+        self.grids[True].table[flag] = 1
+        # The walker cannot ask about pages. Its results are seldom fresh if the pool can keep them.
+        self.table[flag] = store.volume(nest.sizes) * store.item <= byte_limit()
+
+    def run(self, arguments: bytes, threaded: bool) -> None:
+        (address,) = struct.unpack_from("Q", arguments, 8 * self.array)
+        self.grids[system.is_resident(address + self.middle)].run(arguments, threaded)
+
+
+def lower(nest: Nest, blocking: Blocking, openmp: OpenMp | None) -> CpuLaunch:
+    """Return the launch of a nest."""
+    return (StreamingLaunch if _streamed(nest, blocking) else CpuLaunch)(nest, blocking, openmp)

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from ...backends import MemoryBackend
+from ...backends.buffer_pool import POOL
 from ...backends.numpy import BACKEND as NUMPY
 from ...base.dtypes import KIND
 from ...base.settings import Settings
@@ -15,11 +16,14 @@ from ...ir.graph import Node
 from ...primitives.products import CONTRACT
 from ..blas import with_one_blas_thread
 from . import ctc, cumulative, fourier, gather_scatter, sampling, sparse, windows
+from .allocator import NativeAllocator
 from .blocking import Blocking, choose_blocking
 from .contraction import ContractStep
 from .jit import CONVERTS_FLOAT16
-from .launch import CpuLaunch, custom_grid
+from .launch import CpuLaunch, custom_grid, lower
 from .pool import thread_count
+
+POOL.compile_allocator = NativeAllocator
 
 _Part = ctypes.CFUNCTYPE(ctypes.c_int64)
 
@@ -48,7 +52,7 @@ class CpuTarget(Target):
         return blocking._replace(partial=True) if partial else blocking
 
     def lower(self, nest: Nest, layout: Blocking) -> CpuLaunch:
-        return CpuLaunch(nest, layout, self.backend.openmp)
+        return lower(nest, layout, self.backend.openmp)
 
     @property
     def tile_target(self) -> Target:

@@ -248,7 +248,7 @@ def _describe_direct(launch: CpuLaunch) -> tuple[Descriptor, int, list[tuple[int
     table, accesses = launch.table, (*launch.nest.loads, *launch.nest.stores)
     rows, lanes = table[Head.ROWS], table[Head.LANES]
     rows, lanes = (1, rows * lanes) if table[Head.FLAT] else (rows, lanes)
-    strides = table[len(Head) : len(Head) + len(accesses)]
+    strides = table[len(Head) : len(Head) + len(accesses) + 1]  # and whether to stream
     descriptor = Descriptor(
         table[Head.KERNEL], len(accesses), rows, launch.work * launch.blocks, strides, launch
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...backends import backend_of, common_backend
+from ...backends.buffer_pool import without_pool
 from ...backends.dask.chunks import on_chunks, plain_chunk
 from ...base.settings import LARGE, Settings, changed
 from ...compiler.compile import run_fused, runner_for
@@ -50,10 +51,11 @@ class Task:
         runner = runner_for(
             backend.executor(inputs), backend, self.graph, self.scalars, shapes, self.settings
         )
-        if not self.settings.threaded and any(node.primitive in PRODUCTS for node in self.graph.nodes):
-            results = with_one_blas_thread(runner.run, inputs, self.settings)
-        else:
-            results = runner.run(inputs, self.settings)
+        with without_pool():
+            if not self.settings.threaded and any(node.primitive in PRODUCTS for node in self.graph.nodes):
+                results = with_one_blas_thread(runner.run, inputs, self.settings)
+            else:
+                results = runner.run(inputs, self.settings)
         return Results(results) if self.several else results[0]
 
 
@@ -93,6 +95,6 @@ def with_kernels(name: str, count: int, /, *args: Any) -> Any:
 
     if sum(x.size for x in args[:count]) < LARGE:
         return on_chunks(name, count, *args)
-    with changed(threaded=False):
+    with changed(threaded=False), without_pool():
         results = run_fused((name, args[count:]), formula, args[:count])
     return results if len(results) > 1 else results[0]
