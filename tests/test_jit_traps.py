@@ -1,8 +1,10 @@
 """Ordinary code that a recording could get silently wrong, or stale."""
 
 import collections
+import copy
 import dataclasses
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -365,3 +367,60 @@ def test_a_number_that_varies_records_once(f):
     for t in (0.3, 0.7, 1.1):
         close(jitted(mat(), t), f(mat(), t))
     assert len(runs) == 1
+
+
+@each("make", number=float, tensor=lambda k: torch.full((3,), k))
+def test_torchs_backward_pass_uses_what_the_forward_pass_captured(make):
+    state, w = types.SimpleNamespace(), torch.ones(3, requires_grad=True)
+    f, loss = pt.jit(lambda w: w * state.scale), 0
+    for k in (1.0, 2.0, 3.0):
+        state.scale = make(k)
+        loss = loss + f(w).sum()
+    with pytest.raises(pt.JitError, match="between the forward and the backward"):
+        torch.autograd.grad(loss, w, create_graph=True)
+    loss.backward()
+    assert (loss.item(), w.grad.tolist()) == (18, [6, 6, 6])
+
+
+def test_torch_notices_a_write_to_a_captured_tensor_before_the_backward_pass():
+    scale = torch.ones(3)
+    loss = pt.jit(lambda w: (w * scale).sum())(torch.ones(3, requires_grad=True))
+    scale += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_recording_that_is_not_replayed_leaves_a_generator_alone():
+    def f(w, rng):
+        return (w * rng.normal(size=8)).sum()
+
+    w = torch.ones(8, dtype=torch.float64, requires_grad=True)
+    found, wanted = (g(w, pt.random.default_rng(0, like=w)).item() for g in (pt.jit(f), f))
+    assert found == pytest.approx(wanted)
+
+
+def test_each_call_returns_its_own_copy_of_an_object_that_the_function_made():
+    base, shared = pt.random.default_rng(0), types.SimpleNamespace()
+    f = pt.jit(lambda x: (x * 2, base.fold_in(1), types.SimpleNamespace(log=[], shared=shared), base))
+    for _ in range(2):
+        _, rng, made, same = f(U)
+        assert rng.random() == base.fold_in(1).random()
+        assert made.log == []
+        assert made.shared is shared
+        assert same is base
+        made.log.append(1)
+
+
+@each("use", copy=copy.copy, deepcopy=copy.deepcopy, state=lambda rng: rng.state)
+def test_the_state_of_a_generator_from_outside_is_refused(use):
+    rng = pt.random.default_rng(0)
+    for f in (lambda x, given: (use(given), x)[1], lambda x, _: (use(rng), x)[1]):
+        with pytest.raises(TypeError, match="differs for each call"):
+            pt.jit(f)(U, rng)
+
+
+def test_eigenvalues_are_complex_whatever_the_values():
+    f = pt.jit(np.linalg.eigvals)
+    for a in (mat(), mat() + mat().T):
+        assert f(a).dtype == np.complex128
+        np.testing.assert_allclose(f(a), np.linalg.eigvals(a))

@@ -60,6 +60,12 @@ class RunTimeState:
         """Return what a recording reads from it if it is captured, and not passed in."""
         raise NotImplementedError
 
+    def twin(self) -> Any:
+        """Return an object in the same state, which moves on without this one."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def stand_in(self, each_call: Callable[..., list[Any]]) -> Any:
         """Return what a function gets in its place. ``each_call`` is that of a `Stage`, bound to it."""
         raise NotImplementedError

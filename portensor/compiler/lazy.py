@@ -11,7 +11,7 @@ import numpy as np
 from ..backends import Backend, Executor, Shape, backend_of
 from ..backends.layout import dense, shares_memory
 from ..backends.registry import plain_like
-from ..base.dtypes import BITS, SCALAR_KINDS
+from ..base.dtypes import BITS, KIND, SCALAR_KINDS
 from ..base.settings import SETTINGS
 from ..ir.primitive import INPUT, SCALAR, Primitive
 from ..ir.terms import Term, ancestors, check_compilable, operand_terms, to_graph
@@ -141,6 +141,8 @@ class LazyTrace(Trace):
                 if (result := primitive.expand(args, dtype, *params)) is not None:
                     if primitive in (ARGMAX, ARGMIN, ROLL) and type(result) is Symbol and result.term.args:
                         self._lay_out_as(result.term, primitive, args[0], params)
+                    if primitive.name == "pow" and KIND[dtype] == "f" and args[1] not in (0.5, 2):
+                        self.ledger.exact = False  # Each of its products rounds.
                     return result
             except (NotRecordable, IndexError):
                 pass

@@ -229,7 +229,8 @@ class FunctionalScope(Scope):
             return call
         first: Any = call.args[0] if call.args else None
         # Other work on constants is the library's own, but a slice is the same either way.
-        traced = type(first) is TracedArray and (
+        own = type(first) is TracedArray and (first.scope is None or isinstance(first.scope, FunctionalScope))
+        traced = own and (
             call.name == "getitem" or (isinstance(first.value, Tracer) and first.value.trace.level)
         )
         private = traced and first.alias and first.alias.private and self.recording is None

@@ -272,6 +272,9 @@ class MemoryScope(Scope):
             SETTINGS.get().note(f"on {self.backend.name}: {library.opaque.name.lstrip('.')}, {reason}")
         values = self.lazy.values(values)
         flat = library.opaque.function(*(self.backend.in_one_pass(values) if pure else values))
+        if self.backend.autograd is not None and self.backend.autograd.watching(values):
+            for x in traced:  # It may have saved them, and must see any write.
+                _memory_of(x)
         masked = call.name == "getitem" and any(x.dtype_name == "bool" for x in traced[1:])
         if traced and (library.opaque.other or masked or any(each in call.name for each in _SIZED_BY_VALUES)):
             self.policy.reads_values(SCOPE.get() is self)
@@ -402,7 +405,11 @@ class MemoryScope(Scope):
 
     def _is_unseen(self, x: TracedArray) -> bool:
         """Whether nothing else can see an array's memory, so that a write may just give it a new value."""
-        return x.alias is None and not getattr(peek(x), "requires_grad", False) and SCOPE.get() is self
+        value = peek(x)
+        guarded = (
+            not value.flags.writeable if type(value) is np.ndarray else getattr(value, "requires_grad", False)
+        )
+        return x.alias is None and not guarded and SCOPE.get() is self
 
     def _rebind(self, target: TracedArray, result: TracedArray) -> bool:
         if not self._is_unseen(target):

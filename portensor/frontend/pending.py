@@ -25,6 +25,7 @@ class Pending:
         self.urgent = False
         #: The watch on the last array that a value was stored in, for as long as that value is needed.
         self._stored: tuple[Watches, Any] | None = None
+        self._changed = False
 
     def refused(self, error: BaseException | None) -> bool:
         """Whether an error may be NumPy's refusal to write to a watched argument."""
@@ -33,7 +34,11 @@ class Pending:
     def _release(self) -> bool:
         """Stop watching. Return whether an argument has been written through another name."""
         stored, self._stored = self._stored, None
-        return self.watches.release() | (stored is not None and stored[0].release())
+        changed, self._changed = self._changed, False
+        return changed | self.watches.release() | (stored is not None and stored[0].release())
+
+    def _stored_value_is_done(self, watches: Watches) -> None:
+        self._changed |= watches.release()
 
     def _watch_again(self, but: Any = None) -> None:
         for x in self.lazy.still_read(but):
@@ -71,6 +76,6 @@ class Pending:
             elif argument is not None:  # The value is now a pending copy, which alone keeps the view alive.
                 watches = Watches()
                 watches.add(argument)
-                self._stored = watches, weakref.ref(region, lambda _: watches.release())
+                self._stored = watches, weakref.ref(region, lambda _: self._stored_value_is_done(watches))
         finally:
             self._watch_again(term)

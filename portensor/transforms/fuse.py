@@ -114,7 +114,7 @@ def _call(
         args, kwargs = tuple(map(_released, args)), {name: _released(x) for name, x in kwargs.items()}
         if any(map(operator.is_not, (*args, *kwargs.values()), values)):
             return _call(function, args, kwargs, small)
-    key = (*[(x.shape, x.dtype) for x in arrays], *options, *kwargs)
+    key = (*[(x.shape, id(x.dtype)) for x in arrays], *options, *kwargs)  # A dtype may have no hash.
     if backend is None or any(isinstance(x, Proxy) for x in arrays):
         reason = "its arguments are not arrays of one library"
     elif settings.fuse == "never":

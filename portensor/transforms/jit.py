@@ -144,7 +144,6 @@ class Jitted:
         finally:
             if collecting:
                 gc.enable()
-        numbers, recording.first = recording.first, None
         known = self.cache.get(key)
         self.cache.keep(key, [recording, *(known if type(known) is list else ())][:MAX_VARIANTS])
         arrays = [leaves[place] for place in places]
@@ -152,7 +151,7 @@ class Jitted:
         return (
             self.function
             if recording.writes_captured(addresses)
-            else (recording, arrays, addresses, numbers, True)
+            else (recording, arrays, addresses, recording.numbers_for(leaves))
         )
 
     def _note(self, reason: str) -> None:

@@ -118,8 +118,8 @@ class InAutograd:
     def __init__(self, forward: Any, backend: Backend) -> None:
         self.forward, self.backward = forward, type(forward)(functools.partial(_pull, forward.function))
         self.autograd: Any = backend.autograd
-        #: The recordings whose VJPs could be recorded, and whether one could not.
-        self.tried: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: The recording of each recording's VJP, and whether one could not be made.
+        self.pullbacks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.as_written = False
 
     @staticmethod
@@ -141,28 +141,44 @@ class InAutograd:
         results, nesting = whole_tree(recording.replay(*found[1:]))
         outputs = [place for place, y in enumerate(results) if _is_inexact(y)]
         made = [results[place] for place in outputs]
-        if recording not in self.tried:
-            self.as_written = True
+        if recording not in self.pullbacks:
+            pullback = None
             with suppress(GradientError), self.autograd.switched(False):
-                self.as_written = (
-                    not outputs or type(self.backward.prepare((leaves, call, made), {})) is not tuple
-                )
-            if self.as_written:
+                pullback = self.backward.prepare((leaves, call, made), {}) if outputs else None
+            if type(pullback) is not tuple:
+                self.as_written = True
                 return self.forward.function(*args, **kwargs)
-            self.tried.add(recording)
+            self.pullbacks[recording] = pullback[0]
         # Every array is saved, so that the library notices a write to one before the backward pass.
         saved, rest = recording.arrays, _with(leaves, recording.arrays, [None] * len(recording.arrays))
 
         def rule(needs: tuple[bool, ...], cotangents: Sequence[Any], values: Sequence[Any]) -> Any:
-            found = dict(
-                zip(
-                    places,
-                    self.backward.call((_with(rest, saved, values), call, list(cotangents)), {}),
-                    strict=True,
-                )
-            )
-            return list(map(found.get, saved))
+            given = _with(rest, saved, values[: len(saved)])
+            if recording.stale() is None:
+                gradients = self.backward.call((given, call, list(cotangents)), {})
+            else:
+                gradients = self._as_recorded(recording, given, call, cotangents)
+            found = dict(zip(places, gradients, strict=True))
+            return [*map(found.get, saved), *[None] * len(recording.tensors)]
 
-        attached = self.autograd.attach(lambda *values: tuple(made), rule, [leaves[place] for place in saved])
+        inputs = [*[leaves[place] for place in saved], *recording.tensors]
+        attached = self.autograd.attach(lambda *values: tuple(made), rule, inputs)
         made.clear()
         return nesting.unflatten(_with(results, outputs, attached))
+
+    def _as_recorded(
+        self, recording: Any, given: list[Any], call: _Differentiated, cotangents: Sequence[Any]
+    ) -> Any:
+        """Pull back with what the function captured in the forward pass, which has since been replaced."""
+        pullback = self.pullbacks[recording]
+        laid_out = [pullback.backend.empty(*layout) for layout in pullback.layouts[-len(cotangents) :]]
+        for y, cotangent in zip(laid_out, cotangents, strict=True):
+            y[...] = cotangent
+        leaves = whole_tree(((given, call, laid_out), {}))[0]
+        arrays, numbers = [leaves[place] for place in pullback.arrays], pullback.numbers_for(leaves)
+        if numbers is None or self.autograd.enabled():
+            raise JitError(
+                f"jit: {recording.stale().label} changed between the forward and the backward pass; pass it "
+                "to the function as an argument"
+            )
+        return pullback.replay(arrays, list(map(pullback.address, arrays)), numbers)

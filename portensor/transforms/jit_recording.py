@@ -89,9 +89,10 @@ class Recording:
         self.given_numbers = [
             place for place, x in enumerate(leaves) if type(x) in NUMBERS or isinstance(x, RunTimeState)
         ]
-        self.extents = [
-            extent(tuple(x.shape), self.backend.strides(x), ITEM[self.backend.names[x.dtype]]) for x in arrays
+        self.layouts = [
+            (tuple(x.shape), self.backend.names[x.dtype], self.backend.strides(x)) for x in arrays
         ]
+        self.extents = [extent(shape, strides, ITEM[dtype]) for shape, dtype, strides in self.layouts]
         self.sharing = _sharing(list(map(self.backend.address, arrays)), self.extents)
         traced = {*places, *self.given_numbers}
         others = [x for place, x in enumerate(leaves) if place not in traced]
@@ -119,7 +120,7 @@ class Recording:
                 tree = structure.unflatten(given)
                 result = function(*tree[0], **tree[1])
                 _check_unchanged(tree, given, structure)
-                self.results = Results(scope, result, [given[place] for place in places], states)
+                self.results = Results(scope, result, [given[place] for place in places], states, reach.seen)
         finally:
             trace.open = False
             reach.undo_leaks()
@@ -138,8 +139,6 @@ class Recording:
         self.check_numbers, self.finish_numbers = scope.arithmetic.program(
             [*self.passed, *self.results.returned.values()]
         )
-        #: The numbers of the call that was recorded, whose effects have happened.
-        self.first: list[Any] | None = scope.arithmetic.values
         self.has_effects = bool(scope.arithmetic.effects)
         self.numbers = bool(self.given_numbers or self.has_effects)
         #: Whether a call does nothing but return new arrays.
@@ -173,8 +172,10 @@ class Recording:
         self.guards += [
             contents("a captured array", node.array) for node in captured if node in scope.trace.read
         ]
-        for x in [node.array for node in captured if type(node.array) is not np.ndarray]:
-            self.guards.append(watched("a captured tensor", functools.partial(_whereabouts, x)))
+        self.tensors = [node.array for node in captured if type(node.array) is not np.ndarray]
+        self.guards += [
+            watched("a captured tensor", functools.partial(_whereabouts, x)) for x in self.tensors
+        ]
         spans = sorted([(start := fixed_address(node), start + node.size) for node in captured if node.size])
         self.captured = (
             [start for start, _ in spans],
@@ -207,9 +208,9 @@ class Recording:
                 return True
         return False
 
-    def replay(self, arrays: list[Any], addresses: list[int], numbers: list[Any], first: bool = False) -> Any:
-        """Run the table, and return the function's result. The ``first`` call has had its effects already."""
-        if self.has_effects and not first:
+    def replay(self, arrays: list[Any], addresses: list[int], numbers: list[Any]) -> Any:
+        """Run the table, and return the function's result."""
+        if self.has_effects:
             self.finish_numbers(numbers)
         for place in self.written:
             if not _is_writable(arrays[place]):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import copy
+from collections import ChainMap, Counter
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends import backend_of
 from ..backends.layout import owner_of
+from ..backends.registry import is_array
 from ..base.trees import whole_tree
 from ..frontend.array import TracedArray, is_traceable
 from ..frontend.recording.numbers import Number
@@ -32,9 +35,17 @@ class Results:
     """The results of one recording."""
 
     def __init__(
-        self, scope: RecordingScope, result: Any, arguments: list[TracedArray], states: dict[int, Number]
+        self,
+        scope: RecordingScope,
+        result: Any,
+        arguments: list[TracedArray],
+        states: dict[int, Number],
+        outside: dict[int, Any],
     ) -> None:
-        """``states`` has the argument that each stand-in for an object stands for, by the stand-in's id."""
+        """``states`` has the argument that each stand-in for an object stands for, by the stand-in's id.
+
+        ``outside`` has the objects that were there before the call, by id.
+        """
         results, self.structure = whole_tree(result)
         results = [states.get(id(x), x) for x in results]
         self.constants, self.outputs = list(results), dict[int, _Result]()
@@ -42,6 +53,8 @@ class Results:
         #: results.
         self.returned: dict[int, int] = {}
         self.repeated: dict[int, int] = {}
+        #: The places of objects that the function made, of which each call returns copies.
+        self.made: list[int] = []
         arrays: dict[int, tuple[int, Any]] = {}
         for place, x in enumerate(results):
             if type(x) is Selection:
@@ -50,10 +63,12 @@ class Results:
                 self.returned[place] = x.place
             elif not isinstance(x, TracedArray) and not _needs_copy(scope, x):
                 _check_plain(x)
+                self.made += [place] if id(x) not in outside and _is_mutable(x) else []
                 continue
             elif (first := arrays.setdefault(id(x), (place, x))[0]) != place:
                 self.repeated[place] = first
             self.constants[place] = None
+        self.outside = outside if self.made else {}
         # Results that share memory with each other, or with an argument, go on doing so.
         users = Counter([x.alias for _, x in arrays.values() if getattr(x, "scope", None) is scope])
         sources = {key: place for place, x in enumerate(arguments) for key in (id(x), id(x.alias))}
@@ -91,6 +106,10 @@ class Results:
             if view is not None:
                 y = backend_of(y).at(backend_of(y).address(y) + view[0], *view[1:], y)  # type: ignore[attr-defined]
             results[place] = y[()] if scalar else y
+        if self.made:
+            memo: Any = ChainMap({}, self.outside)
+            for place in self.made:
+                results[place] = copy.deepcopy(results[place], memo)
         for place, number in self.returned.items():
             results[place] = numbers[number]
         for place, other in self.repeated.items():
@@ -117,6 +136,11 @@ def _needs_copy(scope: RecordingScope, x: Any) -> bool:
         and backend_of(x).executor([x]) == "cpu"
         and id(owner_of(x)) not in scope.captures.named
     )
+
+
+def _is_mutable(x: Any) -> bool:
+    plain = hasattr(x, "__dict__") and not isinstance(x, ModuleType) and not is_array(x)
+    return plain or isinstance(x, (set, bytearray))
 
 
 def _check_plain(x: Any) -> None:

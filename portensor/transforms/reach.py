@@ -45,7 +45,8 @@ class Reach:
         self.arrays: list[tuple[Any, Name]] = []
         self._generators: list[Callable[[], Any]] = []
         self._reads: Counter[str] = Counter(_IMPLIED)
-        self._seen: dict[int, Any] = {}
+        #: Every object on the way, by id.
+        self.seen: dict[int, Any] = {}
         #: The package of the function itself, which counts as the user's code even if it is installed.
         self._home: str | None = None
         #: The objects whose attributes are followed, and the attributes that have been.
@@ -86,9 +87,9 @@ class Reach:
 
     def _visit(self, label: str, x: Any) -> None:
         kind = type(x)
-        if issubclass(kind, VALUES) or x is MISSING or id(x) in self._seen:
+        if issubclass(kind, VALUES) or x is MISSING or id(x) in self.seen:
             return
-        self._seen[id(x)] = x
+        self.seen[id(x)] = x
         if kind in (types.MethodType, types.BuiltinFunctionType):
             self._pending += [("self", x.__self__), (label, getattr(x, "__func__", None))]
         elif kind is functools.partial:

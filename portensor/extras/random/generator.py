@@ -103,8 +103,7 @@ class Generator(RunTimeState):
     @property
     def state(self) -> dict[str, int]:
         """All that the rest of the stream depends on. It can be set, also on another backend."""
-        if self._each_call is not None:
-            raise TypeError("the state of a generator that was passed to jit cannot be used inside it")
+        self._check_known()
         return {"key0": self._key[0], "key1": self._key[1], "calls": self._calls}
 
     @state.setter
@@ -115,6 +114,20 @@ class Generator(RunTimeState):
         if calls < 0:
             raise ValueError(f"calls must not be negative, got {calls}")
         self._key, self._calls, self._stage = (first, second), calls, current_stage()
+
+    def _check_known(self) -> None:
+        stage = current_stage()
+        if self._each_call is not None or (stage is not None and stage.each_call and stage != self._stage):
+            raise TypeError(
+                "the state of a generator from outside jit differs for each call, so it cannot be read, set "
+                "or copied inside; use rng.spawn or rng.fold_in"
+            )
+
+    def __copy__(self, memo: Any = None) -> Any:
+        self._check_known()
+        return self.twin()
+
+    __deepcopy__ = __copy__
 
     def signature(self) -> Any:
         backend = backend_of(self._like)

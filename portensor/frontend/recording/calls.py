@@ -39,6 +39,8 @@ _ALWAYS_VIEWS = frozenset(
     "broadcast_to expand_dims flip matrix_transpose moveaxis permute_dims squeeze".split()
 )
 _UNINITIALISED = ("empty", "empty_like", "ndarray")
+# NumPy makes their results real if it can.
+_TYPED_BY_VALUES = ("linalg.eig", "linalg.eigvals")
 #: For a call on arrays of some layouts, whether it gives the first (``"same"``), a ``"view"``, or neither.
 _sharing: BoundedCache[Any, str] = BoundedCache(1024)
 
@@ -70,7 +72,7 @@ def record_call(scope: Any, call: Invocation) -> Any:
         if (result := decomposed(form, rule, scope.operand)) is not None:
             # If Python has to run a part anyway, the library's own call is one step, and is what the user
             # chose.
-            if scope.trace.library_steps > steps and call.native:
+            if scope.trace.library_steps > steps and call.native and call.name not in _TYPED_BY_VALUES:
                 break
             if (found := _from_primitives(scope, call, form, rule, result, arrays)) is not None:
                 return found

@@ -42,6 +42,7 @@ class Arithmetic:
         self.guards: list[int] = []
         self.effects: list[int] = []
         self._seen: dict[Any, Number] = {}
+        self._twins: dict[int, Any] = {}
 
     def _new(self, value: Any) -> Number:
         self.values.append(value)
@@ -53,11 +54,12 @@ class Arithmetic:
         return self._new(value)
 
     def effect(self, function: Callable[[Any], Any], operand: Any) -> Number:
-        """Return the result of a function that is called once in each call."""
+        """Return the result of a function that is called once in each call. Just now it acts on a twin."""
         place = (operand if type(operand) is Number else self._new(operand)).place
         self.effects.append(len(self.values))
         self.steps[len(self.values)] = function, (place,)
-        return self._new(function(self.values[place]))
+        state = self.values[place]
+        return self._new(function(self._twins.setdefault(id(state), state.twin())))
 
     def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return the result of a pure function, which is a plain one if no operand can vary."""
