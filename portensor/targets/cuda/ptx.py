@@ -33,7 +33,8 @@ def ptx_of(spec: Spec) -> str:
         ptx: str = machine.emit_assembly(module)
     if ptx.count(".param .") > _USUAL_PARAMETERS:
         ptx = re.sub(r"\.version [67]\.\d", ".version 8.1", ptx, count=1)
-    # Without the size of a block, the assembler may use more registers than one can have. Versions of LLVM
-    # differ in how they are told it.
+    # Without the size of a block, the assembler may use more registers than one can have. Without a number
+    # of blocks, it may spill to fit more of them. Versions of LLVM differ in how they are told these.
+    bounds = f".maxntid {spec.mapping.threads}, 1, 1\n.minnctapersm 1"
     functions, entry, rest = ptx.partition(".entry ")
-    return functions + entry + rest.replace("\n)\n{", f"\n)\n.maxntid {spec.mapping.threads}, 1, 1\n{{", 1)
+    return functions + entry + rest.replace("\n)\n{", f"\n)\n{bounds}\n{{", 1)
