@@ -154,13 +154,13 @@ class Recording:
         sharing = self.sharing or [(place, -low) for place, (low, _) in enumerate(self.extents)]
         cells: dict[int, Cell] = {}
         traced: dict[int, TracedArray] = {}
-        for x, (block, offset), (_, high) in zip(arrays, sharing, self.extents, strict=True):
+        for x, (block, offset), (_, high), (shape, dtype, strides) in zip(
+            arrays, sharing, self.extents, self.layouts, strict=True
+        ):
             cell = cells.get(block) or cells.setdefault(block, Cell(Node(EXTERNAL, "uint8", (0,), (1,))))
             cell.owned, cell.node.shape = True, (max(cell.node.shape[0], offset + high),)
-            layout = tuple(x.shape), self.backend.strides(x), self.backend.names[x.dtype]
-            traced.setdefault(
-                id(x), scope.named(View(scope.trace, self.backend, cell.node, offset, *layout), cell)
-            )
+            view = View(scope.trace, self.backend, cell.node, offset, shape, strides, dtype)
+            traced.setdefault(id(x), scope.named(view, cell))
         return [traced[id(x)] for x in arrays]
 
     def _guard(self, reach: Reach, scope: RecordingScope) -> None:

@@ -38,7 +38,6 @@ from .cells import Cell, Window, cell_of
 _ALWAYS_VIEWS = frozenset(
     "broadcast_to expand_dims flip matrix_transpose moveaxis permute_dims squeeze".split()
 )
-_UNINITIALISED = ("empty", "empty_like", "ndarray")
 # NumPy makes their results real if it can.
 _TYPED_BY_VALUES = ("linalg.eig", "linalg.eigvals")
 #: For a call on arrays of some layouts, whether it gives the first (``"same"``), a ``"view"``, or neither.
@@ -190,8 +189,6 @@ def on_known(scope: Any, call: Invocation, arrays: Sequence[Any] | None) -> Any:
         return scope.adopt(untraced(call.host, *call.args, **call.kwargs))
     library = LibraryCall(call, arrays)
     flat, _ = library.bind([x.value if isinstance(x, TracedArray) else x for x in arrays])
-    if call.name in _UNINITIALISED and len(call.args) < 3 and "buffer" not in call.kwargs:
-        flat[0][...] = 0  # which a replay need not keep a copy of
     for x in () if is_pure(call) else arrays:
         if isinstance(x, TracedArray) and type(x.alias) is Cell:
             x.alias.constants.clear()
