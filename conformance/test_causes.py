@@ -23,7 +23,7 @@ def test_failures_with_one_cause_are_shown_once_with_its_frames(conform, tmp_pat
     assert failure.get("type") == cause
     assert failure.get("message").startswith("made_up.single.exp: NotImplementedError")
     for text in (done.output, failure.text, page.read_text("utf-8")):
-        assert "xp.exp(" in text
+        assert "xp.exp(" in text or "m.exp_of_negative(" in text  # the line in softmax, or in erfc
         assert "made_up.py" in text
         assert "raise NotImplementedError(" in text
 

@@ -25,7 +25,7 @@ from .core.scatter import (
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
-from .extras import io, nn, optim, quantize, random, signal, sparse
+from .extras import io, nn, optim, quantize, random, signal, sparse, special
 from .frontend.decompositions.numpy import OPS as _NUMPY_OPS
 from .frontend.namespace import array_namespace
 from .transforms import (
@@ -61,6 +61,7 @@ sys.modules.update(
         f"{__name__}.random": random,
         f"{__name__}.signal": signal,
         f"{__name__}.sparse": sparse,
+        f"{__name__}.special": special,
         f"{__name__}.quantize": quantize,
     }
 )  # for ``from portensor.nn import ...``
@@ -129,6 +130,7 @@ __all__ = [
     "signal",
     "sliding_window",
     "sparse",
+    "special",
     "split",
     "standardize",
     "stop_gradient",

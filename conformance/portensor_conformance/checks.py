@@ -294,7 +294,10 @@ def _smooth_loss(spec: Spec, call: Call, choose: random.Random) -> tuple[Loss, C
     like = functools.partial(apart, rng)
     assume(any(x.dtype.kind in "fc" for x in call.arrays()))
     # Only our own ops are known to be defined and smooth at any such values.
-    loss = Loss(spec, call.map(like if spec.decorated else functools.partial(nearby, rng)), like)
+    point = call.map(like if spec.decorated else functools.partial(nearby, rng))
+    if inside := spec.interior:
+        point = point.map(lambda x: np.asarray(inside(x)) if x.dtype.kind == "f" else x)
+    loss = Loss(spec, point, like)
     note(shown=loss.call)
     assume(not any(np.isnan(y).any() for y in loss.results if y.dtype.kind in "fc"))
     assume(any(w is not None for w in loss.weights))

@@ -114,6 +114,9 @@ class Spec:
     decorated: bool = True
     #: The dtypes to try it in, if not all.
     dtypes: Sequence[str] | None = None
+    #: Moves floats of sizes from 0.5 to 2 into the op's domain and away from its poles, for finite
+    #: differences.
+    interior: Callable[[Any], Any] | None = None
 
     @property
     def name(self) -> str:

@@ -111,6 +111,8 @@ class Backend:
         """Return the functions that our namespace adds to the standard, defined in its terms."""
         return {name: self.portable(name) for name in PORTABLE} | {
             "stop_gradient": lambda x: x,
+            # An elementwise function of many operations, which a library may do better to take whole.
+            "as_one_step": lambda function, *operands: function(*operands),
             "chunk_like": lambda x, like: x,
             "with_item": self._with_item,
             "getitem": operator.getitem,

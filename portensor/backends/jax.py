@@ -1,6 +1,7 @@
 """JAX."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import jax
@@ -52,6 +53,14 @@ def _threefry(*words: Any) -> tuple[Any, Any]:
     key0, key1, *counter = (word.astype(jnp.uint32) for word in words)
     both = threefry_2x32((key0[0], key1[0]), jnp.concat(counter)).astype(jnp.int32)
     return both[:1], both[1:]
+
+
+@cache
+def _one_step(function: Any) -> Any:
+    """Compile a special function whole. JAX then differentiates the function, and not its approximation."""
+    whole = jax.custom_jvp(lambda *xs: function(*xs))
+    whole.defjvp(lambda xs, tangents: (y := whole(*xs), function.tangent(BACKEND.xp, y, xs, tangents)))
+    return jax.jit(whole)
 
 
 class _JaxAutograd(Autograd):
@@ -113,6 +122,7 @@ class Jax(Backend):
         return {
             "stop_gradient": jax.lax.stop_gradient,
             "with_item": lambda x, key, value: x.at[key].set(value),
+            "as_one_step": lambda function, *operands: _one_step(function)(*operands),
             "clip": self._clip,
             "gather": _gather,
             "permute_dims": self._permute_dims,

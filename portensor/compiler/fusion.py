@@ -20,6 +20,7 @@ from ..primitives.products import CONTRACT, PRODUCTS
 from ..primitives.shapes import ARRANGE, CONCAT
 from .kernel import WINDOW_LIMIT, Dims, Expr, Kernel, fuse_horizontally
 from .llvm.costs import COSTLY, cost_of
+from .llvm.expressions import op_name
 
 # A kernel's total cost is bounded, which bounds the time to compile it.
 MAX_COST = 160
@@ -148,7 +149,7 @@ class _Nest:
             return self.value(node.args[1], ())
         args = [self.value(*pair) for pair in zip(node.args, each_dims, strict=True)]
         if node.primitive.kind == "elementwise":
-            return self.emit(name, node.dtype, *args)
+            return self.emit(op_name(name, node.params), node.dtype, *args)
         if node.primitive is CONTRACT:
             name, args = "sum", [self.emit("multiply", node.dtype, *args)]
         if not _loops(consumed):

@@ -23,6 +23,7 @@ from . import (
     scatter,
     shape,
     signal,
+    special,
     statistics,
     windows,
 )
@@ -52,6 +53,7 @@ SPECS: dict[str, Spec] = {
         sampling,
         alignment,
         signal,
+        special,
         compressed,
     )
     for spec in module.SPECS

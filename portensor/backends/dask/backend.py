@@ -69,8 +69,7 @@ class Dask(Backend):
 
     def repairs(self) -> dict[str, Any]:
         return {
-            "erf": partial(elementwise, "erf"),
-            "erfc": partial(elementwise, "erfc"),
+            "as_one_step": elementwise,
             "chunk_like": chunk_like,
             "concat": concat,
             "checked": _checked,

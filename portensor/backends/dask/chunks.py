@@ -38,10 +38,15 @@ def on_chunks(name: str, count: int, /, *args: Any, **options: Any) -> Any:
     return attrgetter(name)(chunk_namespace(*args[:count]))(*args, **options)
 
 
-def elementwise(name: str, x: Any, /) -> Any:
-    """Apply a function that keeps the dtype to each chunk."""
-    x = lazy(x)
-    return da.map_blocks(partial(on_chunks, name, 1), x, meta=x._meta, token=name)
+def elementwise(function: Any, /, *operands: Any) -> Any:
+    """Apply a special function, which keeps the dtype, to each chunk of some arrays that broadcast."""
+    arrays = da.broadcast_arrays(*map(lazy, operands)) if len(operands) > 1 else [lazy(operands[0])]
+    task = partial(_special_on_chunks, function.name, function.params)
+    return da.map_blocks(task, *arrays, meta=arrays[0]._meta, token=function.name)
+
+
+def _special_on_chunks(name: str, params: Any, *chunks: Any) -> Any:
+    return on_chunks(name, len(chunks), *chunks, *params)
 
 
 def known(x: Any) -> bool:

@@ -84,6 +84,9 @@ class Value:
         """Divide; integers truncate, and must not be divided by zero."""
         return self.binary(other, "fdiv", "sdiv", "udiv")
 
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.like(other) / self
+
     def __mod__(self, other: Any) -> "Value":
         return self.binary(other, "frem", "srem", "urem")
 

@@ -4,14 +4,16 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
+from typing import Any
 
 from ...base import system
 from ...base.dtypes import BITS, HALVES, KIND, integer_range
-from ...primitives import special
+from ...primitives.special import FORMULAS
 from ...primitives.threefry import threefry
 from . import elementary, exact, powers, trigonometry
 from .builder import Value, Variable, suffix_of
+from .special import emit_special
 
 Emitter = Callable[..., Value]
 
@@ -141,7 +143,7 @@ def to_memory(x: Value) -> Value:
     return x.view(in_memory(x.dtype)) if x.dtype in HALVES else astype(x, in_memory(x.dtype))
 
 
-def _contracted(function: Emitter, *args: Value) -> Value:
+def _contracted(function: Emitter, *args: Any) -> Value:
     args[0].code.contracting = True
     result = function(*args)
     args[0].code.contracting = False
@@ -160,13 +162,6 @@ def _rounding(name: str, x: Value) -> Value:
     return _intrinsic(name, x) if KIND[x.dtype] == "f" else x
 
 
-# As much of the array API as the portable special functions use.
-_XP = SimpleNamespace(
-    abs=abs,
-    copysign=partial(_intrinsic, "copysign"),
-    exp=elementary.exp_of_negative,
-    where=lambda condition, a, b: condition.code.where(condition, a, b),
-)
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 
 #: Emitters by name, under the kinds of dtype that their operands may have.
@@ -181,7 +176,7 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "maximum": partial(_extreme, operator.gt),
         "minimum": partial(_extreme, operator.lt),
         "isnan": _is_nan,
-        "where": _XP.where,
+        "where": lambda condition, a, b: condition.code.where(condition, a, b),
     },
     "iuf": {
         "add": operator.add,
@@ -225,7 +220,7 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         "nextafter": exact.nextafter,
         "reciprocal": lambda x: x.like(1) / x,
         "sqrt": partial(_intrinsic, "sqrt"),
-        "copysign": _XP.copysign,
+        "copysign": partial(_intrinsic, "copysign"),
         "signbit": lambda x: x.view(f"int{BITS[x.dtype]}") < 0,
         "isinf": lambda x: abs(x).equals(math.inf),
         "isfinite": lambda x: abs(x) < math.inf,
@@ -233,8 +228,7 @@ _BY_KINDS: dict[str, dict[str, Emitter]] = {
         **_approximations(elementary, "sinh cosh tanh asinh acosh atanh"),
         **_approximations(trigonometry, "sin cos tan asin acos atan atan2"),
         **_approximations(powers, "pow hypot"),
-        "erf": partial(_contracted, lambda x: special.erf(_XP, x, BITS[x.dtype])),
-        "erfc": partial(_contracted, lambda x: special.erfc(_XP, x, BITS[x.dtype])),
+        **{name: partial(_contracted, partial(emit_special, name)) for name in FORMULAS},
     },
 }
 _EMITTERS = {
@@ -254,11 +248,17 @@ def can_emit(name: str, dtype: str, operand_dtypes: Sequence[str]) -> bool:
     return name == "full_like" or (source not in HALVES and (name, KIND[source]) in _EMITTERS)
 
 
-def emit(name: str, dtype: str, args: Sequence[Value]) -> Value:
-    """Emit an elementwise primitive with a result of ``dtype``."""
-    if name == "astype":
+def op_name(name: str, params: Sequence[Any]) -> str:
+    """Return a kernel's name for an elementwise primitive, with the parameters of a special function."""
+    return " ".join([name, *map(str, params)]) if name in FORMULAS else name
+
+
+def emit(op: str, dtype: str, args: Sequence[Value]) -> Value:
+    """Emit an elementwise primitive, named as by `op_name`, with a result of ``dtype``."""
+    if op == "astype":
         return astype(args[0], dtype)
-    return _EMITTERS[name, KIND[args[-1].dtype]](*args)
+    name, *params = op.split()
+    return _EMITTERS[name, KIND[args[-1].dtype]](*args, *map(int, params))
 
 
 def identity(reduction: str, dtype: str) -> float:

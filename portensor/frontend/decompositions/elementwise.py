@@ -61,7 +61,9 @@ def _equality(primitive: Primitive, host: Function, a: Any, b: Any, /) -> Any:
 
 
 for _name, _primitive in list(PRIMITIVES.items()):
-    if _primitive.kind == "elementwise" and not _name.startswith(("clip", "threefry")):
+    if _primitive.kind == "elementwise" and not (
+        _primitive.param_count or _name.startswith(("clip", "threefry"))
+    ):
         _rule = _of_booleans if _name.startswith("logical") else _arithmetic
         decomposes(_name)(partial(_equality if _name in ("equal", "not_equal") else _rule, _primitive))
 
