@@ -106,8 +106,8 @@ def flat(result):
 #: Each job, and how many times it may read the data.
 JOBS = {
     "softmax of rows": (pt.nn.softmax, 1),
-    "softmax": (lambda x: pt.nn.softmax(x, 0), 3),
-    "layer_norm": (lambda x: pt.nn.layer_norm(x, axis=0), 4),
+    "softmax": (lambda x: pt.nn.softmax(x, 0), 2),
+    "layer_norm": (lambda x: pt.nn.layer_norm(x, axis=0), 2),
     "standardize": (pt.standardize, 2),
     "moments": (lambda x: pt.moments(x, 0), 1),
     "logsumexp": (lambda x: pt.logsumexp(x, 0), 2),
@@ -288,7 +288,7 @@ def test_explain_runs_nothing():
     source = Source()
     text = pt.explain(pt.nn.softmax, source.lazy(), 0)
     assert text.startswith(
-        f"3 pass(es) over the data, {tasks(pt.nn.softmax(source.lazy(), 0))} task(s), and a projected"
+        f"2 pass(es) over the data, {tasks(pt.nn.softmax(source.lazy(), 0))} task(s), and a projected"
     )
     assert not source.reads.total()
 

@@ -23,6 +23,21 @@ def rescaled(xp: Any, x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
     return x * scale, scale
 
 
+def frame(xp: Any, low: Any, high: Any, least: float = 0) -> tuple[Any, Any]:
+    """Return a shift and a scale, at most ``1 / least``, for the squares of ``(x - shift) * scale``.
+
+    The point of the range that is nearest 0 takes a large mean off exactly, and the reach from there keeps
+    the squares from overflowing or underflowing.
+    """
+    shift = xp.minimum(xp.maximum(low, 0.0), high)
+    shift = xp.where(xp.isfinite(shift), shift, 0.0)
+    limit = SCALE_LIMIT[xp.finfo(low.dtype).bits]
+    reach = xp.maximum(xp.maximum(high - shift, shift - low), max(least, 1 / limit))
+    # Ordinary values are left as they are, so that a mean of small integers is exact.
+    ordinary = (reach < _ORDINARY) & (reach > 1 / _ORDINARY)
+    return shift, xp.reciprocal(xp.where(ordinary, 1.0, xp.minimum(reach, limit)))
+
+
 def root(xp: Any, squares: Any) -> Any:
     """Return a square root whose derivative at 0 is 0."""
     zero = xp.equal(squares, 0.0)

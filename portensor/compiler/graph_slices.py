@@ -11,10 +11,13 @@ from ..ir.indexing_maps import map_leaving
 from ..ir.primitive import INPUT, SCALAR, IndexingMap
 from ..primitives.gather_scatter import SCATTER
 from ..primitives.shapes import BROADCAST_TO, CONCAT, RESHAPE, SLICE
+from ..primitives.summaries import MERGES
 from ..primitives.windows import WINDOWS
 from .kernel import REDUCTIONS, Dims
 
-_COMBINERS = REDUCTIONS | {"all": "logical_and", "any": "logical_or", "matmul": "add", "contract": "add"}
+_COMBINERS = (
+    REDUCTIONS | MERGES | {"all": "logical_and", "any": "logical_or", "matmul": "add", "contract": "add"}
+)
 
 
 class Cut(NamedTuple):

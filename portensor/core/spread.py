@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..backends import Mask, array_namespace
-from ..base.scaling import SCALE_LIMIT
+from ..base.scaling import frame
 
 
 class Spread(NamedTuple):
@@ -39,14 +39,7 @@ def in_three_sweeps(x: Any, axes: tuple[int, ...], valid: Mask | None = None, le
 
     low = xp.min(only_valid(fixed, math.inf), axis=axes, keepdims=True)
     high = xp.max(only_valid(fixed, -math.inf), axis=axes, keepdims=True)
-    # The point of the range that is nearest 0 takes a large mean off exactly, and the reach from there keeps
-    # the squares from overflowing or underflowing.
-    shift = xp.minimum(xp.maximum(low, 0.0), high)
-    shift = xp.where(xp.isfinite(shift), shift, 0.0)
-    limit = SCALE_LIMIT[xp.finfo(x.dtype).bits]
-    reach = xp.maximum(xp.maximum(high - shift, shift - low), max(least, 1 / limit))
-    # Ordinary values are left as they are, so that a mean of small integers is exact.
-    scale = xp.reciprocal(xp.where((reach < 2.0**20) & (reach > 2.0**-20), 1.0, xp.minimum(reach, limit)))
+    shift, scale = frame(xp, low, high, least)
     moved, count = only_valid(x - shift, 0.0) * scale, count_of(x, axes, valid)
     mean = xp.sum(moved, axis=axes, keepdims=True) / (count if valid is None else xp.maximum(count, 1.0))
     deviations = only_valid(moved - mean, 0.0)

@@ -19,6 +19,7 @@ from . import (  # noqa: F401  Importing one registers its primitives.
     shapes,
     sparse,
     special,
+    summaries,
     threefry,
     windows,
 )

@@ -28,6 +28,7 @@ from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT
 from ...primitives.windows import PAD
 from . import report, stages
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
+from .hoisting import hoisted
 from .scatter import scatter_into, scatter_reduce
 from .tasks import Task, combined, picked, with_kernels
 from .top_k import top_k
@@ -49,8 +50,9 @@ class Builder:
 
     def __init__(self, runner: Runner, inputs: Sequence[Any], settings: Settings) -> None:
         self.backend: Backend = runner.backend
-        self.graph, self.scalars, self.settings = runner.graph, tuple(runner.scalars), settings
         inputs = self.backend.together(inputs)
+        self.graph, scalars = hoisted(self.backend, runner.graph, runner.scalars, inputs)
+        self.scalars, self.settings = tuple(scalars), settings
         self.shapes = self.graph.shapes([x.shape for x in inputs])
         self.like = max(inputs, key=lambda x: x.npartitions)
         chunked = [x for x in inputs if x.npartitions > 1]

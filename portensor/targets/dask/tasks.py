@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...backends import backend_of, common_backend
+from ...backends import Backend, backend_of, common_backend
 from ...backends.buffer_pool import without_pool
 from ...backends.dask.chunks import on_chunks, plain_chunk
 from ...base.settings import LARGE, Settings, changed
-from ...compiler.compile import run_fused, runner_for
+from ...compiler.compile import plan_for, run_fused, runner_for
 from ...ir.graph import Graph
 from ...ir.primitive import INPUT
+from ...ir.trace import Call
 from ...primitives.products import PRODUCTS
+from ...primitives.summaries import MERGES
 from ..blas import with_one_blas_thread
 
 
@@ -48,15 +50,23 @@ class Task:
             backend.astype(backend.adopt(backend.finish(x)), to) for x, to in zip(chunks, dtypes, strict=True)
         ]
         shapes = tuple([x.shape for x in inputs])
-        runner = runner_for(
-            backend.executor(inputs), backend, self.graph, self.scalars, shapes, self.settings
-        )
+        graph, scalars = self._expanded(backend, inputs)
+        runner = runner_for(backend.executor(inputs), backend, graph, scalars, shapes, self.settings)
         with without_pool():
             if not self.settings.threaded and any(node.primitive in PRODUCTS for node in self.graph.nodes):
                 results = with_one_blas_thread(runner.run, inputs, self.settings)
             else:
                 results = runner.run(inputs, self.settings)
         return Results(results) if self.several else results[0]
+
+    def _expanded(self, backend: Backend, inputs: Sequence[Any]) -> tuple[Graph, Sequence[Any]]:
+        """Return the graph and its scalars, with any summary spelt out so that it fuses with the rest."""
+        if not any(node.primitive.name in MERGES for node in self.graph.nodes):
+            return self.graph, self.scalars
+        key = (self.graph, repr(self.scalars))
+        call = Call("a chunk", lambda *values: tuple(self.graph.evaluate(values, self.scalars)), key)
+        plan = plan_for(call, backend, None, inputs)
+        return (self.graph, self.scalars) if plan.graph is None else (plan.graph, plan.scalars)
 
 
 def _chunks(nested: Any) -> Iterator[Any]:
