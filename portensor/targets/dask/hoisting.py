@@ -229,7 +229,7 @@ def hoisted(
     if (found := PLANS.get(key)) is None:
         found = _rewritten(_Hoister(backend, inputs[0]), graph, scalars, shapes, ends)
         PLANS.keep(key, found)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _rewritten(
