@@ -20,6 +20,7 @@ from . import (
     nn_products,
     out_of_core,
     signal_and_sampling,
+    special,
     startup,
 )
 from .breadth import report, run
@@ -54,6 +55,9 @@ SECTIONS = {
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
     "signal": signal_and_sampling.compare,
+    "special": partial(special.large, "float32"),
+    "special-64": partial(special.large, "float64"),
+    "special-small": special.small,
     "sparse": compressed.sparse,
     "quantize": compressed.quantizing,
     "models": models.whole,
@@ -89,7 +93,7 @@ def main() -> None:
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
     ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys() | models.MODELS.keys()
-    ops |= signal_and_sampling.OPS
+    ops |= signal_and_sampling.OPS | special.OPS.keys()
     ops |= run.FAMILIES.keys() | {op for jobs in run.FAMILIES.values() for op, _ in jobs(run.INPUTS["small"])}
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")
