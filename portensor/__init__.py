@@ -53,6 +53,7 @@ from .transforms import (
 
 __version__ = "0.3.0"
 
+_NUMPY_OPS.update({name: getattr(special, name) for name in special.__all__})
 _NUMPY_OPS.update(einsum=einsum, fmod=fmod, median=median, pad=pad)
 
 sys.modules.update(

@@ -32,6 +32,7 @@ __all__ = [
     "ndtr",
     "ndtri",
     "polygamma",
+    "psi",
     "xlog1py",
     "xlogy",
 ]
@@ -76,6 +77,9 @@ def digamma(x: Array) -> Array:
     array([-0.57721566,  0.03648997,        -inf])
     """
     return array_namespace(x).digamma(x)
+
+
+psi = digamma
 
 
 @op("real", fuse_from=ALWAYS)
@@ -236,4 +240,4 @@ def i0(x: Array) -> Array:
     >>> pt.special.i0(np.asarray([0.0, -1.0, 713.0]))
     array([1.00000000e+000, 1.26606588e+000, 6.70512826e+307])
     """
-    return array_namespace(x).i0_derivative(x, 0)
+    return array_namespace(x).i0_derivative(x, 0, 0)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -27,6 +28,21 @@ def _dtype_query(host: Callable[..., Any]) -> Callable[..., Any]:
         return host(*[x.dtype if isinstance(x, Proxy) else x for x in args], **kwargs)  # type: ignore[attr-defined]
 
     return call
+
+
+def scipy_ufunc(name: str) -> Any:
+    """Return a ufunc of ``scipy.special``, or None if it has no such ufunc or has not been imported."""
+    found = inspect.unwrap(getattr(sys.modules.get("scipy.special"), name, None))  # type: ignore[arg-type]
+    return found if isinstance(found, np.ufunc) else None
+
+
+class _ScipySpecial:
+    """With ``SCIPY_ARRAY_API`` set, SciPy asks a namespace for each function. It gets its own ufunc."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (ufunc := scipy_ufunc(name)) is None:
+            raise AttributeError(name)
+        return ufunc
 
 
 class _Wrapping:
@@ -74,6 +90,11 @@ class TracedNamespace(_Wrapping):
 
     _ambient = True
     __name__ = "portensor.traced"
+
+    def __init__(self, backend: Backend, source: Any, prefix: str = "") -> None:
+        super().__init__(backend, source, prefix)
+        if backend.name in ("numpy", "dask") and not prefix:
+            self.special = _ScipySpecial()
 
     def _wrapped(self, name: str, host: Callable[..., Any]) -> Callable[..., Any]:
         backend, ambient = self._backend, self._ambient

@@ -1,6 +1,7 @@
 """NumPy's spellings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...backends.registry import backend_of
@@ -34,6 +35,11 @@ def _rounded(x: Any, decimals: int = 0) -> Call | None:
     """NumPy's floats have a decomposition that scales them, and so needs no call of the library."""
     scales = backend_of(x).name == "numpy" and x.dtype in ("float32", "float64") and 0 < abs(decimals) < 23
     return None if scales else rounded(x, decimals)
+
+
+def _error_function(name: str, x: Any) -> Call | None:
+    """NumPy and Dask arrays have a decomposition, which gives SciPy's dtypes."""
+    return None if backend_of(x).name in ("numpy", "dask") else call(name, x)
 
 
 _NUMPY: dict[str, Form] = {
@@ -94,8 +100,7 @@ _NUMPY: dict[str, Form] = {
     ),
     "tile": lambda x, reps: call("tile", x, reps),
     "transpose": transposed,
-    "ufunc erf": positional("erf", 1),
-    "ufunc erfc": positional("erfc", 1),
+    **{f"ufunc {name}": partial(_error_function, name) for name in ("erf", "erfc")},
 }
 
 

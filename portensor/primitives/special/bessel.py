@@ -34,18 +34,27 @@ def _asymptotic_series(n: int, start: int, bits: int) -> list[float]:
     return found
 
 
-@special("x; n", lambda xp, g, x, n: g * xp.i0_derivative(x, n + 1))
-def i0_derivative(m: Maths, x: Any, n: int) -> Any:
-    """Return the n-th derivative of ``i0``. The first is ``i1``."""
+def _slope(xp: Any, g: Any, x: Any, y: Any, n: int, scaled: int) -> Any:
+    higher = xp.i0_derivative(x, n + 1, scaled)
+    return g * (higher - xp.sign(x) * y if scaled else higher)
+
+
+@special("x; n scaled", _slope)
+def i0_derivative(m: Maths, x: Any, n: int, scaled: int) -> Any:
+    """Return the n-th derivative of ``i0``, of which the first is ``i1``, times ``exp(-scaled * abs(x))``."""
     start, size = _FAR[m.bits] + 2 * n, m.abs(x)
     far = size > start
     near = m.guard(far, 0.0, x)
     series = polynomial(near * near * (1 / 256), _power_series(n, start, m.bits))
+    series = series * m.exp(-m.abs(near)) if scaled else series
 
     def asymptotic() -> Any:
-        large = at_most(m, m.guard(far, size, float(start)), _OVERFLOW[m.bits])
-        root = m.exp(large * 0.5)  # The whole exponential overflows before the result does.
-        result = root * (polynomial(1 / large, _asymptotic_series(n, start, m.bits)) / m.sqrt(large)) * root
+        large = m.guard(far, size, float(start))
+        large = large if scaled else at_most(m, large, _OVERFLOW[m.bits])
+        result = polynomial(1 / large, _asymptotic_series(n, start, m.bits)) / m.sqrt(large)
+        if not scaled:
+            root = m.exp(large * 0.5)  # The whole exponential overflows before the result does.
+            result = root * result * root
         return m.copysign(result, x) if n % 2 else result
 
     return m.patched(series * near if n % 2 else series, far, asymptotic)

@@ -1,4 +1,4 @@
-"""NumPy's ufuncs and other elementwise functions, and those of SciPy's that are short formulas."""
+"""NumPy's ufuncs and other elementwise functions."""
 
 from __future__ import annotations
 
@@ -29,7 +29,6 @@ from .operands import (
 from .table import OPS, Family
 
 entry = Family("Elementwise functions")
-special = Family("SciPy's special functions")
 #: For each of NumPy's ufuncs, ``function(xp, *operands)``.
 UFUNCS: dict[str, Function] = {}
 
@@ -248,47 +247,3 @@ def _select(xp: Any, condlist: Arrays, choicelist: Raw, default: Operand = 0) ->
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = xp.where(condition, choice, result)
     return result
-
-
-special.aliases("special.erf special.erfc", "x")
-
-
-def _special(name: str, *examples: str) -> Callable[[Function], Function]:
-    def enter(body: Function) -> Function:
-        @special(f"special.{name}", *examples, fuses=True)
-        def ufunc(xp: Any, *operands: Operand) -> Any:
-            """Real floating operands."""
-            arrays = promoted(*operands)
-            require(arrays[0].dtype_name in ("float32", "float64"), "a dtype for which SciPy picks the loop")
-            return body(xp, *arrays)
-
-        return body
-
-    return enter
-
-
-@_special("expit", "x * 1.0", "x * 800.0")
-def _expit(xp: Any, x: Any) -> Any:
-    small = xp.exp(xp.where(x < 0, x, -x))
-    return xp.where(x < 0, small, 1) / (1 + small)
-
-
-@_special("logit", "p / 9")
-def _logit(xp: Any, x: Any) -> Any:
-    middle = (x > 0.3) & (x < 0.65)  # There the logarithm of the odds would lose digits.
-    centred = xp.where(middle, 2 * x - 1, 0)
-    return xp.where(middle, xp.log1p(centred) - xp.log1p(-centred), xp.log(x / (1 - x)))
-
-
-def _times(xp: Any, x: Any, y: Any, function: Function, edge: float) -> Any:
-    """Return ``x * function(y)``, which is 0 where ``x`` is. The function is finite above ``edge``."""
-    return x * function(xp.where((x == 0) & ((y <= edge) | (y == math.inf)), edge + 1, y))
-
-
-_special("log_expit", "x * 1.0")(lambda xp, x: -xp.logaddexp(xp.zeros_like(x), -x))
-_special("ndtr", "x * 1.0")(lambda xp, x: xp.erfc(x * -math.sqrt(0.5)) / 2)
-_special("xlogy", "x * 1.0, p", "np.floor(p) * 1.0, np.floor(p) * p")(
-    lambda xp, x, y: _times(xp, x, y, xp.log, 0.0)
-)
-_special("xlog1py", "x * 1.0, p")(lambda xp, x, y: _times(xp, x, y, xp.log1p, -1.0))
-_special("entr", "p * 1.0")(lambda xp, x: xp.where(x < 0, -math.inf, -_times(xp, x, xp.abs(x), xp.log, 0.0)))

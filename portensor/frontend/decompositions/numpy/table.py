@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...namespace import namespace_for
+from ...namespace import namespace_for, scipy_ufunc
 from ...promotion import backend_beside
 from ...scope import Invocation, traced_in
 from ..table import Decomposition, Function
@@ -139,6 +139,8 @@ def numpy_rule(call: Invocation, writes: bool = False) -> Decomposition | None:
         return None
     if call.backend.name not in ("numpy", "dask") or not entry.parameters.fit(call.args, call.kwargs):
         return None
+    if entry.name.startswith("special.") and call.host.__self__ is not scipy_ufunc(entry.name[8:]):
+        return None  # Anybody's ufunc may be called "gamma".
     if writes and getattr(call.args[0], "scalar", False):
         return None
     rule: Decomposition = entry.rule
