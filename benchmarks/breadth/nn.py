@@ -165,13 +165,18 @@ def _pooled(rank: int, name: str, xp: Any, x: Any) -> Any:
     return reduce(xp.maximum, taps) if name == "max" else reduce(operator.add, taps) / len(taps)
 
 
-def spatial(d: Data) -> Jobs:
+def convolutions(d: Data) -> Jobs:
     for rank in (1, 2, 3):
         x = d.image(rank)
         w = d.draw(x.shape[1], x.shape[1], *[3] * rank)
         for name, by_hand in {"conv": _convolved, "conv_transpose": _transposed}.items():
             op = f"{name}{rank}d"
             yield op, Job([x, w], partial(getattr(pt.nn, op), padding=1), partial(by_hand, rank))
+
+
+def spatial(d: Data) -> Jobs:
+    for rank in (1, 2, 3):
+        x = d.image(rank)
         for name in ("max", "avg"):
             op = f"{name}_pool{rank}d"
             yield (
@@ -198,9 +203,6 @@ def spatial(d: Data) -> Jobs:
         ]
         return reduce(operator.add, moved)
 
-    def doubled(xp: Any, x: Any) -> Any:
-        return xp.repeat(xp.repeat(x, 2, axis=3), 2, axis=2)
-
     def attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
         return _softmax(xp, (q * q.shape[-1] ** -0.5) @ xp.matrix_transpose(k), -1) @ v
 
@@ -220,9 +222,58 @@ def spatial(d: Data) -> Jobs:
             fold,
         ),
     )
-    yield "interpolate", Job([x[:, :6]], partial(pt.nn.interpolate, scale_factor=2), doubled)
     heads = [d.draw(batch, channels // 3, height, width) for _ in "qkv"]
     yield "scaled_dot_product_attention", Job(heads, pt.nn.scaled_dot_product_attention, attention)
 
 
-FAMILIES = {"activations": activations, "norms": norms, "losses": losses, "spatial": spatial}
+def _doubled(xp: Any, x: Any) -> Any:
+    return xp.repeat(xp.repeat(x, 2, axis=3), 2, axis=2)
+
+
+def _resized(sizes: tuple[int, int], xp: Any, x: Any) -> Any:
+    for axis, count in zip((3, 2), reversed(sizes), strict=True):
+        size = x.shape[axis]
+        places = ((xp.arange(count, dtype=x.dtype) + 0.5) * (size / count) - 0.5).clip(0, size - 1)
+        below = xp.astype(places, xp.int64)
+        part = xp.reshape(places - xp.astype(below, x.dtype), (-1,) + (1,) * (3 - axis))
+        low, high = (xp.take(x, each, axis=axis) for each in (below, (below + 1).clip(0, size - 1)))
+        x = low + (high - low) * part
+    return x
+
+
+def _sampled(xp: Any, x: Any, grid: Any) -> Any:
+    """Read four pixels for each point. The points lie inside the image, so nothing is masked."""
+    batch, channels, height, width = x.shape
+    flat, points = xp.reshape(x, (batch, channels, -1)), xp.reshape(grid, (batch, 1, -1, 2))
+    column, row = (points[..., 0] + 1) * ((width - 1) / 2), (points[..., 1] + 1) * ((height - 1) / 2)
+    left, top = xp.floor(column), xp.floor(row)
+    corner, across, down = xp.astype(top * width + left, xp.int64), column - left, row - top
+    a, b, c, d = (along(xp, flat, corner + step, 2) for step in (0, 1, width, width + 1))
+    upper, lower = a + (b - a) * across, c + (d - c) * across
+    return xp.reshape(upper + (lower - upper) * down, (batch, channels, *grid.shape[1:3]))
+
+
+def resampling(d: Data) -> Jobs:
+    x = d.image(2)
+    batch, _, height, width = x.shape
+    yield "interpolate", Job([x[:, :6]], partial(pt.nn.interpolate, scale_factor=2), _doubled)
+    sizes = (3 * height // 2, 3 * width // 2)
+    yield (
+        "interpolate_bilinear",
+        Job([x[:, :6]], partial(pt.nn.interpolate, size=sizes, mode="bilinear"), partial(_resized, sizes)),
+    )
+    # Points between pixels, where the slope does not depend on how a coordinate is rounded.
+    pixels = d.rng.integers([width - 1, height - 1], size=(batch, height, width, 2))
+    pixels = pixels + d.rng.uniform(0.1, 0.9, pixels.shape)
+    grid = (pixels * 2 / [width - 1, height - 1] - 1).astype(x.dtype)
+    yield "grid_sample", Job([x, grid], partial(pt.nn.grid_sample, align_corners=True), _sampled)
+
+
+FAMILIES = {
+    "activations": activations,
+    "norms": norms,
+    "losses": losses,
+    "convolutions": convolutions,
+    "spatial": spatial,
+    "resampling": resampling,
+}

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..timing import table
-from .run import BACKENDS, FAMILIES, Timing, timings
+from .run import FAMILIES, FORMS, Timing, timings
 
 CHART = Path(__file__).parents[2] / "docs" / "breadth.svg"
-_COLUMNS = [(backend, backwards) for backend in BACKENDS for backwards in (False, True)]
+_COLUMNS = [(form, backwards) for form in FORMS for backwards in (False, True)]
 _COLOURS = {"small": "#999999", "medium": "#e69f00", "large": "#0072b2", "strided": "#009e73"}
 
 
-def _title(backend: str, backwards: bool) -> str:
-    return f"{backend}, both ways" if backwards else backend
+def _title(form: str, backwards: bool) -> str:
+    return f"{form}, both ways" if backwards else form
 
 
 def _mean(rows: Sequence[Timing]) -> Any:
@@ -24,7 +24,7 @@ def _mean(rows: Sequence[Timing]) -> Any:
 
 
 def _in_column(rows: Sequence[Timing], column: tuple[str, bool]) -> list[Timing]:
-    return [row for row in rows if (row.backend, row.backwards) == column]
+    return [row for row in rows if (row.form, row.backwards) == column]
 
 
 def _means(rows: Sequence[Timing]) -> None:
@@ -52,27 +52,27 @@ def _losses(rows: Sequence[Timing]) -> None:
     )
 
     def excess(row: Timing) -> float:
-        return row.ours / (1.1 * row.by_hand + fixed[row.backend, row.backwards])
+        return row.ours / (1.1 * row.by_hand + fixed[row.form, row.backwards])
 
     lost = sorted((row for row in rows if excess(row) > 1), key=excess, reverse=True)
     lines = [
-        [row.op, _title(row.backend, row.backwards), row.inputs, 1e3 * row.ours, 1e3 * row.by_hand, row.ratio]
+        [row.op, _title(row.form, row.backwards), row.inputs, 1e3 * row.ours, 1e3 * row.by_hand, row.ratio]
         for row in lost
     ]
     title = (
         f"{len(lost)} of {len(rows)} timings of {len({row.op for row in rows})} ops are over the allowance"
     )
-    table(title, ["op", "backend", "input", "ms", "by hand, ms", "x by hand"], lines)
+    table(title, ["op", "form", "input", "ms", "by hand, ms", "x by hand"], lines)
 
 
 def _draw(rows: Sequence[Timing]) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "breadth"})
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 6), layout="constrained")
     for place, (inputs, colour) in enumerate(_COLOURS.items()):
         chosen = [row for row in rows if row.inputs == inputs]
-        heights = np.asarray([_COLUMNS.index((row.backend, row.backwards)) for row in chosen]) + 0.19 * (
+        heights = np.asarray([_COLUMNS.index((row.form, row.backwards)) for row in chosen]) + 0.19 * (
             place - 1.5
         )
         axes.plot([row.ratio for row in chosen], heights, "|", color=colour, markersize=7, label=inputs)

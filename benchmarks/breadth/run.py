@@ -1,7 +1,7 @@
 """Times the jobs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,13 +25,15 @@ INPUTS = {
     "large": Data((1531, 1913), 1, (5, 12, 11, 23, 83), "float32"),
     "strided": Data((37, 409, 113), 1, (4, 9, 13, 19, 71), "float64", "last"),
 }
-BACKENDS = ("NumPy", "torch", "Dask")
+#: A direct call on each backend, and a call on NumPy inside each of the transforms that compile.
+FORMS = ("NumPy", "fuse", "jit", "torch", "Dask")
+_TRANSFORMS: dict[str, Function] = {"fuse": pt.fuse, "jit": pt.jit}
 
 
 class Timing(NamedTuple):
     family: str
     op: str
-    backend: str
+    form: str
     backwards: bool
     inputs: str
     ours: float
@@ -54,7 +56,7 @@ def _by_hand(job: Job, *arrays: Any) -> Any:
     return job.by_hand(compat.array_namespace(arrays[0]), *arrays)
 
 
-def _backwards(function: Function, arrays: list[Any], places: list[int], cotangent: Any) -> Any:
+def _backwards(function: Function, places: list[int], cotangent: Any, *arrays: Any) -> Any:
     """Return the gradients of the arrays at some places, by torch's autograd or else by ours."""
 
     def last(*learnt: Any) -> Any:
@@ -81,17 +83,18 @@ def _computed(run: Run) -> Any:
     return dask.persist(*optree.tree_leaves(run()))[-1]
 
 
-def _pairs(job: Job, backend: str) -> Iterator[tuple[bool, dict[str, Run]]]:
+def _pairs(job: Job, form: str) -> Iterator[tuple[bool, dict[str, Run]]]:
     """Yield the two ways to do a job forwards, and then backwards."""
-    arrays = [_on(backend, x, not place) for place, x in enumerate(job.arrays)]
-    by_hand = partial(_by_hand, job)
-    yield False, {"ours": partial(job.ours, *arrays), "by hand": partial(by_hand, *arrays)}
+    arrays = [_on(form, x, not place) for place, x in enumerate(job.arrays)]
+    by_hand, transform = partial(_by_hand, job), _TRANSFORMS.get(form, lambda function: function)
+    yield False, {"ours": partial(transform(job.ours), *arrays), "by hand": partial(by_hand, *arrays)}
     if places := [place for place, x in enumerate(job.arrays) if x.dtype.kind == "f"]:
         result = optree.tree_leaves(job.ours(*arrays))[-1]
         cotangent = np.random.default_rng(0).standard_normal(result.shape).astype(job.arrays[0].dtype)
-        cotangent = _on(backend, cotangent, True) if result.ndim else pt.convert(cotangent, like=arrays[0])
-        runs = [partial(_backwards, each, arrays, places, cotangent) for each in (job.ours, by_hand)]
-        yield True, {"ours": runs[0], "by hand": partial(_plainly, runs[1])}
+        cotangent = _on(form, cotangent, True) if result.ndim else pt.convert(cotangent, like=arrays[0])
+        ours = partial(transform(partial(_backwards, job.ours, places)), cotangent, *arrays)
+        theirs = partial(_backwards, by_hand, places, cotangent, *arrays)
+        yield True, {"ours": ours, "by hand": partial(_plainly, theirs)}
 
 
 def _times(label: str, runs: dict[str, Run], lazy: bool) -> list[float] | None:
@@ -103,14 +106,20 @@ def _times(label: str, runs: dict[str, Run], lazy: bool) -> list[float] | None:
     return list(medians(runs, 2, 0.004, rest=0).values())
 
 
-def timings(ops: list[str]) -> Iterator[Timing]:
+def timings(
+    ops: Sequence[str], forms: Sequence[str] = FORMS, sizes: Sequence[str] = tuple(INPUTS)
+) -> Iterator[Timing]:
     """Time some ops or families, or all. One backend goes at a time, as each leaves threads spinning."""
-    for backend, (inputs, data), (family, jobs) in itertools.product(
-        BACKENDS, INPUTS.items(), FAMILIES.items()
-    ):
-        for op, job in jobs(data):
-            if (ops and op not in ops and family not in ops) or (backend, inputs) == ("Dask", "medium"):
+    for form, inputs, (family, jobs) in itertools.product(forms, sizes, FAMILIES.items()):
+        if (form, inputs) == ("Dask", "medium") or (ops and family not in ops and not _has_any(family, ops)):
+            continue
+        for op, job in jobs(INPUTS[inputs]):
+            if ops and op not in ops and family not in ops:
                 continue
-            for backwards, runs in _pairs(job, backend):
-                if times := _times(f"{op} on {backend}, {inputs}", runs, backend == "Dask"):
-                    yield Timing(family, op, backend, backwards, inputs, *times)
+            for backwards, runs in _pairs(job, form):
+                if times := _times(f"{op}, {form}, {inputs}", runs, form == "Dask"):
+                    yield Timing(family, op, form, backwards, inputs, *times)
+
+
+def _has_any(family: str, ops: Sequence[str]) -> bool:
+    return any(op in ops for op, _ in FAMILIES[family](INPUTS["small"]))
