@@ -45,6 +45,7 @@ gpu:
 docs: .venv/dev.installed
 	$(BIN)/python tools/write_reference.py > docs/reference.md
 	$(BIN)/python tools/write_numpy_page.py > docs/numpy.md
+	$(BIN)/python tools/write_torch_lists.py
 	$(BIN)/mkdocs build
 
 check-install: .venv/dev.installed

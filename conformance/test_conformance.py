@@ -17,6 +17,9 @@ NOT_OPS = {
     # These have no reference values, and are tested apart.
     "random",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "optim",
     "io",
     # These take containers. Their products have specs, and the rest are tested apart.

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import portensor as pt
-from command_line import array_of, new_parser, run
+from command_line import array_of, needs, new_parser, run
 from heads import join_heads, split_heads
 from pretrained import config_of, file_of, weights_of
+
+with needs("examples"):
+    from tokenizers import Tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 #: What the forward pass takes for granted.

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import portensor as pt
-from command_line import array_of, new_parser, positive, run
+from command_line import array_of, needs, new_parser, positive, run
 from heads import join_heads, split_heads
 from pretrained import config_of, file_of, weights_of
+
+with needs("examples"):
+    from tokenizers import Tokenizer
 
 Params = dict[str, Any]
 #: Each layer's keys and values for the tokens so far.

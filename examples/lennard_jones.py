@@ -7,9 +7,12 @@ from typing import Any
 
 import array_api_compat
 import numpy as np
-from scipy.optimize import minimize
 
 import portensor as pt
+from command_line import needs
+
+with needs("scipy"):
+    from scipy.optimize import minimize
 
 #: The energy of the icosahedron, which is the global minimum for 13 atoms.
 LOWEST = -44.326801

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import portensor as pt
-from command_line import array_of, new_parser, positive, run
+from command_line import array_of, needs, new_parser, positive, run
 from pretrained import config_of, file_of, weights_of
+
+with needs("examples"):
+    import ml_dtypes
+    from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
 import portensor as pt
+from command_line import needs
+
+with needs("examples"):
+    import huggingface_hub
 
 
 def file_of(model: str, name: str) -> Path:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 import portensor as pt
-from command_line import array_of, new_parser, positive, run
+from command_line import array_of, needs, new_parser, positive, run
 from pretrained import config_of, weights_of
+
+with needs("examples"):
+    from PIL import Image, ImageOps
 
 MODEL = "timm/resnet18.a1_in1k"
 #: timm's files do not name ImageNet's classes, but this model's config.json does.

@@ -5,10 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 import portensor as pt
+from command_line import needs
+
+with needs("dask"):
+    import dask.array as da
 
 
 def logits(params: dict[str, Any], x: Any) -> Any:

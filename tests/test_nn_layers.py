@@ -68,6 +68,25 @@ def test_each_dropout_has_a_new_mask_whatever_the_dtype():
         np.testing.assert_array_equal(y == 0, first)
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("channels", [(9,), (4, 9)])
+def test_channel_dropout_drops_what_dropout_would_of_the_channels(rank, channels):
+    op, x = getattr(pt.nn, f"dropout{rank}d"), np.ones((*channels, *[3] * rank))
+    expected = x * drop(np.ones(channels), 0.25).reshape(*channels, *[1] * rank)
+    assert 0 < np.count_nonzero(expected) < x.size
+
+    def f(x):
+        return op(x, 0.25, rng=pt.random.default_rng(3))
+
+    for given in (x, da.from_array(x, 2)):
+        np.testing.assert_array_equal(f(given), expected)
+        np.testing.assert_array_equal(pt.grad(lambda x: f(x).sum())(given), expected)
+    np.testing.assert_array_equal(pt.jit(f)(x), expected)
+    assert op(x, training=False, rng=None) is x
+    with pytest.raises(ValueError, match=f"^dropout{rank}d: x must have an optional batch axis"):
+        f(np.ones((3,) * rank))
+
+
 def test_dropout_at_its_ends():
     rng = pt.random.default_rng(0)
     assert pt.nn.dropout(X, 0, rng=rng) is X
@@ -135,3 +154,13 @@ def test_a_large_embedding_has_torchs_gradient(padding_idx):
 def test_attention_refuses_options_in_torchs_order(options):
     with pytest.raises(TypeError, match="dropout_p"):
         pt.nn.scaled_dot_product_attention(*[np.eye(2)] * 3, None, *options)
+
+
+@pytest.mark.parametrize("offsets", [[1], [0, 3], [0, 2, 1], [0, -1]])
+@pytest.mark.parametrize("transform", [lambda f: f, pt.jit])
+def test_embedding_bag_refuses_offsets_out_of_order(offsets, transform):
+    for table in (X, da.from_array(X, 2))[: 1 if transform is pt.jit else 2]:
+        with pytest.raises(
+            ValueError, match="offsets must start at 0, never decrease, and not pass the 2 ids"
+        ):
+            np.asarray(transform(pt.nn.embedding_bag)(np.arange(2), table, np.asarray(offsets)))

@@ -19,6 +19,7 @@ from .array import OPTIONS, TracedArray, is_traceable, unwrapped, wrapped
 from .decompositions import Decomposition, decomposition_of
 from .decompositions.numpy import numpy_rule
 from .decompositions.numpy.bfloat16 import is_irregular, with_numpys_dtypes
+from .decompositions.torch_functions import torch_rule
 from .scope import SCOPE, SEQUENCES, Invocation, Scope, is_numbers, traced_in
 
 _NO_RULE_FITS = (NotRecordable, AttributeError, TypeError, ValueError, IndexError, OverflowError)
@@ -114,6 +115,8 @@ def _forms(call: Invocation) -> Iterator[tuple[Invocation, Decomposition]]:
         yield Invocation(found[0], call.backend.function(found[0]), *found[1:], call.backend), rule
     if (rule := numpy_rule(call)) is not None:
         yield Invocation(f"numpy.{call.name}", *call[1:]), rule
+    if (rule := torch_rule(call)) is not None:
+        yield Invocation(f"torch.{call.name}", *call[1:]), rule
 
 
 def decomposed(form: Invocation, rule: Decomposition, value_of: Callable[[Any], Any]) -> Any:

@@ -9,12 +9,14 @@ from ..backends.layout import axis_order
 from ..base.dtypes import KIND, RANK, SCALAR_KINDS
 from ..base.slicing import is_basic, items_of
 from ..ir.errors import into_captured, into_plain_array, lost
+from ..ir.trace import layers
 from ..primitives.elementwise import STRAIGHT_THROUGH
 from .aliasing import alias_of, region_in_root, replace_value, root_of
 from .array import TracedArray, apply
 from .calls import decomposed, is_transformed, replaced, standard_forms
 from .decompositions.indexing import with_item
 from .decompositions.numpy import numpy_rule
+from .decompositions.torch_functions import TORCH_FUNCTIONS, name_of, torch_function, updates_statistics
 from .namespace import namespace_for
 from .promotion import as_array, cast
 from .scope import Invocation, traced_in
@@ -134,8 +136,32 @@ def _into_out(scope: Any, call: Invocation, out: Any) -> Any:
     return overwrite(scope, out, result)
 
 
+def _layer_write(scope: Any, call: Invocation, name: str) -> Any:
+    """Carry out a call of one of torch's layers that returns or writes an operand, or else give None."""
+    if (entry := TORCH_FUNCTIONS.get(name.removesuffix("_"))) is None or not call.args:
+        return None
+    given, values = entry.arguments(call), [x.value for x in traced_in((*call.args, *call.kwargs.values()))]
+    if not is_transformed(values):
+        return None
+    if "dropout" in name:
+        return None if given["training"] and given["p"] else call.args[0]
+    if name != entry.name:
+        host = torch_function(entry.name) or (lambda x, *args: getattr(x, entry.name[1:])(*args))
+        return overwrite(scope, call.args[0], scope.call(call._replace(name=call.name[:-1], host=host)))
+    if given.get("inplace"):
+        pure = call._replace(args=(), kwargs=given | {"inplace": False})
+        return overwrite(scope, call.args[0], scope.call(pure))
+    if updates_statistics(given) and any(each.trace.differentiates for x in values for each in layers(x)):
+        # torch updates the statistics, in a call that has no derivative.
+        scope.call(call._replace(args=(), kwargs=replaced(given, lambda x: x.detach())))
+        return scope.call(call._replace(args=(), kwargs=given | {"running_mean": None, "running_var": None}))
+    return None
+
+
 def as_write(scope: Any, call: Invocation) -> tuple[Any] | None:
     """Carry out a library's own write that involves a trace. Give its result in a tuple, or else None."""
+    if (layer := name_of(call)) and (result := _layer_write(scope, call, layer)) is not None:
+        return (result,)
     name, args = _OPERATORS.get(call.name, call.name), call.args
     out = call.kwargs.get("out")
     out = out[0] if isinstance(out, tuple) and len(out) == 1 else out

@@ -29,6 +29,8 @@ class Trace:
 
     #: Whether its tracers carry derivatives.
     differentiates = False
+    #: Whether its tracers stand for each example of a batch.
+    batches = False
     #: Whether its tracers lose their meaning when it ends.
     confined = False
     #: Whether an assignment costs it only what is assigned, though it computes nothing at once.

@@ -52,7 +52,7 @@ def _mapped(function: Callable[..., Any], mapped: Sequence[bool]) -> Callable[..
 class BatchTrace(Trace):
     """One run of a function on a batch of examples."""
 
-    confined = True
+    batches = confined = True
     #: ``rule(trace, operands, *params)`` for each loop. Such a rule needs this class, so it is added later.
     loop_rules: ClassVar[dict[Primitive, Rule]] = {}
 

@@ -6,10 +6,13 @@ from typing import Any
 from ..base.dtypes import INEXACT
 from ..frontend.array import with_namespace
 from ..frontend.decompositions.numpy import advice
+from ..frontend.decompositions.torch_advice import torch_advice
 from ..ir.errors import escaped, lost
 from ..ir.primitive import Primitive
 from ..ir.trace import Trace, backend_among, bind, dtype_of
 from ..primitives.calls import LIBRARY
+
+_ADVISORS = {"numpy": advice, "dask": advice, "torch": torch_advice}
 
 
 class DifferentiatingTrace(Trace):
@@ -41,5 +44,6 @@ class DifferentiatingTrace(Trace):
             reason = "in this form has no derivative"
         else:
             return results
-        instead = advice(opaque.name) if backend_among(args).name in ("numpy", "dask") else ""
+        advisor = _ADVISORS.get(backend_among(args).name)
+        instead = advisor(opaque.name) if advisor else ""
         raise lost(f"{opaque.name}, which {reason},", instead)

@@ -9,6 +9,7 @@ import numpy as np
 from ..backends import Proxy, array_namespace, backend_of
 from ..backends.registry import RunTimeNumber, is_array, is_array_or_tracer
 from ..base.dtypes import KIND
+from ..base.paths import Place, spelled
 from ..base.trees import ARRAYS, VARYING, flattened
 from ..frontend.array import TracedArray
 from ..frontend.functional import FunctionalScope
@@ -39,21 +40,29 @@ def _as_array(leaf: Any, session: Session) -> Any:
     return from_scalar(leaf, session.arrays) if type(leaf) in (float, complex) else leaf
 
 
+def _not_floating(argument: str, leaf: Any, path: Place) -> GradientError:
+    where, advice = "", "or leave it out of argnums"
+    if path:
+        where = f" at {spelled('', path)}"
+        advice = "move it to an argument that is not in argnums, or make it a static field of a dataclass"
+    return GradientError(
+        f"{argument} holds {describe(leaf)}{where}, but only floating and complex values have gradients; "
+        f"cast it to a floating dtype, {advice}"
+    )
+
+
 def varying(session: Session, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
     """Return the arrays to differentiate in some arguments, and the structure of each argument."""
     inputs, structures = [], []
     for place in places:
         leaves, structure = _flattened(session.given[place], VARYING)
         structures.append(structure)
-        for leaf in leaves:
+        for number, leaf in enumerate(leaves):
             x = leaf if type(leaf) is np.ndarray else _as_array(leaf, session)
             if type(x) is np.ndarray and x.dtype.char in "fd":
                 pass
             elif not is_array_or_tracer(x) or KIND[backend_of(x).dtype_name(x.dtype)] not in "fc":
-                raise GradientError(
-                    f"{session.name}: argument {place} holds {describe(x)}, but only floating and complex "
-                    "values have gradients; cast it to a floating dtype, or leave it out of argnums"
-                )
+                raise _not_floating(f"{session.name}: argument {place}", x, structure.paths()[number])
             inputs.append(x)
     return inputs, structures
 

@@ -72,6 +72,21 @@ def _binary(x: Any, target: Any, weight: Any = 1, reduction: str = "mean", pos_w
     return _reduced(np.asarray(positive + negative), abs(positive) + abs(negative), reduction)
 
 
+def _of_chances(x: Any, target: Any, weight: Any = 1, reduction: str = "mean") -> Expected:
+    """torch refuses a target outside 0 to 1, where finite differences may go. The loss is linear in it."""
+    inside = np.where((x >= 0) & (x <= 1), x, 0.5)
+    if_false, if_true = (
+        np.where(
+            x == inside,
+            by_torch("binary_cross_entropy", inside, np.full(x.shape, t * 1.0), reduction="none"),
+            NAN,
+        )
+        for t in (0, 1)
+    )
+    positive, negative = weight * target * if_true, weight * (1 - target) * if_false
+    return _reduced(np.asarray(positive + negative), abs(positive) + abs(negative), reduction)
+
+
 def _of_errors(
     name: str, x: Any, target: Any, reduction: str = "mean", weight: Any = None, **delta: float
 ) -> Expected:
@@ -147,6 +162,15 @@ def _pairs(
     return Call(
         draw(_scores(dtypes, shape)), draw(targets(dtypes, draw(some.broadcastable_to(shape)))), **options
     )
+
+
+@st.composite
+def _predicted(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    """Floats stay away from 0 and 1, where the loss is too steep for finite differences."""
+    call = draw(_pairs(dtypes, _chances))
+    x, target = call.args
+    chances = 0.5 + 0.4 * np.sin(x.real.astype(float)) if x.dtype.kind not in "biu" else x != 0
+    return Call(np.asarray(chances, x.dtype), target, **call.kwargs)
 
 
 def _divergences(dtypes: st.SearchStrategy[str]) -> st.SearchStrategy[Call]:
@@ -323,6 +347,47 @@ SPECS = [
             Refusal(Call(ones(1), ones(1), delta=0), ValueError, "delta must be positive"),
         ],
         kinks=[Edge(_each(f32([0, 1, -1, 1e37]), f32(0)), [0, 2, -3, 4])],
+    ),
+    Spec(
+        pt.nn.smooth_l1_loss,
+        "real",
+        partial(_pairs, weights=(), beta=[1, 0.3, 10, 0]),
+        lambda *args, beta=1, **options: _of_errors("smooth_l1_loss", *args, beta=beta, **options),
+        ulps=4,
+        example=_PAIR,
+        laws=[_sum_adds_the_terms(pt.nn.smooth_l1_loss)],
+        edges=[
+            Edge(_each(f32([-INF, 3e38, 1, NAN]), f32(0), beta=4), f32([INF, 3e38, 0.125, NAN])),
+            Edge(_each(f32([-2, 0]), f32(0), beta=1e-300), f32([2, 0])),
+        ],
+        refusals=[
+            *_BAD_PAIRS,
+            Refusal(Call(ones(1), ones(1), beta=-1), ValueError, "beta must be finite and"),
+        ],
+        kinks=[
+            Edge(_each(f32([0, 2, -2, 1e37]), f32(0), beta=2), [0, 2, -3, 4]),
+            Edge(_each(f32([0, -1]), f32(0), beta=0), [0, -2]),
+        ],
+        pace=0.5,
+    ),
+    Spec(
+        pt.nn.binary_cross_entropy,
+        "real",
+        _predicted,
+        _of_chances,
+        ulps=6,
+        example=_each(abs(sample(4, 5)) / 2.5, abs(sample(5, 4).T) / 2, abs(sample(5))),
+        laws=[_sum_adds_the_terms(pt.nn.binary_cross_entropy)],
+        edges=[
+            Edge(
+                _each(f32([0, 0, 1, 1, 1e-20, NAN, -1, 2]), f32([0, 1, 0, 1, 0, 0, 0, 1])),
+                f32([0, 100, 100, 0, 1e-20, NAN, NAN, NAN]),
+            ),
+            Edge(_each(np.array([1e-60]), np.ones(1)), np.array([100.0])),
+        ],
+        refusals=_BAD_WEIGHTED,
+        kinks=[Edge(_each(f32([0, 0, 1, 1]), f32([0, 1, 0, 1])), [1, 0, 0, -4])],
+        pace=0.5,
     ),
     Spec(
         pt.nn.kl_div,

@@ -68,6 +68,10 @@ def _group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, eps: 
     return Expected(value * weight + bias, reach * abs(weight) + abs(bias))
 
 
+def _instance_norm(x: Any, **options: Any) -> Expected:
+    return _group_norm(x, x.shape[1], **options) if x.size else Expected(x, 0)
+
+
 def _batch_norm(
     x: Any,
     mean: Any = None,
@@ -113,6 +117,13 @@ def _groups(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
 
 
 @st.composite
+def _instances(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+    shape = draw(some.shapes(3, 4))
+    x = draw(some.arrays(dtypes, shape, extreme=True))
+    return Call(x, **draw(_parameters(dtypes, shape[1:2], "weight", "bias")), eps=draw(_EPSILONS))
+
+
+@st.composite
 def _channels(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     shape = draw(some.shapes(1, 4))
     axis = draw(some.axis_of(shape))
@@ -144,6 +155,13 @@ def _scale_changes_only_eps(run: Callable[..., Any], call: Call) -> tuple[Any, A
 def _one_group_is_layer_norm(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
     x = call.args[0]
     return run(pt.nn.group_norm, x, 1), run(pt.nn.layer_norm, x, axis=tuple(range(1, x.ndim)))
+
+
+def _is_a_group_for_each_channel(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
+    x = call.args[0]
+    return run(pt.nn.instance_norm, x, **call.kwargs), run(
+        pt.nn.group_norm, x, x.shape[1] or 1, **call.kwargs
+    )
 
 
 def _mean_takes_a_shift_off(run: Callable[..., Any], call: Call) -> tuple[Any, Any]:
@@ -206,6 +224,28 @@ SPECS = [
             Refusal(Call(ones(2, 4), 2, ones(2)), ValueError, r"weight is \(2,\), but the channels of x"),
         ],
         kinks=[Edge(Call(f32([[5, 5, 3e38, -3e38]]), 2, eps=0.25), [[-1, 1, 0, 0]])],
+    ),
+    Spec(
+        pt.nn.instance_norm,
+        "real",
+        _instances,
+        _instance_norm,
+        ulps=6,
+        example=Call(sample(4, 3, 5), weight=sample(3), bias=sample(1, 3)[0]),
+        laws=[_is_a_group_for_each_channel],
+        edges=[
+            Edge(Call(f32([[[3e38, -3e38], [1e8, 1e8 + 1024]]])), f32([[[1, -1], [-1, 1]]])),
+            Edge(Call(f32([[[NAN, 1], [5, 5]]]), bias=f32([1, 2])), f32([[[NAN, NAN], [2, 2]]])),
+        ],
+        refusals=[
+            _bad_eps(ones(2, 2, 2)),
+            Refusal(Call(ones(2, 4)), ValueError, "x must have a batch, channels and a spatial axis"),
+            Refusal(
+                Call(ones(2, 4, 3), weight=ones(3)), ValueError, r"weight is \(3,\), but the channels of x"
+            ),
+        ],
+        kinks=[Edge(Call(f32([[[5, 5], [3e38, -3e38]]]), eps=0.25), [[[-1, 1], [0, 0]]])],
+        pace=0.3,
     ),
     Spec(
         pt.nn.batch_norm,

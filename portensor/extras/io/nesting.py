@@ -10,8 +10,8 @@ from typing import Any
 from ...backends import Proxy, backend_of
 from ...backends.registry import is_array
 from ...base.containers import KINDS, Container
+from ...base.paths import Place, spelled
 from ...base.trees import children_of, is_nested_dataclass
-from ..paths import Place, spelled
 
 #: The newest version of the format. Every earlier one must go on loading.
 VERSION = 2

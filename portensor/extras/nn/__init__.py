@@ -1,6 +1,7 @@
 """Neural-network functions, with the semantics of ``torch.nn.functional`` and ``axis`` for ``dim``."""
 
 from ...core.softmax import softmax
+from . import torch_functions  # noqa: F401  It fills a table.
 from .activations import (
     celu,
     elu,
@@ -18,6 +19,7 @@ from .activations import (
 from .adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .alignment import ctc_loss
 from .attention import scaled_dot_product_attention
+from .bags import embedding_bag
 from .convolution import (
     conv1d,
     conv2d,
@@ -28,16 +30,10 @@ from .convolution import (
     fold,
     unfold,
 )
-from .layers import dropout, embedding, linear
-from .losses import (
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    mse_loss,
-    nll_loss,
-)
+from .dropping import dropout, dropout1d, dropout2d, dropout3d
+from .instance_normalization import instance_norm
+from .layers import embedding, linear
+from .losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, kl_div, nll_loss
 from .normalization import batch_norm, group_norm, layer_norm, rms_norm
 from .piecewise import (
     hardshrink,
@@ -53,8 +49,10 @@ from .piecewise import (
 )
 from .pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from .probabilities import log_softmax, quiet_softmax, softmin
+from .regression_losses import huber_loss, l1_loss, mse_loss, smooth_l1_loss
 from .resampling import interpolate
 from .sampling import affine_grid, deform_conv2d, grid_sample
+from .shuffles import pixel_shuffle, pixel_unshuffle
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -65,6 +63,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
     "conv1d",
@@ -77,8 +76,12 @@ __all__ = [
     "ctc_loss",
     "deform_conv2d",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
     "fold",
     "gelu",
     "glu",
@@ -89,6 +92,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "huber_loss",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",
@@ -103,6 +107,8 @@ __all__ = [
     "mish",
     "mse_loss",
     "nll_loss",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "prelu",
     "quiet_softmax",
     "relu",
@@ -112,6 +118,7 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "smooth_l1_loss",
     "softmax",
     "softmin",
     "softplus",

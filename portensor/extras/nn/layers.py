@@ -1,4 +1,4 @@
-"""Dense layers, embeddings and dropout."""
+"""Dense layers and embeddings."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...backends import Array, Index, Mask, Operand, Shape, array_namespace, backend_of
-from ...backends.registry import is_array, is_array_or_tracer
+from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
 from ...base.shapes import check_expands, integer
 from ...core.gather import THREADED_SIZE, checked, slices_at
 from ...dispatch import op
-from ..random import Generator
-from . import scalars
 
 
 @op("arithmetic", fuse_from=1 << 16, expands=True)
@@ -77,61 +74,20 @@ def embedding(ids: Index, table: Array, padding_idx: int | None = None) -> Array
 
 def looked_up(ids: Index, shape: Shape, padding_idx: int | None, rows_at: Callable[[Index], Any]) -> Any:
     """Carry out `embedding`, given the shape of a table and a function from checked ids to its rows."""
-    if len(shape) != 2:
-        raise ValueError(f"table must be (num_embeddings, embedding_dim), but is {shape}")
-    count = shape[0]
-    if padding_idx is not None and not -count <= integer(padding_idx, "padding_idx") < count:
-        raise ValueError(f"padding_idx {padding_idx} is out of range for a table of {count} rows")
-    rows = rows_at(ids := checked(ids, count, False))
-    if padding_idx is None:
+    padding = padding_row(shape, padding_idx)
+    rows = rows_at(ids := checked(ids, shape[0], False))
+    if padding is None:
         return rows
     xp = array_namespace(rows, ids)
-    return xp.where(ids[..., None] == int(padding_idx) % count, xp.stop_gradient(rows), rows)
+    return xp.where(ids[..., None] == padding, xp.stop_gradient(rows), rows)
 
 
-@op("floating")
-def _dropout(x: Array, kept: Mask, p: float) -> Array:
-    return array_namespace(x, kept).where(kept, x, 0.0) * (1 / (1 - p) if p < 1 else 1.0)
-
-
-def dropout(x: Array, p: float = 0.5, training: bool = True, *, rng: Generator | None) -> Array:
-    """Set each element to 0 with probability ``p``, and divide the others by ``1 - p``.
-
-    The mask depends on the state of ``rng`` and the shape of ``x`` alone, so it is the same on every backend,
-    dtype and chunking. It selects: a NaN that is dropped gives 0.
-
-    Parameters
-    ----------
-    x : array
-    p : float
-        From 0 to 1.
-    training : bool
-        If false, or if ``p`` is 0, ``x`` itself is returned, and ``rng`` is not used and may be None.
-    rng : Generator
-        From `pt.random.default_rng`, for any backend. It moves on by one call.
-
-    Examples
-    --------
-    >>> pt.nn.dropout(np.ones(6), 0.5, rng=pt.random.default_rng(0))
-    array([2., 0., 0., 2., 2., 0.])
-    """
-    try:
-        p = scalars.fraction(p, "p")
-        if not is_array_or_tracer(x):
-            raise TypeError(f"x must be an array, got {type(x).__name__}; convert it with asarray")
-        kept = _mask(x, 1 - p, rng) if training and p else None
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"dropout: {error}") from None
-    return x if kept is None else _dropout(x, kept, p)
-
-
-def _mask(x: Any, share: float, rng: Generator | None) -> Mask:
-    """Draw where ``x`` lives, and in its chunks, whatever ``rng`` was made for."""
-    if not isinstance(rng, Generator):
-        raise TypeError(f"rng must come from pt.random.default_rng, got {type(rng).__name__}")
-    backend = backend_of(x)
-    if is_array(x):
-        backend.check([backend.adopt(x)])  # which refuses unknown sizes
-    state = rng.spawn(1)[0].state
-    beside = Generator((state["key0"], state["key1"]), like=x)
-    return beside.bernoulli(share, tuple(x.shape), chunks=x.chunks if backend.lazy else None)
+def padding_row(shape: Shape, padding_idx: int | None) -> int | None:
+    """Check the shape of a table, and return ``padding_idx`` counted from the front."""
+    if len(shape) != 2:
+        raise ValueError(f"table must be (num_embeddings, embedding_dim), but is {shape}")
+    if padding_idx is None:
+        return None
+    if not -shape[0] <= (row := integer(padding_idx, "padding_idx")) < shape[0]:
+        raise ValueError(f"padding_idx {padding_idx} is out of range for a table of {shape[0]} rows")
+    return row % shape[0]

@@ -1,4 +1,4 @@
-"""Loss functions."""
+"""Losses of scores and probabilities, and the reductions that all losses share."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .parameters import cancelled, weighed
 
 Reduction: TypeAlias = Literal["none", "mean", "sum"]
 
+_LEAST_LOG = -100.0
+
 
 def reduced(losses: Array, reduction: str, shares: Array | None = None, choices: str = "") -> Array:
     """Apply a reduction. A mean divides by the sum of ``shares``, if given, and is 0 if that is."""
@@ -35,7 +37,8 @@ def reduced(losses: Array, reduction: str, shares: Array | None = None, choices:
     return xp.where(nothing, 0.0, average(losses) / xp.where(nothing, 1.0, share))
 
 
-def _check_fit(shape: tuple[int, ...], of: str, **operands: Operand | None) -> None:
+def check_broadcast(shape: tuple[int, ...], of: str, **operands: Operand | None) -> None:
+    """Raise unless each operand broadcasts to the shape of the one named ``of``."""
     for name, operand in operands.items():
         if operand is not None:
             check_expands(name, operand.shape, shape, f"the shape of {of}")
@@ -248,7 +251,7 @@ def binary_cross_entropy_with_logits(
     >>> pt.nn.binary_cross_entropy_with_logits(np.asarray([0.0, np.inf]), [1, 1], reduction="none")
     array([0.69314718, 0.        ])
     """
-    _check_fit(logits.shape, "logits", target=target, weight=weight, pos_weight=pos_weight)
+    check_broadcast(logits.shape, "logits", target=target, weight=weight, pos_weight=pos_weight)
     xp = array_namespace(logits, target)
     positive, negative = target if pos_weight is None else target * pos_weight, 1 - target
     straight = weighed(cancelled(logits, weight), xp.where(logits < 0, -positive, negative))
@@ -256,75 +259,28 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else weighed(losses, weight), reduction)
 
 
-def _weighted(losses: Array, weight: Array | None, reduction: str) -> Array:
-    """Reduce losses, of which a mean is the weighted mean."""
-    return reduced(losses if weight is None else weighed(losses, weight), reduction, weight)
-
-
 @op("real", fuse_from=ALWAYS)
-def mse_loss(
-    x: Array, target: Operand, reduction: Reduction = "mean", weight: Operand | None = None
+def binary_cross_entropy(
+    x: Array, target: Operand, weight: Operand | None = None, reduction: Reduction = "mean"
 ) -> Array:
-    """Compute the squared error, ``(x - target)**2``, and reduce it.
+    """Compute ``-target * log(x) - (1 - target) * log(1 - x)`` of probabilities ``x``, and reduce it.
 
-    Parameters
-    ----------
-    x : array
-        Real predictions.
-    target : array
-        Broadcasts to the shape of ``x``. So ``(n,)`` beside ``(n, 1)`` is an error, not ``n * n`` losses.
-    reduction : {"mean", "sum", "none"}
-        A mean overflows only if one of its terms does.
-    weight : array, optional
-        Multiplies each loss, and broadcasts too. The mean divides by the total weight, and is 0 if that is 0.
+    As in torch, each logarithm is at least -100, so a prediction of 0 or 1 has a finite loss. A logarithm
+    that is cut off has no gradient. An ``x`` outside 0 to 1 gives NaN: for scores, use
+    `binary_cross_entropy_with_logits`, whose other arguments this shares.
 
     Examples
     --------
-    >>> pt.nn.mse_loss(np.asarray([1.0, 5.0]), [0, 2])
-    array(5.)
+    >>> pt.nn.binary_cross_entropy(np.asarray([0.5, 0.0, 0.0]), [1, 0, 1], reduction="none").round(3).tolist()
+    [0.693, 0.0, 100.0]
     """
-    _check_fit(x.shape, "x", target=target, weight=weight)
-    squares: Array = array_namespace(x, target).square(cancelled(x - target, weight))
-    return _weighted(squares, weight, reduction)
-
-
-@op("real", fuse_from=ALWAYS)
-def l1_loss(x: Array, target: Operand, reduction: Reduction = "mean", weight: Operand | None = None) -> Array:
-    """Compute the absolute error, with the arguments of `mse_loss`. Where it is 0, so is the gradient.
-
-    Examples
-    --------
-    >>> pt.nn.l1_loss(np.asarray([1.0, 5.0]), [0, 2])
-    array(2.)
-    """
-    _check_fit(x.shape, "x", target=target, weight=weight)
-    xp, error = array_namespace(x, target), x - target
-    sizes: Array = xp.where(xp.equal(error, 0.0), 0.0, xp.abs(error))  # JAX gives abs a slope of 1 at 0.
-    return _weighted(sizes, weight, reduction)
-
-
-@op("real", fuse_from=ALWAYS)
-def huber_loss(
-    x: Array,
-    target: Operand,
-    reduction: Reduction = "mean",
-    delta: float = 1.0,
-    weight: Operand | None = None,
-) -> Array:
-    """Compute half the squared error up to an error of ``delta``, and go on from there in a straight line.
-
-    ``delta`` is positive. The other arguments are those of `mse_loss`, except that, as in torch, the mean
-    divides by the number of losses even when they are weighted.
-
-    Examples
-    --------
-    >>> pt.nn.huber_loss(np.asarray([0.5, 3.0]), 0, reduction="none")
-    array([0.125, 2.5  ])
-    """
-    _check_fit(x.shape, "x", target=target, weight=weight)
-    delta, error = scalars.positive(delta, "delta"), cancelled(x - target, weight)
-    slope = array_namespace(error).clip(error, -delta, delta)
-    losses: Array = (error - slope * 0.5) * slope
+    check_broadcast(x.shape, "x", target=target, weight=weight)
+    xp = array_namespace(x, target)
+    # In float32 the bound is subnormal, and JAX takes it for 0.
+    low, high = xp.equal(x, 0.0) | (xp.abs(x) < math.exp(_LEAST_LOG)), xp.equal(x, 1.0)
+    if_true = xp.where(low, _LEAST_LOG, xp.log(xp.where(low, 1.0, x)))
+    if_false = xp.where(high, _LEAST_LOG, xp.log1p(xp.where(high, 0.0, x * -1)))
+    losses: Array = (target - 1) * if_false - target * if_true
     return reduced(losses if weight is None else weighed(losses, weight), reduction)
 
 
@@ -353,7 +309,7 @@ def kl_div(
     >>> pt.nn.kl_div(np.log([[0.5, 0.5]]), [[1, 0]], reduction="batchmean")
     array(0.69314718)
     """
-    _check_fit(x.shape, "x", target=target)
+    check_broadcast(x.shape, "x", target=target)
     xp = array_namespace(x, target)
     if log_target:
         chances, logs = xp.exp(target), xp.where(xp.equal(target, -math.inf), 0.0, target)

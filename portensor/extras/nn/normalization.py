@@ -11,7 +11,7 @@ from ...base.shapes import integer, one_axis, some_axes
 from ...core.spread import count_of, in_three_sweeps
 from ...dispatch import ALWAYS, op
 from . import scalars
-from .parameters import laid_over
+from .parameters import check_not_a_shape, laid_over
 
 _NORMALISED, _CHANNELS = "the normalised axes of x", "the channels of x"
 
@@ -63,6 +63,7 @@ def layer_norm(
     >>> pt.nn.layer_norm(np.asarray([[1e300, -1e300]]), bias=[10, 20])
     array([[11., 19.]])
     """
+    check_not_a_shape(weight, x, axis, "layer_norm(x, weight, bias")
     axes, eps = some_axes(axis, x.shape), scalars.not_negative(eps, "eps")
     return _affine(_standardized(x, axes, eps), *_laid(x, axes, _NORMALISED, weight=weight, bias=bias))
 
@@ -89,6 +90,7 @@ def rms_norm(x: Array, weight: Operand | None = None, axis: Axes = -1, eps: floa
     >>> pt.nn.rms_norm(np.asarray([[1e300, -1e300]]), [2, 3])
     array([[ 2., -3.]])
     """
+    check_not_a_shape(weight, x, axis, "rms_norm(x, weight")
     xp, axes = array_namespace(x), some_axes(axis, x.shape)
     eps = float(xp.finfo(x.dtype).eps) if eps is None else scalars.not_negative(eps, "eps")
     scaled, scale = rescaled(xp, x, axes)

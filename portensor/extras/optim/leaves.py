@@ -5,8 +5,8 @@ from typing import Any
 from ...backends import array_namespace, backend_of
 from ...backends.registry import is_array_or_tracer, plain_like
 from ...base.dtypes import KIND
+from ...base.paths import Place, spelled
 from ...base.trees import VARYING, FieldName, flattened
-from ..paths import Place, spelled
 
 Leaves = dict[Place, Any]
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 from ...backends import array_namespace, backend_of
 from ...backends.registry import RunTimeNumber, is_array_or_tracer
 from ...base.dtypes import HALVES
+from ...base.paths import spelled
 from ...dispatch import named
-from ..paths import spelled
 from .leaves import Leaves, check_places, dtype_of, floating_leaves, leaves_of, matching, real_count
 from .settings import in_range
 

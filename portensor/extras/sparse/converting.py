@@ -160,7 +160,13 @@ def to_scipy(a: SparseMatrix) -> Any:
            [0., 1.]])
     """
     check_sparse("a", a)
-    from scipy.sparse import coo_array
+    try:
+        from scipy.sparse import coo_array
+    except ImportError as error:
+        raise ImportError(
+            "to_scipy needs SciPy: pip install 'portensor[scipy]'. Without it, pt.sparse.to_dense gives an "
+            "array, and a.rows, a.columns and a.values hold the entries"
+        ) from error
 
     a = to_numpy(a)
     if a.dtype.name in HALVES:

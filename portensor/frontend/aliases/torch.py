@@ -186,6 +186,11 @@ _TORCH: dict[str, Form] = {
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
 
+def spellings() -> list[str]:
+    """Return the names that are restated. That of a method that is no function too starts with a dot."""
+    return list(_TORCH)
+
+
 def torch_call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     """Restate a torch function or tensor method."""
     form = _TORCH.get(name) or _TORCH.get(name.removeprefix("."))

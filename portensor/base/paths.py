@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from ..base.trees import FieldName
+from .trees import FieldName
 
 #: The keys, indices and fields that lead to a leaf.
 Place: TypeAlias = tuple[Any, ...]

@@ -1,0 +1,54 @@
+"""What to tell a user whose call of torch has no derivative."""
+
+import difflib
+import inspect
+
+from ..aliases.torch import spellings
+from .torch_functions import TORCH_FUNCTIONS, TORCH_INSTEAD, TorchFunction
+
+_OTHERS = {
+    "topk kthvalue": "pt.top_k",
+    "max min aminmax": "torch.amax or torch.amin, or pt.top_k for the indices too",
+    "sort msort": "xp.sort, with xp = pt.array_namespace(x)",
+    "median": "pt.median",
+    "cummax cummin": "pt.cumulative_max or pt.cumulative_min",
+    "split split_with_sizes tensor_split chunk": "pt.split or pt.chunk",
+    "scatter scatter_add scatter_reduce": "pt.scatter_along_axis",
+    "index_add index_copy index_put index_reduce": "pt.scatter",
+    "var_mean std_mean": "pt.moments",
+    "rsqrt": "x ** -0.5",
+    "narrow select": "a slice",
+    "addmm baddbmm addmv": "a + b @ c",
+    "stft istft": "pt.signal.stft or pt.signal.istft",
+    "linalg_lu linalg_lu_factor": "pt.lu",
+    "fmod": "pt.fmod",
+}
+_INSTEAD = {name: instead for names, instead in _OTHERS.items() for name in names.split()}
+
+
+def limits(entry: TorchFunction) -> str:
+    """Return what a restatement's docstring says that it does not cover."""
+    return " ".join((inspect.getdoc(entry.function) or "").replace("``", "`").split())
+
+
+def _spelled(name: str) -> str:
+    """Return a name as a program writes it."""
+    if "." in name:
+        return f"x{name}" if name[0] == "." else name
+    return "torch." + name.replace("linalg_", "linalg.").replace("fft_", "fft.")
+
+
+def torch_advice(name: str) -> str:
+    """Return a sentence that names the nearest thing that works, or nothing."""
+    bare = name.strip("._").removesuffix("_with_indices")
+    tried = [f".{bare}", f"torch.{bare}"] if name[0] == "." else [f"F.{bare}", f"torch.{bare}"]
+    if instead := TORCH_INSTEAD.get(tried[0]) or _INSTEAD.get(bare):
+        return f"Use {instead.replace('`', '')} instead. "
+    for entry in filter(None, map(TORCH_FUNCTIONS.get, tried)):
+        usual = "on tensors of one floating dtype, outside autocast, and without deprecated options"
+        return f"{_spelled(entry.name)} works {usual}. {limits(entry).replace('`', '')}".rstrip() + " "
+    known = {each.rpartition(".")[2]: each for each in (*spellings(), *TORCH_FUNCTIONS)}
+    if bare in known:
+        return f"{_spelled(known[bare])} works with the arguments that the array API standard gives it. "
+    close = [_spelled(known[each]) for each in difflib.get_close_matches(bare, known, 3, 0.7)]
+    return f"The nearest names that work are {', '.join(close)}. " if close else ""
