@@ -44,11 +44,11 @@ def test_the_hosts_autograd_uses_them_too():
 
 
 def test_a_custom_derivative_may_call_compiled_code():
-    f = pt.custom_vjp(scipy.special.gammaln)
-    f.defvjp(lambda x: (scipy.special.gammaln(x), x), lambda x, g: (g * scipy.special.digamma(x),))
-    assert_allclose(pt.grad(lambda x: f(x * x).sum())(X), 2 * X * scipy.special.digamma(X * X))
-    assert_allclose(pt.jacobian(lambda a: f(a * np.arange(1, 9)))(1.0)[1], 2 * scipy.special.digamma(2))
-    with pytest.raises(pt.GradientError, match="gammaln"):
+    f = pt.custom_vjp(scipy.special.j0)
+    f.defvjp(lambda x: (scipy.special.j0(x), x), lambda x, g: (-g * scipy.special.j1(x),))
+    assert_allclose(pt.grad(lambda x: f(x * x).sum())(X), -2 * X * scipy.special.j1(X * X))
+    assert_allclose(pt.jacobian(lambda a: f(a * np.arange(1, 9)))(1.0)[1], -2 * scipy.special.j1(2))
+    with pytest.raises(pt.GradientError, match="j0"):
         pt.hvp(lambda x: f(x).sum(), X, X)
 
 

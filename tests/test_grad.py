@@ -262,7 +262,7 @@ def into_plain_element(x):
         (lambda x: math.sin(x[0]), r"math\.sin.*stop_gradient"),
         (lambda x: x[0].item(), "item"),
         (lambda x: sum(x.tolist()), "tolist"),
-        (lambda x: scipy.special.gammaln(x).sum(), "gammaln"),
+        (lambda x: scipy.special.dawsn(x).sum(), "dawsn"),
         (lambda x: np.histogram_bin_edges(x), "histogram_bin_edges"),
         (lambda x: np.piecewise(x, [x > 0], [1, 2]), "Use np.select"),
         (lambda x: np.partition(x, 1), "in this form"),

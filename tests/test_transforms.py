@@ -59,7 +59,7 @@ def test_outputs_that_do_not_vary_are_copies():
     assert_array_equal(same[1:], [X] * 3)
     assert_array_equal(number, [2.0] * 4, strict=True)
     assert not np.shares_memory(pt.vmap(lambda x: x)(BATCH), BATCH)
-    assert pt.vmap(lambda x: np.i0(x[0]) + x.sum())(np.zeros((0, 3))).shape == (0,)
+    assert pt.vmap(lambda x: scipy.special.dawsn(x[0]) + x.sum())(np.zeros((0, 3))).shape == (0,)
 
 
 KEYS = [
@@ -109,7 +109,7 @@ def test_a_library_function_with_no_rule_runs_on_each_example():
     def f(x):
         y = x.copy()
         y.sort()
-        return np.i0(x[0]) + scipy.special.gamma(y + 2) + np.convolve(x, x)[:3]
+        return scipy.special.dawsn(x[0]) + scipy.special.j0(y + 2) + np.convolve(x, x)[:3]
 
     assert_allclose(pt.vmap(f)(BATCH * [1, -1, 0.3] / 3), loop(f, BATCH * [1, -1, 0.3] / 3))
 
@@ -172,7 +172,7 @@ def test_jvp_keeps_no_tape():
 
 
 def test_jvp_refuses_to_lose_a_tangent():
-    for f in (np.asarray, np.i0, lambda x: float(x[0])):
+    for f in (np.asarray, scipy.special.dawsn, lambda x: float(x[0])):
         with pytest.raises(pt.GradientError, match="would lose"):
             pt.jvp(f, (X,), (X,))
     with pytest.raises(ValueError, match=r"tangents has shape \(2,\)"):
@@ -244,11 +244,14 @@ def test_dask_tells_a_cotangent_from_its_transpose():
 def test_a_graph_holds_constants_calls_and_library_functions():
     def f(p, x):
         q, r = np.linalg.qr(x * BATCH)
-        return {"y": pt.nn.softmax(q @ p[0]) + np.i0(r[0, 0]) + cube(pt.stop_gradient(x))[0, 0], "n": 2}
+        return {
+            "y": pt.nn.softmax(q @ p[0]) + scipy.special.dawsn(r[0, 0]) + cube(pt.stop_gradient(x))[0, 0],
+            "n": 2,
+        }
 
     graph = pt.make_graph(f)([X], BATCH + 1)
     assert {"linalg.qr", "result", "call", "library", "custom_vjp", "stop_gradient"} <= set(graph.primitives)
-    for text in ("float64[4, 3] = constant(0)", "softmax {\n    %0", "library(", "i0"):
+    for text in ("float64[4, 3] = constant(0)", "softmax {\n    %0", "library(", "dawsn"):
         assert text in str(graph)
     found = graph([X * 2], BATCH - 3)
     assert_allclose(found["y"], f([X * 2], BATCH - 3)["y"])

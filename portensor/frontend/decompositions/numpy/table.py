@@ -139,7 +139,9 @@ def numpy_rule(call: Invocation, writes: bool = False) -> Decomposition | None:
         return None
     if call.backend.name not in ("numpy", "dask") or not entry.parameters.fit(call.args, call.kwargs):
         return None
-    if entry.name.startswith("special.") and call.host.__self__ is not scipy_ufunc(entry.name[8:]):
+    if entry.name.startswith("special.") and getattr(call.host, "__self__", None) is not scipy_ufunc(
+        entry.name[8:]
+    ):
         return None  # Anybody's ufunc may be called "gamma".
     if writes and getattr(call.args[0], "scalar", False):
         return None
