@@ -70,7 +70,8 @@ np.take_along_axis(a, np.argsort(b), 1); a[a > 0].sum(); a[b > 0].mean(); np.max
 np.std(np.exp(a[a > -1])); a[b[:, 0] > -9].sum(axis=0); np.sort(a, 0); np.argmax(a, 1); np.argmin(a)
 np.cumsum(a, 1); np.cumprod(a, 0); np.median(a); np.linalg.norm(a, axis=1); np.linalg.solve(a.T @ a, b[0])
 np.linalg.inv(a.T @ a); np.linalg.cholesky(a.T @ a); tuple(np.linalg.slogdet(a[:4]))
-np.linalg.eigvalsh(a.T @ a); np.fft.irfft(np.fft.rfft(a) * 2); scipy.special.gammaln(abs(a)); scipy.special.dawsn(a)
+np.linalg.eigvalsh(a.T @ a); np.fft.irfft(np.fft.rfft(a) * 2); scipy.special.gammaln(abs(a))
+scipy.special.dawsn(a)
 np.partition(a, 2, 0)[2]; (a + 1j * b) ** 2 / (b - 2j); abs(a * 1j + b); (a * 1j).conj().sum(0)
 np.exp(1j * a).imag; (a + 1j) @ (b.T - 1j); np.where(a > b, a * 1j, b).T.copy(); a.astype(np.float16) * 2
 a.astype(np.float32).view(np.int32); i**2 // 3 % 2; i**abs(i); a.std(0) + a.var(); a.max(1, keepdims=True) - b
