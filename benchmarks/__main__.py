@@ -15,6 +15,7 @@ from . import (
     core,
     gradients,
     jit,
+    linalg,
     models,
     nn_elementwise,
     nn_products,
@@ -54,6 +55,7 @@ SECTIONS = {
     "nn-torch": nn_elementwise.through_torch,
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
+    "linalg": linalg.against_scipy,
     "signal": signal_and_sampling.compare,
     "special": partial(special.large, "float32"),
     "special-64": partial(special.large, "float64"),
@@ -93,7 +95,7 @@ def main() -> None:
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
     ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
     ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys() | models.MODELS.keys()
-    ops |= signal_and_sampling.OPS | special.OPS.keys()
+    ops |= signal_and_sampling.OPS | special.OPS.keys() | linalg.OPS
     ops |= run.FAMILIES.keys() | {op for jobs in run.FAMILIES.values() for op, _ in jobs(run.INPUTS["small"])}
     if unknown := (set(arguments.sections) - (SECTIONS | LONG).keys()) | (set(arguments.op) - ops):
         parser.error(f"unknown: {', '.join(sorted(unknown))}; the ops are {', '.join(sorted(ops))}")

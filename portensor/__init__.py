@@ -23,6 +23,7 @@ from .core.scatter import (
     segment_sum,
 )
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
+from .core.solvers import cho_solve, expm, lstsq, solve_triangular
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
 from .extras import io, nn, optim, quantize, random, signal, sparse, special
@@ -75,6 +76,7 @@ __all__ = [
     "average",
     "cdist",
     "checkpoint",
+    "cho_solve",
     "chunk",
     "compute",
     "concatenate",
@@ -88,6 +90,7 @@ __all__ = [
     "erf",
     "erfc",
     "explain",
+    "expm",
     "flatten",
     "fmod",
     "fuse",
@@ -100,6 +103,7 @@ __all__ = [
     "jit",
     "jvp",
     "logsumexp",
+    "lstsq",
     "lu",
     "make_graph",
     "matrix_mul",
@@ -130,6 +134,7 @@ __all__ = [
     "segment_sum",
     "signal",
     "sliding_window",
+    "solve_triangular",
     "sparse",
     "special",
     "split",

@@ -15,7 +15,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
-from portensor.backends.dask import chunks, linalg
+from portensor.backends.dask import chunks
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -297,8 +297,7 @@ def test_a_slice_too_large_for_memory_is_refused_at_the_call():
 
 
 def test_a_tall_matrix_is_factorised_block_by_block(monkeypatch):
-    for module in (chunks, linalg):
-        monkeypatch.setattr(module, "fits_in_memory", lambda size: size < 200)
+    monkeypatch.setattr(chunks, "memory_bytes", lambda: 1600)
     tall = RNG.standard_normal((24, 3))
     x = da.from_array(tall, chunks=(8, 2))
     xp = pt.array_namespace(x)

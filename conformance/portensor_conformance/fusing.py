@@ -14,7 +14,7 @@ from .spec import Call, Spec
 
 #: The ops that run as written by design, and why. Every other op must fuse.
 UNFUSED = {
-    "lu": "it is a library call",
+    **dict.fromkeys(("cho_solve", "expm", "lstsq", "lu", "solve_triangular"), "it is a library call"),
     "ctc_loss": "it reads the values of its lengths",
     "istft": "it reads the values of its window's overlap",
 }

@@ -129,6 +129,14 @@ class Backend:
         function = PORTABLE[name]
         return lambda *args: function(self.xp, *args)
 
+    def or_portable(self, repairs: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+        """Return repairs that may give None, with the portable definition taking those calls."""
+
+        def either(repair: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args: portable(*args) if (result := repair(*args)) is None else result
+
+        return {name: either(repair, self.portable(name)) for name, repair in repairs.items()}
+
     def repairs(self) -> dict[str, Any]:
         """Return the functions that our namespace has in place of the library's, or of `primitives`."""
         return {"permute_dims": self._permute_dims, "sum": self._sum}

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..base.shapes import some_axes
 from ..base.types import Axes
+from . import jacobi
 
 # A Fourier transform of up to this length, or of a prime one, is a product with a matrix.
 _DIRECT = 32
@@ -117,7 +118,9 @@ PORTABLE: dict[str, dict[str, Callable[..., Any]]] = {
     "linalg": {
         "diagonal": _diagonal,
         "matrix_norm": _matrix_norm,
+        "pinv": jacobi.pinv,
         "solve": _solve,
+        "svd": jacobi.svd,
         "vector_norm": _vector_norm,
     },
     "fft": {name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},

@@ -12,6 +12,7 @@ from ..base import indices as indexing
 from ..base.containers import KINDS
 from ..base.dtypes import DTYPES, HALVES, KIND
 from ..base.shapes import resized
+from . import jax_linalg
 from .autograd import Autograd, Backward
 from .base import Backend, ScanBody
 from .clipping import clip
@@ -130,6 +131,7 @@ class Jax(Backend):
             "take": _take,
             "threefry": _threefry,
             "take_along_axis": _take_along_axis,
+            **self.or_portable(jax_linalg.REPAIRS),
         }
 
     def _clip(self, x: Any, /, min: Any = None, max: Any = None) -> Any:

@@ -13,7 +13,7 @@ from ..base import indices as indexing
 from ..base.shapes import resized, some_axes
 from ..base.types import Axes, Namespace, Shape
 from ..base.windows import window_count
-from .base import Executor, MemoryBackend, check_distinct_elements
+from .base import LOWERINGS, Executor, MemoryBackend, check_distinct_elements
 from .buffer_pool import MIN_BYTES, POOL
 from .clipping import clip
 from .numpy_dtypes import Dtypes, Names, finfo, is_bfloat16, is_half, isdtype, kind_of, ml_dtype
@@ -209,6 +209,7 @@ class NumPy(MemoryBackend):
                 {name: functools.partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
             ),
             "cumulative_extreme": lambda x, name, axis: getattr(np, name).accumulate(x, axis),
+            **self.or_portable(LOWERINGS["numpy"]()),
         }
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:

@@ -110,6 +110,8 @@ class Formula:
         return tuple(map(self._narrowed, result)) if type(result) is tuple else self._narrowed(result)
 
     def _narrowed(self, result: Any) -> Any:
+        if KIND[self.typing.result] == "f" and KIND[self.backend.dtype_name(result.dtype)] == "i":
+            return result  # such as a rank
         return array_namespace(result).astype(result, self.backend.dtypes[self.typing.result])
 
     def _with_gaps(self, arrays: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,9 @@
 """The errors for a gradient that would be lost, and for a function that cannot be recorded."""
 
+import sys
 import traceback
 from pathlib import Path
+from types import FunctionType
 
 
 class GradientError(TypeError):
@@ -21,8 +23,33 @@ class UnknownSizesError(GradientError, ValueError):
     """A lazy array's sizes are not known, and a derivative needs them."""
 
 
+_OURS = {
+    "cho_solve expm lstsq lu solve_triangular": "pt.{}",
+    "cho_factor": "np.linalg.cholesky, whose lower factor pt.cho_solve takes",
+    "lu_factor": "pt.lu",
+    "lu_solve": "pt.solve_triangular with the factors from pt.lu",
+    "expm_frechet": "pt.jvp of pt.expm",
+    "cholesky": "np.linalg.cholesky, which by default gives the lower factor,",
+    "det eig eigh eigvals eigvalsh inv norm pinv qr solve svd svdvals": "np.linalg.{}",
+}
+
+
+def instead_of_scipy() -> str:
+    """If a function of ``scipy.linalg`` led here, return a sentence that names what works in its place."""
+    name = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (module := frame.f_globals.get("__name__", "")).startswith("scipy.linalg"):
+            name = frame.f_code.co_name
+        elif module.startswith("scipy._lib"):  # A decorator that loops over stacks reads the arrays first.
+            wrapped = [x for x in frame.f_locals.values() if isinstance(x, FunctionType)]
+            name = next((x.__name__ for x in wrapped if x.__module__.startswith("scipy.linalg")), name)
+    found = [ours.format(name) for names, ours in _OURS.items() if name in names.split()]
+    return f"Use {found[0]} in place of scipy.linalg.{name}. " if found else ""
+
+
 def lost(what: str, advice: str = "") -> GradientError:
     """Return the error for handing a differentiated value to code that is not traced."""
+    advice = advice or instead_of_scipy()
     return GradientError(
         f"{what} would lose the gradient of a value that is being differentiated. {advice}Compute with the "
         "functions of pt.array_namespace(x), and pass other arrays as arguments. To treat the value as a "
@@ -84,6 +111,7 @@ def needs_value(what: str, recording: bool = True, plain: bool = False) -> JitEr
     advice = "Use where in place of an if or a mask, pt.while_loop for a loop, or pt.fuse in place of pt.jit"
     if plain:
         advice = (
+            f"{instead_of_scipy()}"
             "Code that needs a plain array, as most of SciPy does, cannot be recorded. To fill an array or "
             "to index a plain one, import portensor.numpy as np, and use np.zeros(n) or np.asarray(table). "
             f"Or else: {advice}"

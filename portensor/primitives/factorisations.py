@@ -11,6 +11,7 @@ from typing import Any
 from ..backends.registry import Proxy
 from .formulas import conj, fitted, is_complex
 from .linalg import adjoint, chain, eye_like, on_matrices, times_columns, transposed, with_diagonal
+from .triangular import divided_on_the_right, with_nonzero_diagonal
 
 
 def _conjugates(xp: Any, g: list[Any]) -> list[Any]:
@@ -56,8 +57,8 @@ def _cholesky(xp: Any, g: Any, y: Any, upper: bool | None) -> Any:
     low, g = (adjoint(xp, y), transposed(xp, g)) if upper else (y, conj(xp, g))
     inner = xp.tril(xp.matmul(adjoint(xp, low), xp.tril(g)))
     inner = _hermitian_part(xp, xp.where(eye_like(xp, inner), inner * 0.5, inner))
-    half = xp.linalg.solve(adjoint(xp, low), inner)
-    return conj(xp, xp.linalg.solve(adjoint(xp, low), adjoint(xp, half)))
+    half = xp.solve_triangular(adjoint(xp, low), inner, False, False)
+    return conj(xp, divided_on_the_right(xp, half, low, True))
 
 
 def _eigh(xp: Any, g: list[Any], y: Any) -> Any:
@@ -114,7 +115,7 @@ def _qr(xp: Any, g: list[Any], y: Any) -> Any:
     inner = xp.matmul(of_r, adjoint(xp, r)) - along
     inner = xp.tril(adjoint(xp, inner) - inner)
     turn = of_q + xp.matmul(q, xp.where(eye, inner * 0.5, inner) - along)
-    turn = adjoint(xp, xp.linalg.solve(xp.where(eye & (square == 0), 1, square), adjoint(xp, turn)))
+    turn = divided_on_the_right(xp, turn, adjoint(xp, with_nonzero_diagonal(xp, square)), True)
     part = xp.matmul(q, of_r) + fitted(xp, turn, -1, r.shape[-1])
     return conj(xp, xp.where(broken, math.nan, part))
 
@@ -154,10 +155,14 @@ def _svd(xp: Any, g: list[Any], y: Any) -> Any:
     return conj(xp, part)
 
 
+def singular_values_vjp(xp: Any, g: Any, x: Any) -> Any:
+    return _svd(xp, [None, g, None], xp.linalg.svd(x, full_matrices=False))
+
+
 on_matrices("cholesky", "x; upper", _cholesky)
 on_matrices("eigh", "x", _eigh)
 on_matrices("eigvalsh", "x", lambda xp, g, x: _eigh(xp, [g, None], xp.linalg.eigh(x)))
 on_matrices("eig", "x", _eig)
 on_matrices("qr", "x; mode", _qr)
 on_matrices("svd", "x; full_matrices", _svd)
-on_matrices("svdvals", "x", lambda xp, g, x: _svd(xp, [None, g, None], xp.linalg.svd(x, full_matrices=False)))
+on_matrices("svdvals", "x", singular_values_vjp)

@@ -8,7 +8,8 @@ from typing import Any
 from ..ir.batching import broadcasting
 from ..ir.primitive import Primitive
 from .formulas import fitted
-from .linalg import diagonal_mask, transposed
+from .linalg import transposed
+from .triangular import divided_on_the_right, with_nonzero_diagonal
 
 
 def _rows(xp: Any, x: Any, order: Any) -> Any:
@@ -35,9 +36,8 @@ def _packed(xp: Any, x: Any) -> tuple[Any, Any]:
     first, left = _packed(xp, x[..., :half])
     right = _rows(xp, x[..., half:], first)
     corner, below, upper = left[..., :half, :], left[..., half:, :], right[..., :half, :]
-    if half > 1:  # Backwards, the corner is upper triangular, so solve does not pivot again and lose digits.
-        backwards = xp.flip(_unit_lower(xp, corner), axis=(-2, -1))
-        upper = xp.flip(xp.linalg.solve(backwards, xp.flip(upper, axis=-2)), axis=-2)
+    if half > 1:
+        upper = xp.solve_triangular(corner, upper, True, True)
     second, rest = _packed(xp, right[..., half:, :] - xp.matmul(below, upper))
     order = xp.concat([first[..., :half], xp.gather(first[..., half:], second, x.ndim - 2)], axis=-1)
     blocks = [[corner, upper], [_rows(xp, below, second), rest]]
@@ -62,14 +62,16 @@ def _lu_vjp(xp: Any, g: list[Any], y: Any) -> Any:
         xp.zeros_like(x) if part is None else part for part, x in zip(g[1:], y[1:], strict=True)
     )
     left, square, of_upper = transposed(xp, lower[..., :rank, :]), upper[..., :rank], xp.triu(of_upper)
-    square = xp.where(diagonal_mask(xp, rank, rank, square) & (square == 0), 1, square)  # as in the division
+    square = with_nonzero_diagonal(xp, square)  # as in the division
     inner = xp.matmul(left, of_lower[..., :rank, :]) - xp.matmul(of_upper, transposed(xp, upper))
     inner = xp.tril(inner, k=-1)
     if tall := lower.shape[-2] > rank:
         beyond = xp.matmul(transposed(xp, lower[..., rank:, :]), of_lower[..., rank:, :])
         inner = xp.concat([inner - xp.triu(beyond), of_lower[..., rank:, :]], axis=-2)
-    inner = transposed(xp, xp.linalg.solve(square, transposed(xp, inner)))
-    part = xp.linalg.solve(left, of_upper + fitted(xp, inner[..., :rank, :], -1, upper.shape[-1]))
+    inner = divided_on_the_right(xp, inner, transposed(xp, square), True)
+    part = xp.solve_triangular(
+        left, of_upper + fitted(xp, inner[..., :rank, :], -1, upper.shape[-1]), False, True
+    )
     part = xp.concat([part, inner[..., rank:, :]], axis=-2) if tall else part
     return xp.matmul(xp.stop_gradient(permutation), part)
 

@@ -43,13 +43,20 @@ def _on_chunks(backend: Backend, *program: Any) -> Runner:
 
 def _across_chunks() -> dict[str, Any]:
     with NO_FORK:
-        from .dask import ctc, gather, halos, median, scatter, sort, stages, top_k
+        from .dask import ctc, gather, halos, median, scatter, sort, stages, top_k, tsqr
 
-    tables = [module.REPAIRS for module in (ctc, gather, halos, median, scatter, sort, top_k)]
+    tables = [module.REPAIRS for module in (ctc, gather, halos, median, scatter, sort, top_k, tsqr)]
     return {name: each for table in tables for name, each in table.items()} | {
         "in_one_pass": stages.in_one_pass
     }
 
 
+def _on_numpy() -> dict[str, Any]:
+    with NO_FORK:
+        from .cpu.linalg import REPAIRS
+
+    return REPAIRS
+
+
 TARGETS.update({"cpu": _on_cpu, "gpu": _on_gpu, "chunks": _on_chunks})
-LOWERINGS["dask"] = _across_chunks
+LOWERINGS.update(dask=_across_chunks, numpy=_on_numpy)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from ..compiler.compile import is_large
 from ..frontend.array import with_namespace
 from ..ir.batching import BatchedCall, arranged, stretched
-from ..ir.errors import GradientError
+from ..ir.errors import GradientError, instead_of_scipy
 from ..ir.primitive import Primitive, Rule
 from ..ir.trace import (
     Trace,
@@ -34,8 +34,8 @@ class BatchTracer(Tracer):
 
 def _differs(what: str) -> GradientError:
     return GradientError(
-        f"{what} needs one value, but under vmap there is one for each example. Compute with the functions "
-        "of pt.array_namespace(x), and use xp.where in place of an if"
+        f"{what} needs one value, but under vmap there is one for each example. {instead_of_scipy()}"
+        "Compute with the functions of pt.array_namespace(x), and use xp.where in place of an if"
     )
 
 

@@ -1,7 +1,8 @@
 """``linalg`` and ``fft`` on Dask.
 
 Dask's own lack batches and half the functions, return the wrong Cholesky factor, and lose accuracy across
-chunks. Here each matrix, or each signal, goes whole to the library of the chunks.
+chunks. Here each matrix, or each signal, goes whole to the library of the chunks. The Dask target
+adds least squares, and the factorisations of tall matrices.
 """
 
 import math
@@ -16,8 +17,9 @@ import numpy as np
 from ...base.shapes import some_axes
 from ...base.types import Axes, Namespace
 from ..numpy_dtypes import kind_of
+from ..registry import backend_of
 from .arithmetic import REPAIRS as ARITHMETIC
-from .chunks import fits_in_memory, lazy, meta, on_chunks, whole_axes
+from .chunks import lazy, meta, on_chunks, whole_axes
 
 
 def _task(
@@ -33,6 +35,8 @@ def _on_last_axes(name: str, rank: int, arrays: Sequence[Any], *extra: Any, **op
     if any(x.ndim < rank for x in arrays):
         raise ValueError(f"{name} needs a rank of {rank} or more, got {[x.shape for x in arrays]}")
     arrays = [whole_axes(name, lazy(x), range(-rank, 0)) for x in arrays]
+    if empty_slices := any(0 in x.shape[-rank:] for x in arrays):  # Dask's own rechunking would divide by 0.
+        arrays = [x.rechunk(-1) for x in arrays]
     batched = {
         option: lazy(options.pop(option)) for option in list(options) if hasattr(options[option], "ndim")
     }
@@ -58,7 +62,7 @@ def _on_last_axes(name: str, rank: int, arrays: Sequence[Any], *extra: Any, **op
             for label, size in zip(labels, y.shape[1:], strict=True)
         },
         meta=metas if isinstance(probe, tuple) else metas[0],
-        allow_rechunk=True,
+        allow_rechunk=not empty_slices,
     )
     return getattr(type(probe), "_make", tuple)(found) if isinstance(probe, tuple) else found
 
@@ -78,22 +82,36 @@ def _distances(a: Any, b: Any, /) -> Any:
 
 
 def _on_matrices(name: str, x: Any, /, *extra: Any, **options: Any) -> Any:
-    thin = (
-        options.get("mode", "reduced") == "reduced" if name == "qr" else options.get("full_matrices") is False
-    )
-    tall = x.ndim == 2 and x.shape[0] > x.shape[1] and not fits_in_memory(x.nbytes)
-    if tall and (thin or name == "svdvals"):  # Dask can factorise a tall matrix block by block.
-        x = whole_axes(name, x, [1])
-        if name == "svdvals":  # array-api-compat's asks for the full factors, which Dask refuses.
-            return compat.linalg.svd(x, full_matrices=False)[1]
-        return getattr(compat.linalg, name)(x, **options)
     return _on_last_axes(f"linalg.{name}", 2, [x], *extra, **options)
 
 
-def _solve(a: Any, b: Any, /) -> Any:
+def of_stacks(name: str, a: Any, b: Any, /, *extra: Any) -> Any:
+    """Apply a function to each pair of matrices, whole."""
+    return _on_last_axes(name, 2, [a, b], *extra)
+
+
+def _by_columns(name: str, a: Any, b: Any, /, *options: Any) -> Any:
+    """Solve a square system for each chunk of columns, so that a wide right side need not fit in memory."""
     if b.ndim == 1:
-        return _solve(a, b[:, None])[..., 0]
-    return _on_last_axes("linalg.solve", 2, [a, b])
+        return _by_columns(name, a, b[:, None], *options)[..., 0]
+    a, b = lazy(a), lazy(b)
+    if a.ndim < 2 or b.numblocks[-1] == 1 or 0 in (*a.shape, *b.shape):
+        return of_stacks(name, a, b, *options)
+    a, b = backend_of(a).in_one_pass([whole_axes(name, a, [-2, -1]), whole_axes(name, b, [-2])])
+    probe = on_chunks(
+        name, 2, np.empty((0, *a.shape[-2:]), a.dtype), np.empty((0, b.shape[-2], 1), b.dtype), *options
+    )
+    stack = tuple(map(str, range(max(a.ndim, b.ndim) - 2)))
+    return da.blockwise(
+        partial(on_chunks, name, 2),
+        (*stack, "i", "j"),
+        *(a, (*stack[len(stack) + 2 - a.ndim :], "i", "k")),
+        *(b, (*stack[len(stack) + 2 - b.ndim :], "i", "j")),
+        *[item for each in options for item in (each, None)],
+        concatenate=True,
+        meta=meta(a, len(stack) + 2, probe.dtype),
+        token=name,
+    )
 
 
 def _cross(a: Any, b: Any, /, *, axis: int = -1) -> Any:
@@ -153,7 +171,9 @@ _MATRICES = "cholesky det eig eigh eigvals eigvalsh inv matrix_power matrix_rank
 _TRANSFORMS = "fft ifft rfft irfft hfft ihfft fftn ifftn rfftn irfftn"
 REPAIRS: dict[str, Any] = {
     "distances": _distances,
+    "expm": lambda x: _on_last_axes("expm", 2, [x]),
     "lu": lambda x: _on_last_axes("lu", 2, [x]),
+    "solve_triangular": partial(_by_columns, "solve_triangular"),
     "linalg": Namespace(
         compat.linalg,
         {
@@ -163,7 +183,7 @@ REPAIRS: dict[str, Any] = {
             "diagonal": _diagonal,
             "matrix_norm": _matrix_norm,
             "outer": _outer,
-            "solve": _solve,
+            "solve": partial(_by_columns, "linalg.solve"),
             "trace": lambda x, /, *, offset=0, dtype=None: ARITHMETIC["sum"](
                 _diagonal(x, offset=offset), axis=-1, dtype=dtype
             ),

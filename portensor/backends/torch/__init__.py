@@ -20,7 +20,7 @@ from ..numpy_dtypes import ml_dtype
 from ..numpy_internals import array_at
 from ..openmp import OpenMp
 from ..summation import BLOCK, piles_up
-from . import internals
+from . import internals, linalg
 from .autograd import TorchAutograd
 from .repairs import REPAIRS, WIDE_UNSIGNED, gather, signed_view
 from .storages import pooled
@@ -110,6 +110,7 @@ class Torch(MemoryBackend):
             "cumulative_extreme": _cumulative_extreme,
             "unstack": lambda x, /, *, axis=0: x.unbind(axis),  # compat's goes through moveaxis
             "windows": _windows,
+            **self.or_portable(linalg.REPAIRS),
         }
 
     def scatter(self, start: Any, values: Any, indices: Any, size: int, axis: int, reduce: str) -> Any:

@@ -112,6 +112,25 @@ def _joined(tensors: Sequence[Any], dim: int = 0) -> Call:
     return call("concat", [cast_to(x, dtype) for x in kept], axis=dim)
 
 
+def _are_matrices(a: Any, b: Any) -> bool:
+    """Whether ``a`` is square, and torch would take it beside ``b`` in a routine of LAPACK's."""
+    square = min(a.ndim, b.ndim) > 1 and a.shape[-1] == a.shape[-2]
+    return square and a.dtype == b.dtype and kind_of(a) in "fc" and a.dtype.itemsize > 2
+
+
+def _triangular(
+    a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Call | None:
+    if not _are_matrices(a, b) or a.shape[-1] != b.shape[-2 if left else -1]:
+        return None
+    name, operands = ("solve_triangular", (a, b)) if left else ("divided_on_the_right", (b, a))
+    return call(name, *operands, not upper, unitriangular)
+
+
+def _cholesky_solve(b: Any, c: Any, upper: bool = False) -> Call | None:
+    return call("cho_solve", c, b, not upper) if _are_matrices(c, b) and c.shape[-1] == b.shape[-2] else None
+
+
 _SHORT = (
     "div:divide eq:equal ge:greater_equal gt:greater le:less_equal lt:less mul:multiply ne:not_equal "
     "sub:subtract true_divide:divide atan2 arctan2:atan2"
@@ -128,6 +147,9 @@ _TORCH: dict[str, Form] = {
     **{name: positional("matmul", 2) for name in ("bmm", "mm", "mv")},
     **{name: with_options(name, 1, "diagonal:k") for name in ("tril", "triu")},
     **{name: _reduced(name) for name in ("mean", "prod", "sum")},
+    **dict.fromkeys(
+        ("linalg_matrix_exp", "matrix_exp"), lambda x: call("expm", x) if _are_matrices(x, x) else None
+    ),
     ".expand": _expanded,
     ".expand_as": lambda x, other: _expanded(x, other.shape),
     ".repeat": lambda x, *counts: call("tile", x, spread(counts)),
@@ -138,6 +160,7 @@ _TORCH: dict[str, Form] = {
     ".where": lambda x, condition, other: call("where", condition, *_weak(x, other)),
     "amax": _reduced("max"),
     "amin": _reduced("min"),
+    "cholesky_solve": _cholesky_solve,
     "clamp": clipped,
     "clamp_max": lambda x, max: clipped(x, max=max),
     "clamp_min": lambda x, min: clipped(x, min),
@@ -156,6 +179,7 @@ _TORCH: dict[str, Form] = {
     "inverse": LINALG["inv"],
     "linalg_cross": with_options("linalg.cross", 2, "dim:axis"),
     "linalg_norm": lambda x, ord=None, dim=None, keepdim=False: norm_of(x, ord, dim, keepdim),
+    "linalg_solve_triangular": _triangular,
     "linalg_vecdot": with_options("linalg.vecdot", 2, "dim:axis"),
     "linalg_vector_norm": with_options("linalg.vector_norm", 1, "ord dim:axis keepdim:keepdims"),
     "masked_fill": _masked_fill,

@@ -9,7 +9,7 @@ from ...base.dtypes import HALVES, KIND
 from ...base.shapes import integer, one_axis, some_axes
 from ...ir.primitive import PRIMITIVES, Primitive
 from ...ir.trace import NotRecordable, concrete
-from ...primitives import fft
+from ...primitives import fft, triangular
 from ...primitives.formulas import conj
 from ...primitives.linalg import SOLVE
 from ...primitives.products import MATMUL, contract
@@ -114,6 +114,15 @@ def _solve(host: Function, a: Any, b: Any, /) -> Any:
         return _solve(host, a, b[:, None])[..., 0]
     # torch reads a right side with one axis fewer as a stack of vectors.
     return apply(SOLVE, (a, xp.reshape(b, (*[1] * (a.ndim - b.ndim), *b.shape))), "")
+
+
+def _of_system(function: Function, host: Function, a: Any, b: Any, /, *options: bool) -> Any:
+    xp, a, b = _promoted(a, b)
+    return function(xp, a, b, *options)
+
+
+for _function in (triangular.cho_solve, triangular.divided_on_the_right):
+    decomposes(_function.__name__, fuses=False)(partial(_of_system, _function))
 
 
 @decomposes("linalg.eigvals", fuses=False)

@@ -1,8 +1,8 @@
-"""Gaussian elimination and Cholesky's method, for stacks of small real matrices, in float64.
+"""Gaussian elimination, Cholesky's method and substitution, for stacks of small real matrices, in float64.
 
 A routine's operands are a workspace, its inputs and its results, and its length is that of the stack. If a
 pivot is not finite, or is so small that rounding decides whether it is 0, it stops the walker. The library
-then makes the call, so errors and NaN are exactly its own.
+then makes the call, so errors and NaN are exactly its own. Those of our own primitives never stop it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
+from ...base.dtypes import BITS
 from ...compiler.llvm.builder import Function, Value, Variable
 from ...compiler.llvm.expressions import astype, emit
+from . import small_expm
 from .jit import Compiled
 from .runtime import field
 from .walker import ROUTINE_ARGUMENTS, Status
@@ -29,11 +31,6 @@ class Param(IntEnum):
     """A routine's parameters. Three strides follow for each input and result."""
 
     ORDER, COLUMNS, STRIDES = range(3)
-
-
-def workspace_size(order: int, columns: int) -> int:
-    """Return the elements that a matrix and its right side take, with each row padded to whole vectors."""
-    return order * sum(each + -each % _LANES for each in (order, columns))
 
 
 class _Matrix(NamedTuple):
@@ -87,25 +84,33 @@ class _Work:
         with self.code.loop(start & -_LANES, self.width, _LANES) as j:
             self.rows.set(k, j, self.rows.get(k, j, _LANES) / divisor)
 
+    def pivot(self, k: Value, column: Value) -> tuple[Value, Value]:
+        """Return the first row from ``k`` on with the largest element in a column, and that one's size."""
+        code, best, size = self.code, Variable(k), Variable(abs(self.rows.get(k, column)))
+        with code.loop(k + 1, self.order) as i:
+            larger = (other := abs(self.rows.get(i, column))) > size.get()
+            best.set(code.where(larger, i, best.get()))
+            size.set(code.where(larger, other, size.get()))
+        return best.get(), size.get()
+
+    def exchange(self, i: Value, k: Value, start: Value | int) -> None:
+        with self.code.loop(start & -_LANES, self.width, _LANES) as j:
+            upper, lower = self.rows.get(i, j, _LANES), self.rows.get(k, j, _LANES)
+            self.rows.set(i, j, lower)
+            self.rows.set(k, j, upper)
+
     def eliminate(self, a: _Matrix) -> Value:
         """Make a matrix upper triangular, with partial pivoting, and return the permutation's sign."""
         code, rows, sign = self.code, self.rows, Variable(self.one)
         self.fill(0, self.order, a.get)
         with code.loop(0, self.order) as k:
-            best, size, terms = Variable(k), Variable(abs(rows.get(k, k))), Variable(self.zero)
-            with code.loop(k + 1, self.order) as i:
-                larger = (other := abs(rows.get(i, k))) > size.get()
-                best.set(code.where(larger, i, best.get()))
-                size.set(code.where(larger, other, size.get()))
+            (best, size), terms = self.pivot(k, k), Variable(self.zero)
             with code.loop(0, k) as i:
                 terms.set(terms.get() + abs(rows.get(i, k)))
-            self.require(size.get(), terms.get())
-            with code.when(best.get().differs(k)):
+            self.require(size, terms.get())
+            with code.when(best.differs(k)):
                 sign.set(-sign.get())
-                with code.loop(k & -_LANES, self.width, _LANES) as j:
-                    upper, lower = rows.get(k, j, _LANES), rows.get(best.get(), j, _LANES)
-                    rows.set(k, j, lower)
-                    rows.set(best.get(), j, upper)
+                self.exchange(k, best, k)
             pivot = rows.get(k, k)
             with code.loop(k + 1, self.order) as i:
                 self.subtract(i, rows.get(i, k) / pivot, k, k + 1)
@@ -159,6 +164,49 @@ class _Work:
                 lower.set(k, i, self.zero)
                 self.subtract(i, factor, k, i)
 
+    def lu(self, a: _Matrix, permutation: _Matrix, lower: _Matrix, upper: _Matrix) -> None:
+        """The matrix is the right side. Left of it go the multipliers, and last the row's number."""
+        code, rows, right, last = self.code, self.rows, self.right, self.order - 1
+        rank = code.at_most(self.order, self.columns)
+        self.fill(right, self.columns, a.get)
+        with code.loop(0, self.order) as i:
+            rows.at(i, last).store(i)
+        with code.loop(0, rank) as k:
+            self.exchange(k, self.pivot(k, right + k)[0], 0)
+            pivot = code.where((found := rows.get(k, right + k)).equals(0.0), self.one, found)
+            with code.loop(k + 1, self.order) as i:
+                rows.set(i, k, factor := rows.get(i, right + k) / pivot)
+                self.subtract(i, factor, k, right + k + 1)
+        with code.loop(0, self.order) as i:
+            with code.loop(0, self.order) as j:
+                permutation.set(i, j, astype(rows.at(j, last).load().equals(i), _WIDE))
+            with code.loop(0, rank) as j:
+                lower.set(i, j, code.where(j < i, rows.get(i, j), astype(i.equals(j), _WIDE)))
+        with code.loop(0, rank) as i, code.loop(0, self.columns) as j:
+            upper.set(i, j, code.where(j < i, self.zero, rows.get(i, right + j)))
+
+    def substitute(self, a: _Matrix, b: _Matrix, x: _Matrix, lower: bool, unit: bool) -> None:
+        """Solve with one triangle. With its rows and columns reversed, an upper triangle is a lower one."""
+        code, rows, last = self.code, self.rows, self.order - 1
+        if not lower:
+            a = _Matrix(a.at(last, last), -a.row, -a.column, a.dtype)
+            b, x = (_Matrix(each.at(last, 0), -each.row, each.column, each.dtype) for each in (b, x))
+        self.fill(self.right, self.columns, b.get)
+        with code.loop(0, self.order) as k:
+            if not unit:
+                self.divide(k, a.get(k, k), self.right)
+            with code.loop(self.right, self.width, _LANES) as j:
+                known = -rows.get(k, j, _LANES)
+                with code.loop(k + 1, self.order) as i:
+                    rows.set(i, j, code.intrinsic("fmuladd", known, a.get(i, k), rows.get(i, j, _LANES)))
+            with code.loop(0, self.columns) as j:
+                x.set(k, j, rows.get(k, self.right + j))
+
+    def exponential(self, a: _Matrix, x: _Matrix, lanes: int) -> None:
+        small_expm.Exponential(self.code, self.rows.start, self.order, lanes, BITS[self.dtype]).emit(
+            a.get, x.set
+        )
+
 
 #: By primitive, the number of its inputs and results, and what it does with a matrix of each.
 _BODIES: dict[str, tuple[int, Callable[..., None]]] = {
@@ -168,12 +216,14 @@ _BODIES: dict[str, tuple[int, Callable[..., None]]] = {
     "linalg.det": (2, lambda work, a, x: x.set(0, 0, work.determinant(work.eliminate(a)))),
     "linalg.slogdet": (3, _Work.log_determinant),
     "linalg.cholesky": (2, _Work.cholesky),
+    "lu": (4, _Work.lu),
+    "solve_triangular": (3, _Work.substitute),
+    "expm": (2, _Work.exponential),
 }
 
 
 @cache
-def compile_linalg(name: str, dtype: str) -> Compiled:
-    """Compile a primitive's routine."""
+def _compile(name: str, dtype: str, *options: int) -> Compiled:
     code, (count, body) = Function("routine", ROUTINE_ARGUMENTS), _BODIES[name]
     pointers, params, _, length = code.args
     work = _Work(code, dtype)
@@ -181,5 +231,15 @@ def compile_linalg(name: str, dtype: str) -> Compiled:
     starts = [field(pointers, 1 + k, "ptr") for k in range(count)]
     with code.loop(0, length) as number:
         pairs = zip(starts, strides, strict=True)
-        body(work, *[_Matrix(at + number * apart, row, column, dtype) for at, (apart, row, column) in pairs])
-    return Compiled([(code, code.where(work.sound.get(), code.constant(0), Status.STOP))])
+        matrices = [_Matrix(at + number * apart, row, column, dtype) for at, (apart, row, column) in pairs]
+        body(work, *matrices, *options)
+    helpers = [(small_expm.product(*options), None)] if name == "expm" else []
+    return Compiled([(code, code.where(work.sound.get(), code.constant(0), Status.STOP)), *helpers])
+
+
+def routine_for(name: str, dtype: str, order: int, columns: int, *options: int) -> tuple[Compiled, int]:
+    """Return a primitive's routine, and how many elements of float64 its workspace needs."""
+    if name == "expm":
+        return _compile(name, dtype, small_expm.lanes_for(order)), small_expm.workspace_size(order)
+    # A matrix and its right side, with each row padded to whole vectors.
+    return _compile(name, dtype, *options), order * sum(each + -each % _LANES for each in (order, columns))

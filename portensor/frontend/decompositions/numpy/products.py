@@ -185,20 +185,22 @@ def _cond(xp: Any, x: Array, p: Any = None) -> Any:
     return xp.linalg.matrix_norm(inexact(x), ord=p) * xp.linalg.matrix_norm(xp.linalg.inv(x), ord=p)
 
 
-@linalg("linalg.lstsq", "m, v", "x.T, m[:, :2], rcond=None", "x.T, v")
+@linalg("linalg.lstsq", "m, v", "x.T, m[:, :2], rcond=None", "x.T, v", "x, u, -1")
 def _lstsq(xp: Any, a: Array, b: Array, rcond: Any = None) -> Any:
     """A tall matrix must have full rank, as the shape of the residuals depends on that."""
-    require(a.ndim == 2 and b.ndim in (1, 2) and 0 not in a.shape and (rcond or 0) >= 0, "shapes")
+    require(a.ndim == 2 and b.ndim in (1, 2) and 0 not in a.shape and len(a) == len(b), "shapes")
+    require(rcond is None or rcond < 1, "the threshold")
     a, b = promoted(inexact(a), inexact(b))
     dtype, wide = a.dtype_name, "complex128" if KIND[a.dtype_name] == "c" else "float64"
     real, a, b = np.finfo(dtype).dtype.name, cast(a, wide), cast(b, wide)  # NumPy solves in double precision.
-    rcond = float(np.finfo(wide).eps) * max(a.shape) if rcond is None else rcond
-    values, solution = xp.linalg.svdvals(a), xp.matmul(xp.linalg.pinv(a, rtol=rcond), b)
-    rank, residuals = xp.count_nonzero(values > rcond * values[0]), values[:0]
+    # LAPACK takes a threshold that is not positive for the unit of rounding.
+    rcond = 2.0**-52 * max(a.shape) if rcond is None else rcond if rcond > 0 else 2.0**-53
+    solution, residuals, rank, values = xp.lstsq(a, b if b.ndim == 2 else b[:, None], float(rcond))
+    solution = solution if b.ndim == 2 else solution[:, 0]
     if a.shape[0] > a.shape[1]:
-        solution = xp.checked(solution, rank == a.shape[1], "lstsq: a lacks full rank; use pinv(a) @ b")
-        errors = xp.matmul(a, solution) - b
-        residuals = flat(xp, xp.sum(xp.real(errors * xp.conj(errors)), axis=0))
+        solution = xp.checked(solution, rank == a.shape[1], "lstsq: a lacks full rank; use pt.lstsq(a, b)")
+    else:
+        residuals = residuals[:0]
     return cast(solution, dtype), cast(residuals, real), cast(rank, "int32"), cast(values, real)
 
 
