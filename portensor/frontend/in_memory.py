@@ -364,7 +364,8 @@ class MemoryScope(Scope):
         if not self._records() and not is_transformed([x.value for x in traced_in((key, value))]):
             self.result(target)[key] = self.result(value)
             return
-        call = Invocation("setitem", operator.setitem, (target, key, value), {}, self.backend, True)
+        assign = self.backend.xp.set_item if target.backend.lazy else operator.setitem
+        call = Invocation("setitem", assign, (target, key, value), {}, self.backend, True)
         if (chosen := self._chosen(target, key, value)) is None:
             self._write(target, call, items_of(key), value)
         elif not self._rebind(target, chosen):

@@ -12,7 +12,7 @@ from ..ir.batching import BatchedCall, arranged, shifting, stacking
 from ..ir.cotangents import Patch
 from ..ir.indexing_maps import broadcast_maps
 from ..ir.primitive import IndexingMap, Primitive
-from ..ir.trace import backend_among, bind
+from ..ir.trace import bind
 
 #: A size of None is that of the operand's axis in the same place.
 Sizes = tuple[int | None, ...]
@@ -155,13 +155,13 @@ CONCAT = Primitive(
 
 
 def _as_concat(args: Sequence[Any], dtype: str, shifts: Shape, axes: Shape) -> Any:
-    """Restate a roll as its two pieces, joined. Dask's own keeps the chunks."""
+    """Restate a roll as its two pieces, joined."""
     (x,) = args
     totals = dict.fromkeys(sorted(axes, reverse=True), 0)
     for shift, axis in zip(shifts, axes, strict=False):
         totals[axis] += shift
     moves = 0 not in x.shape and any(shift % x.shape[axis] for axis, shift in totals.items())
-    if backend_among(args).lazy or len(shifts) != len(axes) or not moves:
+    if len(shifts) != len(axes) or not moves:
         return None
     for axis, shift in totals.items():
         size, whole = x.shape[axis], tuple(map(range, x.shape))

@@ -187,20 +187,6 @@ def _vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
     return _sum(products, axis=-1).astype(products.dtype)
 
 
-def _diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
-    # Dask's computes the ends at once.
-    x = lazy(x)
-    edge = tuple([1 if each == axis % x.ndim else size for each, size in enumerate(x.shape)])
-    ends = [
-        each
-        if each is None or np.ndim(each)
-        else da.broadcast_to(each if isinstance(each, da.Array) else beside(x, each), edge)
-        for each in (prepend, append)
-    ]
-    joined = da.concatenate([lazy(each) for each in (ends[0], x, ends[1]) if each is not None], axis=axis)
-    return da.diff(joined, n=n, axis=axis)
-
-
 def _asarray(x: Any, /, **options: Any) -> Any:
     # array-api-compat computes the lazy arrays in a list.
     def holds_lazy(item: Any) -> bool:
@@ -259,11 +245,6 @@ def _round(x: Any, /, **options: Any) -> Any:
     return da.round(x.astype(np.float16) if x.dtype.kind == "b" else x, **options)
 
 
-def _roll(x: Any, /, shift: Any, *, axis: Axes = None) -> Any:
-    check_known(x)  # Dask's error is "cannot convert float NaN to integer".
-    return da.roll(lazy(x), shift, axis)
-
-
 REPAIRS: dict[str, Any] = {
     "arange": _arange,
     "argmax": partial(_position, da.argmax),
@@ -274,7 +255,6 @@ REPAIRS: dict[str, Any] = {
     "contract": _contract,
     "cumulative_prod": partial(_accumulating, compat.cumulative_prod),
     "cumulative_sum": partial(_accumulating, compat.cumulative_sum),
-    "diff": _diff,
     "float16": np.float16,
     "from_dlpack": _from_dlpack,
     "linspace": _linspace,
@@ -283,7 +263,6 @@ REPAIRS: dict[str, Any] = {
     "mean": _mean,
     "min": partial(_extreme, "min"),
     "reshape": _reshape,
-    "roll": _roll,
     "round": _round,
     "searchsorted": _searchsorted,
     "std": partial(_accumulating, compat.std),

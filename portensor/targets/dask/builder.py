@@ -22,13 +22,15 @@ from ...compiler.compile import Runner
 from ...compiler.graph_slices import Cut, GraphSlice, combiner, indexing_maps, slice_graph
 from ...compiler.kernel import Dims
 from ...ir.primitive import INPUT, SCALAR
+from ...primitives.elementwise import ASTYPE
 from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
-from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT
+from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, SLICE
 from ...primitives.windows import PAD
 from . import report, stages
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .hoisting import hoisted
+from .mosaics import Mosaic, can_assemble, in_chunks, joined
 from .scatter import scatter_into, scatter_reduce
 from .tasks import Task, combined, picked, with_kernels
 from .top_k import top_k
@@ -61,6 +63,8 @@ class Builder:
         self.arrays: dict[int, Any] = {}
         #: The same, with any empty chunks still in them.
         self.as_made: dict[int, Any] = {}
+        #: The nodes that only move elements between chunks. Each task that reads one assembles its part.
+        self.mosaics: dict[int, Mosaic] = {}
         self.chunks: dict[int, Chunks] = {}
         #: The values that top-k found along with its indices, which save a later gather.
         self.best: dict[Any, Any] = {}
@@ -85,14 +89,51 @@ class Builder:
             node, rank = self.graph.nodes[index], len(self.shapes[index])
             if any(arg not in self.chunks for arg in node.args):
                 later.append(index)
+            elif node.primitive is CHUNK_LIKE and self._is_chunked_like(*node.args):
+                nodes, copy = self.graph.nodes, node._replace(primitive=ASTYPE, args=node.args[:1])
+                self.graph = self.graph._replace(nodes=(*nodes[:index], copy, *nodes[index + 1 :]))
+                self.chunks[index] = self.chunks[node.args[0]]
             elif (grid := self._grid(index)) is not None and all(len(sizes) == 1 for sizes in grid[rank:]):
                 self.chunks[index] = grid[:rank]
             elif grid is not None and combiner(node) and largest_block(grid[:rank]) <= 2 * self._room(index):
                 partial[index] = grid
+            elif self._only_moves(index) and can_assemble(self.like):
+                self.mosaics[index] = self._mosaic(index)
+                self.chunks[index] = self.mosaics[index].chunks
             else:
                 self._materialise(index, self._across_chunks(index))
         self._together(partial)
         return later
+
+    def _is_chunked_like(self, index: int, like: int) -> bool:
+        return self.chunks[index] == (
+            self.as_made[like].chunks if like in self.as_made else self.chunks[like]
+        )
+
+    def _only_moves(self, index: int) -> bool:
+        """Whether a node can be a mosaic of its operands."""
+        primitive, args, *_ = self.graph.nodes[index]
+        if not self.shapes[index] or any(0 in self.shapes[each] for each in (index, *args)):
+            return False
+        if primitive is CHUNK_LIKE:
+            return args[1] not in self.as_made or self.as_made[args[1]].chunks == self.chunks[args[1]]
+        return primitive in (SLICE, PAD) or (primitive is CONCAT and len(args) <= _PIECES)
+
+    def _mosaic(self, index: int) -> Mosaic:
+        """Return a node as boxes of materialised ones."""
+        if index in self.mosaics:
+            return self.mosaics[index]
+        primitive, args, _, params = self.graph.nodes[index]
+        if index in self.arrays or not self._only_moves(index):
+            if index not in self.arrays:
+                self._materialise(index, self.array(index))
+            return Mosaic.of(self.arrays[index])
+        if primitive is CONCAT:
+            return joined(list(map(self._mosaic, args)), *params)
+        x = self._mosaic(args[0])
+        if primitive is CHUNK_LIKE:
+            return x._replace(chunks=self.chunks[args[1]])
+        return x.sliced(*params) if primitive is SLICE else x.padded(*params)
 
     def _room(self, index: int) -> int:
         """Return how many elements one chunk of a node should have at most."""
@@ -194,6 +235,8 @@ class Builder:
         """Return a node as a Dask array."""
         if index in self.arrays:
             return self.arrays[index]
+        if index in self.mosaics:
+            return self.mosaics[index].array()
         chunks = self._sized(index, self.chunks[index])
         dims, grid = numbered(chunks)
         dtype = self.backend.dtypes[self.graph.nodes[index].dtype]
@@ -236,14 +279,16 @@ class Builder:
         self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
     ) -> Any:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
-        sliced: GraphSlice = slice_graph(self.graph, self.shapes, roots, self.arrays.__contains__)
-        sources = []
-        for node, cuts in sliced.inputs:
-            x = self.array(node)
-            wanted = tuple(
-                [(size,) if cut is None else grid[cut] for size, cut in zip(x.shape, cuts, strict=True)]
+        sliced: GraphSlice = slice_graph(
+            self.graph, self.shapes, roots, lambda node: node in self.arrays or node in self.mosaics
+        )
+        wanted = [
+            tuple(
+                [(n,) if cut is None else grid[cut] for n, cut in zip(self.shapes[node], cuts, strict=True)]
             )
-            sources.append(x if x.chunks == wanted else x.rechunk(wanted))
+            for node, cuts in sliced.inputs
+        ]
+        sources = in_chunks([self.mosaics.get(node) or self.array(node) for node, _ in sliced.inputs], wanted)
         pairs = zip(stages.in_one_pass(sources), sliced.inputs, strict=True)
         operands = [each for x, (_, cuts) in pairs for each in (x, _labels(cuts))]
         task = Task(

@@ -12,12 +12,27 @@ Chunks = tuple[tuple[int, ...], ...]
 _LEAST_ROWS = 64
 
 
+def _irregularity(sizes: tuple[int, ...]) -> tuple[int, int]:
+    """Zarr wants chunks of one size, but for a shorter last one."""
+    return len({*sizes[:-1], max(sizes)}), len(sizes)
+
+
 def common_refinement(choices: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """Return the coarsest chunks along one axis that every operand's chunks can be cut into."""
+    """Return the coarsest chunks along one axis that every operand's chunks can be cut into.
+
+    Of chunks that are alike in size and number, as those of shifted slices are, only the most regular count.
+    Cutting at all their boundaries would multiply the chunks at each step of a stencil.
+    """
     several = [sizes for sizes in choices if len(sizes) > 1] or choices
     if all(sizes == several[0] for sizes in several):
         return several[0]
-    ends = sorted({end for sizes in several for end in itertools.accumulate(sizes)})
+    kept: list[tuple[int, ...]] = []
+    for sizes in sorted(several, key=_irregularity):
+        if not any(
+            abs(len(sizes) - len(each)) <= 2 and 2 / 3 <= max(sizes) / max(each) <= 3 / 2 for each in kept
+        ):
+            kept.append(sizes)
+    ends = sorted({end for sizes in kept for end in itertools.accumulate(sizes)})
     return tuple(end - start for start, end in itertools.pairwise([0, *ends]))
 
 

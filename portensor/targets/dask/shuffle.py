@@ -7,64 +7,49 @@ a temporary directory, which lasts as long as the graph.
 import functools
 import os
 import pickle
-import shutil
 import tempfile
-import uuid
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArrayBlockIdDep
 
 from ...backends.dask.memory import cluster
+from .scratch import Scratch
 from .stages import end_of_pass, in_one_pass, shuffled
 
 Labels = tuple[str, ...]
+#: Takes one chunk of each source, and yields a piece, or None, for each target in turn.
+Split = Callable[..., Iterable[Any]]
+_OFFSET = np.dtype(np.int64)
 
 
-class _Scratch:
-    """A directory, which is made when it is first used. Only the original removes it, not its copies."""
-
-    def __init__(self) -> None:
-        root = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-        self.path = Path(root, f"portensor-{uuid.uuid4().hex}")
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-    def __dask_tokenize__(self) -> str:
-        return str(self.path)
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _write(piece: Callable[..., Any], scratch: _Scratch, targets: list[Any], name: Any, *sources: Any) -> Any:
-    """Write one source's piece for each target to a file. Return its path, and where each piece starts."""
+def _write(split: Split, scratch: Scratch, name: Any, *sources: Any) -> Path:
+    """Write one source's pieces to a file, and then where each starts, from the last to the first."""
     scratch.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     starts = []
     with tempfile.NamedTemporaryFile(dir=scratch.path, delete=False) as file:
-        for target in targets:
+        for piece in split(*sources):
             starts.append(file.tell())
-            pickle.dump(piece(target, *sources), file, protocol=5)
-    return Path(file.name).replace(scratch.path / "-".join(map(str, name))), np.asarray(starts)
+            pickle.dump(piece, file, protocol=5)
+        file.write(np.asarray(starts[::-1], _OFFSET).tobytes())
+    return Path(file.name).replace(scratch.path / "-".join(["from", *map(str, name)]))
 
 
-class _Spilled:
+class Spilled:
     """One target's pieces, which are read one at a time."""
 
-    def __init__(self, files: list[Any], target: Any) -> None:
+    def __init__(self, files: list[Path], target: Any) -> None:
         self.files, self.target = files, int(target[0])
 
     def __iter__(self) -> Iterator[Any]:
-        for path, starts in self.files:
+        for path in self.files:
             with path.open("rb") as file:
-                file.seek(starts[self.target])
+                file.seek(-(self.target + 1) * _OFFSET.itemsize, os.SEEK_END)
+                file.seek(int(np.frombuffer(file.read(_OFFSET.itemsize), _OFFSET)[0]))
                 yield pickle.load(file)
 
 
@@ -80,30 +65,52 @@ def _once(lists: Any) -> Any:
     )
 
 
+def _layer(function: Any, labels: Labels, *args: Any, token: str) -> Any:
+    kind = np.empty((0,) * len(labels))
+    return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
+
+
+def uses_files(large: bool) -> bool:
+    """Whether a shuffle goes through files of our own."""
+    return large and cluster() is None
+
+
+def spill(split: Split, sources: Sequence[Any]) -> tuple[Any, Labels]:
+    """Write each source's pieces to a file. Return the lists of files along "source", and their labels.
+
+    ``sources`` has arrays and their labels, in turn. The first has all the labels.
+    """
+    sources = in_one_pass(sources)
+    first, labels = sources[:2]
+    write, others = functools.partial(_write, split, Scratch()), tuple([x for x in labels if x != "source"])
+    files = _layer(write, labels, ArrayBlockIdDep(first.chunks), labels, *sources, token="spill")
+    return _once(_layer(list, others, files, labels, token="spilled")), others
+
+
+def collect(files: Any, labels: Labels, count: int, axis: int) -> Any:
+    """Return a grid of `Spilled`, with ``count`` targets along a new axis, from what `spill` gave."""
+    axes, numbers = (*labels[:axis], "target", *labels[axis:]), da.from_array(np.arange(count), chunks=1)
+    return _layer(Spilled, axes, files, labels, numbers, ("target",), token="pieces")
+
+
+def _for_each(piece: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    return (piece(target, *args[:-1]) for target in args[-1])
+
+
 def shuffle(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axis: int, large: bool) -> Any:
-    """For each chunk of the vector ``targets``, list ``piece(target, *chunks)`` over the sources' chunks.
+    """For each chunk of ``targets``, list ``piece(target, *chunks)`` over the sources' chunks.
 
     ``sources`` has arrays and their labels, in turn. The first has the labels "0", "1" and so on, but
     "source" at ``axis``. The result stands for a grid of lists, with the chunks of the targets along that
-    axis.
+    axis. ``targets`` is a vector or has the result's axes. If files are used, it is a vector, and is held.
     """
-    first, count = sources[0], targets.numblocks[0]
-    axes = tuple(map(str, range(first.ndim)))
-    others = tuple([label for label in axes if label != axes[axis]])
-
-    def layer(function: Any, labels: Labels, *args: Any, token: str) -> Any:
-        kind = np.empty((0,) * len(labels))
-        return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
-
-    if not large or cluster() is not None:
-        targets, *sources = in_one_pass([targets, *sources])
-        pieces = layer(piece, ("source", *axes), targets, (axes[axis],), *sources, token="piece")
-        lists = layer(list, axes, pieces, ("source", *axes), token="pieces")
-        return shuffled(lists) if large else lists
-    listed, *sources = in_one_pass([_once(layer(list, (), targets, ("target",), token="targets")), *sources])
-    grid = (first.chunks[axis], *[sizes for each, sizes in enumerate(first.chunks) if each != axis])
-    write, labels = functools.partial(_write, piece, _Scratch()), ("source", *others)
-    files = layer(write, labels, listed, (), ArrayBlockIdDep(grid), labels, *sources, token="spill")
-    every = _once(layer(list, others, files, labels, token="spilled"))
-    numbers = da.from_array(np.arange(count), chunks=1)
-    return layer(_Spilled, axes, every, others, numbers, (axes[axis],), token="pieces")
+    if uses_files(large):
+        listed = _once(_layer(list, (), targets, ("target",), token="targets"))
+        files = spill(functools.partial(_for_each, piece), [*sources, listed, ()])
+        return collect(*files, targets.numblocks[0], axis)
+    axes = tuple(map(str, range(sources[0].ndim)))
+    targets, *sources = in_one_pass([targets, *sources])
+    labels = axes if targets.ndim > 1 else (axes[axis],)
+    pieces = _layer(piece, ("source", *axes), targets, labels, *sources, token="piece")
+    lists = _layer(list, axes, pieces, ("source", *axes), token="pieces")
+    return shuffled(lists) if large else lists
