@@ -75,7 +75,7 @@ def _addresses(x: Any, stack: tuple[int, ...]) -> Iterable[int]:
     found = np.full((), address_of(x), np.int64)
     for size, stride in zip(stack, np.broadcast_to(x, (*stack, *x.shape[-2:])).strides, strict=False):
         found = found[..., None] + np.arange(size) * stride
-    return found.ravel().tolist()  # type: ignore[no-any-return]
+    return found.ravel().tolist()
 
 
 def _for_blas(a: Any) -> tuple[Any, bool, int]:
