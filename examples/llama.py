@@ -28,7 +28,7 @@ def next_logits(params: Params, cache: Params, token: Any, position: int, eps: f
     cos, sin, seen = cache["cos"][position], cache["sin"][position], cache["positions"] <= position
 
     def dense(x: Any, name: str) -> Any:
-        return x @ params[f"{name}.weight"]
+        return pt.nn.linear(x, params[f"{name}.weight"])
 
     def norm(x: Any, name: str) -> Any:
         return pt.nn.rms_norm(x, params[f"{name}.weight"], eps=eps)
@@ -38,7 +38,7 @@ def next_logits(params: Params, cache: Params, token: Any, position: int, eps: f
         return xp.reshape(halves * cos + xp.flip(halves, axis=2) * sin, (heads, -1, size))
 
     table = params["embed_tokens.weight"]
-    x = xp.astype(pt.take(table, token, axis=1)[:, 0], xp.float32)
+    x = xp.astype(pt.nn.embedding(token, table)[0, :], xp.float32)
     for layer, (keys, values) in enumerate(zip(cache["keys"], cache["values"], strict=True)):
         name = f"layers.{layer}"
         y = norm(x, f"{name}.input_layernorm")
@@ -50,7 +50,7 @@ def next_logits(params: Params, cache: Params, token: Any, position: int, eps: f
         y = norm(x, f"{name}.post_attention_layernorm")
         hidden = pt.nn.silu(dense(y, f"{name}.mlp.gate_proj")) * dense(y, f"{name}.mlp.up_proj")
         x = x + dense(hidden, f"{name}.mlp.down_proj")
-    return norm(x, "norm") @ params.get("lm_head.weight", table)
+    return pt.nn.linear(norm(x, "norm"), params.get("lm_head.weight", table))
 
 
 step = pt.jit(next_logits)
@@ -92,15 +92,13 @@ def generate(params: Params, config: dict[str, Any], prompt: list[int], count: i
 
 
 def compressed(x: Any, bits: int) -> Any:
-    """Return a stored matrix as (inputs, outputs), in so many bits. Arithmetic on it stays float32."""
-    xp = pt.array_namespace(x)
-    if x.ndim == 1:
+    """Return a stored matrix in so many bits. Arithmetic on it stays float32."""
+    if x.ndim == 1 or bits == 32:
         return x
-    if bits == 4:  # Each 32 inputs share a limit. Such blocks decode quickest if rows lie across them.
-        return pt.quantize.quantize(xp.reshape(xp.reshape(x.T, (-1,)), x.T.shape), 4, block=(32, 1))
-    if bits == 8:
-        return pt.quantize.quantize(x.T, 8, axis=1)
-    return x.T if bits == 32 else xp.astype(x, getattr(xp, "bfloat16", ml_dtypes.bfloat16)).T
+    if bits == 16:
+        xp = pt.array_namespace(x)
+        return xp.astype(x, getattr(xp, "bfloat16", ml_dtypes.bfloat16))
+    return pt.quantize.quantize(x, 8, axis=0) if bits == 8 else pt.quantize.quantize(x, 4, block=32)
 
 
 def load(model: str, like: Any, bits: int = 32) -> tuple[Params, dict[str, Any]]:

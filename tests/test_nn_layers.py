@@ -114,13 +114,6 @@ def test_dropout_refuses(arguments, error, pattern):
         pt.nn.dropout(**{"x": X, "rng": pt.random.default_rng(0)} | arguments)
 
 
-def test_linear_is_one_matrix_product_in_memory(monkeypatch):
-    xp, ranks = pt.backends.array_namespace(X), []
-    monkeypatch.setattr(xp, "matmul", lambda a, b: ranks.append((a.ndim, b.ndim)) or np.matmul(a, b))
-    assert pt.nn.linear(X.reshape(2, 3, 5, 10), X[:, :10]).shape == (2, 3, 5, 6)
-    assert ranks == [(2, 2)]
-
-
 def test_layers_keep_leading_chunks():
     x = da.from_array(X.reshape(6, 5, 10), chunks=((1, 5), (2, 3), (4, 6)))
     assert pt.nn.linear(x, X[:, :10], X[:, 0]).chunks[:2] == x.chunks[:2]

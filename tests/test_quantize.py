@@ -14,7 +14,6 @@ import torch
 from portensor.quantize import QuantizedArray, calibrate, dequantize, matmul, quantize
 
 import portensor as pt
-from portensor.extras.quantize import products
 from portensor.transforms import forced
 
 LAYOUTS = [
@@ -156,25 +155,17 @@ def test_refusals(call, error, message):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_tiles_cut_blocks_and_bytes_anywhere(monkeypatch, seed):
+def test_blocks_cut_bytes_and_end_anywhere(seed):
     rng, choose = np.random.default_rng(seed), random.Random(seed)
-    monkeypatch.setattr(products, "_TILE", tile := choose.choice([6, 21, 50]))
-    monkeypatch.setattr(products, "_OUTPUTS", 3)
-    monkeypatch.setattr(products, "_FEW_ROWS", 2 * (seed % 2))
-    shape = (choose.randint(1, 23), choose.randint(1, 23))
-    block = tuple(choose.choice([1, 2, 3, 7, 19, 23]) for _ in shape)
+    shape = (choose.randint(1, 43), choose.randint(1, 43))
+    block = tuple(choose.choice([1, 2, 3, 4, 7, 19, 32, 43]) for _ in shape)
     w = quantize(rng.standard_normal(shape), choose.choice([8, 4, 2]), block=block)
-    dense, expand = dequantize(w), products.expanded
-
-    def watched(*args):
-        part = expand(*args)
-        assert part.size <= tile
-        return part
-
-    monkeypatch.setattr(products, "expanded", watched)
-    x, y, bias = (rng.standard_normal(each) for each in ((2, shape[0]), (2, shape[1]), shape[:1]))
-    np.testing.assert_allclose(x @ w, x @ dense, atol=1e-12)
-    np.testing.assert_allclose(pt.nn.linear(y, w, bias), y @ dense.T + bias, atol=1e-12)
+    dense, rows = dequantize(w), choose.choice([1, 2, 5, 60])
+    x, y, bias = (rng.standard_normal(each) for each in ((rows, shape[0]), (rows, shape[1]), shape[:1]))
+    for context in pt.plain, forced:
+        with context():
+            np.testing.assert_allclose(x @ w, x @ dense, atol=1e-12)
+            np.testing.assert_allclose(pt.nn.linear(y, w, bias), y @ dense.T + bias, atol=1e-12)
 
 
 @pytest.mark.parametrize("transpose", [False, True])
@@ -192,19 +183,18 @@ def test_tiles_cut_blocks_and_bytes_anywhere(monkeypatch, seed):
     ],
     ids=str,
 )
-def test_a_few_rows_decode_as_they_multiply(monkeypatch, options, transpose):
+@pytest.mark.parametrize("rows", [2, 50])
+def test_products_decode_as_they_multiply(options, transpose, rows):
     rng = np.random.default_rng(0)
     w = quantize(rng.standard_normal((70, 88), "float32"), **options)
-    x, dense = rng.standard_normal((2, w.shape[transpose]), "float32"), dequantize(w)
-    monkeypatch.setattr(products, "_matmul", None)
+    x, dense = rng.standard_normal((rows, w.shape[transpose]), "float32"), dequantize(w)
     product = partial(matmul, transpose_w=transpose)
     for function, context in (product, pt.plain), (product, forced), (pt.jit(product), forced):
         with context():
             np.testing.assert_allclose(function(x, w), x @ (dense.T if transpose else dense), atol=2e-5)
 
 
-def test_tiles_on_every_backend_and_halves_round_once(monkeypatch, target):
-    monkeypatch.setattr(products, "_TILE", 4)
+def test_halves_round_once_on_every_backend(target):
     dtype = "float16" if "float16" in target.dtypes else "float32"
     x, weights = np.asarray([6e4, 6e4, -6e4, -5e4], dtype), np.ones((4, 3), dtype)
     w = pt.convert(quantize(weights, 4), like=target.array(x))
@@ -218,10 +208,10 @@ def _summed(x, w):
 
 
 @pytest.mark.parametrize("function", [matmul, pt.fuse(matmul), pt.grad(_summed, (0, 1))])
-def test_the_weights_are_never_whole(monkeypatch, function):
-    monkeypatch.setattr(products, "_TILE", 1 << 16)
-    weights = np.random.default_rng(0).standard_normal((1024, 2048), "float32")
-    run = partial(function, weights[:2, :1024].copy(), quantize(weights, 4, block=32))
+@pytest.mark.parametrize("rows", [2, 16])
+def test_the_weights_are_never_whole(function, rows):
+    weights = np.random.default_rng(0).standard_normal((2048, 4096), "float32")
+    run = partial(function, weights[:rows, :2048].copy(), quantize(weights, 4, block=32))
     run()
     tracemalloc.start()
     run()

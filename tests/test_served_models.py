@@ -59,7 +59,7 @@ def test_llama_gives_the_logits_of_transformers_from_one_recording(
     for name, x in model.named_parameters():
         ours = params[name.removeprefix("model.")]
         rounded = pt.quantize.dequantize(ours) if bits < 16 and x.ndim == 2 else ours
-        rounded = torch.tensor(pt.to_numpy(rounded).astype("float32").T)
+        rounded = torch.tensor(pt.to_numpy(rounded).astype("float32"))
         assert_allclose(rounded, x, atol=float(x.abs().max()) * {32: 0, 16: 2**-8, 8: 0.004, 4: 0.072}[bits])
         x.copy_(rounded)
     ids, read = [3, 27, 0, 9, 9, 14, 2], llama.reader(params, config, 9)

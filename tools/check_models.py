@@ -101,7 +101,7 @@ def test_llama(backend, bits):
     (params, config), batch = llama.load(llama.MODEL, array_of(backend), bits), torch.tensor([ids])
     for name, x in model.named_parameters():
         if bits < 16 and x.ndim == 2:
-            x.copy_(pt.convert(pt.quantize.dequantize(params[name.removeprefix("model.")]), like=x).T)
+            x.copy_(pt.convert(pt.quantize.dequantize(params[name.removeprefix("model.")]), like=x))
     read = llama.reader(params, config, len(ids))
     ours = np.stack([pt.to_numpy(read(token, position)) for position, token in enumerate(ids)])
     check(f"SmolLM2 in {bits} bits on {backend}", ours, model(batch).logits[0])

@@ -27,6 +27,8 @@ class Container:
     expander: ClassVar[str]
 
     shape: tuple[int, ...]
+    #: Its arrays, its settings and the arrays' names, ready for a tree to be flattened on every call.
+    parts: tuple[Any, ...]
     __array_ufunc__ = None  # so that NumPy's operators give way
 
     def __init_subclass__(cls) -> None:
@@ -42,6 +44,7 @@ class Container:
     def _fill(self, **fields: Any) -> None:
         for name, value in fields.items():  # torch 2.11 cannot compile an update of vars()
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "parts", (*self.taken_apart(), (*self.varying, *self.fixed)))
 
     @property
     def ndim(self) -> int:

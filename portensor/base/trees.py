@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, cached_property, partial  # noqa: TID251
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,6 @@ class _Rest:
     fixed: list[Any] = field(compare=False, repr=False)
 
 
-def _all_of(x: Container) -> Any:
-    return *x.taken_apart(), (*x.varying, *x.fixed)
-
-
 def _varying_of(x: Container) -> Any:
     (arrays, settings), count = x.taken_apart(), len(x.varying)
     return arrays[:count], _Rest(settings, arrays[count:]), x.varying
@@ -55,7 +52,7 @@ def _library() -> Any:
             register: Any = optree.register_pytree_node
             for kind in set(KINDS.values()) - _registered:
                 for namespace in (ARRAYS, WHOLE):
-                    register(kind, _all_of, kind.put_together, namespace=namespace)
+                    register(kind, attrgetter("parts"), kind.put_together, namespace=namespace)
                 register(kind, _varying_of, partial(_with_varying, kind), namespace=VARYING)
                 _registered.add(kind)
     import optree

@@ -19,8 +19,9 @@ from ..primitives.calls import CALL
 class Runner:
     """A graph with its scalars, for inputs of given shapes."""
 
-    #: Whether it cuts matrix products into tiles, which BLAS may round otherwise.
-    tiled = False
+    #: Whether it runs matrix products in tiles or in its own kernel, and so rounds otherwise than the
+    #: library.
+    own_products = False
     #: The number of its steps and the cost of their memory traffic, as `payoff` counts them.
     work: tuple[int, float] = 0, 0
 

@@ -11,16 +11,17 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
-from ..base.dtypes import HALVES, KIND
-from ..base.labels import groups_of, label_sizes
+from ..base.dtypes import KIND
+from ..base.labels import groups_of
 from ..base.shapes import resized
 from ..ir.graph import Graph, Node
 from ..ir.primitive import INPUT, SCALAR
-from ..primitives.products import CONTRACT, PRODUCTS
+from ..primitives.products import CONTRACT, MATMUL, PRODUCTS
 from ..primitives.shapes import ARRANGE, CONCAT
-from .kernel import WINDOW_LIMIT, Dims, Expr, Kernel, fuse_horizontally
+from .kernel import Dims, Expr, Kernel, fuse_horizontally
 from .llvm.costs import COSTLY, cost_of
 from .llvm.expressions import op_name
+from .product_fusion import Gemms, epilogue_ends, extents, is_gemm, is_prologue, is_thin, under_views
 
 # A kernel's total cost is bounded, which bounds the time to compile it.
 MAX_COST = 160
@@ -36,20 +37,11 @@ _LOOK_BACK = 6
 _LARGE_PRODUCT = 1 << 16
 
 
-def _is_thin(node: Node, shapes: Sequence[Shape]) -> bool:
-    """Whether a contraction has too little reuse for a GEMM, so should fuse as multiply and sum."""
-    if node.primitive is not CONTRACT or node.dtype in HALVES:
-        return False
-    sizes = label_sizes(shapes[node.args[0]], shapes[node.args[1]], node.params[0])
-    least, middle, _ = sorted(
-        [math.prod(map(sizes.__getitem__, group)) for group in groups_of(node.params[0])[1:]]
-    )
-    return least <= 4 and middle <= WINDOW_LIMIT
-
-
 def _summed_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
-    """Return the sizes of the axes that a reduction or a contraction consumes."""
+    """Return the sizes of the axes that a reduction or a product consumes."""
     first = shapes[node.args[0]]
+    if node.primitive is MATMUL:
+        return first[-1:]
     if node.primitive is CONTRACT:
         return tuple([first[node.params[0][0].index(letter)] for letter in groups_of(node.params[0])[3]])
     return tuple([first[axis] for axis in node.params[0]])
@@ -97,10 +89,13 @@ class _Nest:
         self.values: dict[tuple[int, Dims], int] = {}
         self.inlined: set[int] = set()
         self.cuts: set[int] = set()
+        #: The matrix product that one of its results ends, which is then its only reduction.
+        self.product = next((planner.products[root] for root in inline if root in planner.products), None)
 
     def kernel(self) -> Kernel:
+        parts = tuple(self.exprs), tuple(self.loads), tuple(self.stores)
         return Kernel(
-            tuple(self.sizes), self.reduced, tuple(self.exprs), tuple(self.loads), tuple(self.stores)
+            tuple(self.sizes), self.reduced, *parts, self.product in self.inlined and bool(self.reduced)
         )
 
     def store(self, root: int) -> bool:
@@ -111,6 +106,7 @@ class _Nest:
             self.sizes = list(extents)
         everywhere = list(range(len(self.sizes)))
         choices = [everywhere, [dim for dim in everywhere if dim not in self.reduced]]
+        choices = choices if self.product is None else choices[1:]
         met = [_loops(dims) for node, dims in self.values if node == root]
         for loops in [*(each for each in met if sorted(each) in choices), *choices]:
             if [self.sizes[dim] for dim in loops] == extents:
@@ -150,7 +146,7 @@ class _Nest:
         args = [self.value(*pair) for pair in zip(node.args, each_dims, strict=True)]
         if node.primitive.kind == "elementwise":
             return self.emit(op_name(name, node.params), node.dtype, *args)
-        if node.primitive is CONTRACT:
+        if node.primitive in PRODUCTS:
             name, args = "sum", [self.emit("multiply", node.dtype, *args)]
         if not _loops(consumed):
             return args[0]
@@ -164,7 +160,12 @@ class _Nest:
         """Return the loops for a node's reduced axes, or None if the node cannot be fused here."""
         planner = self.planner
         node = planner.graph.nodes[index]
-        if node.primitive.kind != "reduction" and node.primitive is not CONTRACT:
+        if node.primitive.kind != "reduction" and node.primitive not in PRODUCTS:
+            if self.product is not None:  # The kernel takes each operand and each sum once or a few times.
+                repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(planner.shapes[self.product])
+                return (
+                    None if repeated and planner.costs[index] >= COSTLY and index not in self.inline else ()
+                )
             # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
             repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
             costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]
@@ -172,6 +173,9 @@ class _Nest:
             loops, large = _loops(dims), math.prod(self.sizes) >= _LARGE_PRODUCT
             vector = node.primitive.kind == "elementwise" and loops and set(loops) <= set(self.reduced)
             return None if (costly or (vector and large)) and repeated and index not in self.inline else ()
+        fits = index == self.product and not self.reduced and len(_loops(dims)) == len(self.sizes)
+        if (self.product is not None or index in planner.gemms) and not fits:
+            return None
         shape = _summed_shape(node, planner.shapes)
         extents = [size for size in shape if size != 1]
         if not extents:
@@ -220,14 +224,19 @@ def _spread(loops: Sequence[int], shape: Shape) -> Dims:
 
 class _Planner:
     def __init__(
-        self, graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool], max_cost: int
+        self,
+        graph: Graph,
+        shapes: Sequence[Shape],
+        emits: Callable[[Node, list[str]], bool],
+        max_cost: int,
+        gemms: Gemms,
     ) -> None:
         self.graph, self.shapes, self.max_cost = graph, shapes, max_cost
         self.costs = [cost_of(node.primitive.name, node.dtype) for node in graph.nodes]
         self.emittable = [emits(node, [graph.nodes[arg].dtype for arg in node.args]) for node in graph.nodes]
         self.fusable = [
             emittable
-            and (node.primitive.kind != "other" or _is_thin(node, shapes))
+            and (node.primitive.kind != "other" or is_thin(node, shapes))
             and node.primitive.indexing is not None
             and all(0 not in shapes[each] for each in (index, *node.args))
             for index, (node, emittable) in enumerate(zip(graph.nodes, self.emittable, strict=True))
@@ -241,6 +250,31 @@ class _Planner:
         self.factors = {arg for node in graph.nodes if node.primitive in PRODUCTS for arg in node.args}
         self.after_reduction: list[bool] = []
         self._limit_costs()
+        #: The products that become kernels, and the same by each node that may be such a kernel's result.
+        self.gemms: set[int] = set()
+        self.products: dict[int, int] = {}
+        if gemms != "none" and self.factors:
+            self._choose_gemms(gemms)
+
+    def _choose_gemms(self, which: Gemms) -> None:
+        """Materialise the end of each GEMM's epilogue, and each operand that is no prologue."""
+        graph, shapes, nodes = self.graph, self.shapes, self.graph.nodes
+        found = [index for index in range(len(nodes)) if is_gemm(graph, shapes, index)]
+        stored = self.materialised | {index for index, fusable in enumerate(self.fusable) if not fusable}
+        prologues = {
+            arg for index in found for arg in nodes[index].args if is_prologue(graph, shapes, arg, stored)
+        }
+        needed = [i for i in found if nodes[i].primitive is CONTRACT or prologues.intersection(nodes[i].args)]
+        # BLAS is as good at a matrix times a vector.
+        found = [i for i in found if i in needed or which == "all" or min(extents(nodes[i], shapes)) > 1]
+        ends = epilogue_ends(graph, shapes, found, self.fusable, self.materialised)
+        fused = which == "fused" and any(index != end for index, end in ends.items())
+        for index in found if fused or which == "all" else needed:
+            self.gemms.add(index)
+            self.fusable[index] = True
+            self.products |= {index: index, ends[index]: index}
+            operands = [under_views(graph, arg) for arg in nodes[index].args if arg not in prologues]
+            self.materialised.update([ends[index], *operands])
 
     def _limit_costs(self) -> None:
         """Materialise a node wherever a fusion would exceed the cost limit."""
@@ -334,13 +368,16 @@ class _Planner:
         """Return one kernel that does the work of two, if they share data and fit the same loops."""
         roots = [nest.stores[0][0], *(node for node, _, _ in earlier.stores)]
         touched = {node for node, dims in earlier.loads if _loops(dims)} | set(roots[1:])
-        if not any(node in touched for node, _ in nest.loads):
+        # A product takes on only more of an epilogue.
+        touched = set(roots[1:]) if earlier.is_product else touched
+        if nest.product is not None or not any(node in touched for node, _ in nest.loads):
             return None
         for order in (roots, sorted(roots, key=lambda root: -math.prod(self.shapes[root]))):
             both = self._nest(order, roots)
             if (
                 both is not None
                 and both.cuts <= self.materialised
+                and both.kernel().is_product == earlier.is_product
                 and (not _transposes(both.kernel()) or _transposes(earlier) or _transposes(nest.kernel()))
                 and not any(node in pending or node in roots for node, _ in both.loads)
                 and sum(self.costs[index] for index in both.inlined) <= self.max_cost
@@ -386,13 +423,17 @@ class _Planner:
 
 
 def plan(
-    graph: Graph, shapes: Sequence[Shape], emits: Callable[[Node, list[str]], bool], max_cost: int = MAX_COST
+    graph: Graph,
+    shapes: Sequence[Shape],
+    emits: Callable[[Node, list[str]], bool],
+    max_cost: int = MAX_COST,
+    gemms: Gemms = "none",
 ) -> list[Step]:
     """Partition a graph into kernels and library calls, in execution order.
 
     ``emits(node, operand_dtypes)`` says whether the target can generate code for a node.
     """
-    return _Planner(graph, shapes, emits, max_cost).steps()
+    return _Planner(graph, shapes, emits, max_cost, gemms).steps()
 
 
 def results_of(step: Step) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 from ..backends import MemoryBackend
 from ..base.dtypes import BITS
 from ..base.settings import Settings
+from ..ir.passes import eliminate_dead_code
 from ..ir.primitive import INPUT
 from .graph_slices import Cut, slice_graph
 from .program import Program, program_for
@@ -92,7 +93,7 @@ def _run_in_slabs(
         ):
             continue
         # What the slabs share is computed first, and copied if it could be a view of out.
-        shared = graph._replace(outputs=tuple(sources))
+        shared = eliminate_dead_code(graph._replace(outputs=tuple(sources)))
         arrays = program_for(target, shared, tuple(x.shape for x in inputs)).run(inputs, scalars, settings)
         arrays = [
             x if node in positions else backend.snapshot(x) for node, x in zip(sources, arrays, strict=True)

@@ -38,6 +38,8 @@ class Kernel(NamedTuple):
     loads: tuple[tuple[int, Dims], ...]
     #: The graph node, the loops and the expression of each store.
     stores: tuple[tuple[int, Dims, int], ...]
+    #: Whether it is a matrix product with its prologues and epilogue. That is then its only reduction.
+    is_product: bool = False
 
 
 def fuse_horizontally(first: Kernel, second: Kernel) -> Kernel:

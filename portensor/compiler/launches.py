@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..backends import Shape
 from ..base.dtypes import BITS
+from ..base.shapes import resized
 from .kernel import REDUCTIONS, WINDOW_LIMIT, Dims, Expr, Kernel, carried, find_varying, levels
 from .llvm.costs import cost_of
 from .loop_nest import Access, Nest, dense_strides
@@ -96,7 +97,29 @@ class Schedule:
         #: Bytes of workspace, for partial results.
         self.memory = 0
         results = tuple([index for _, _, index in kernel.stores])
-        self._add(Nest(kernel.sizes, kernel.reduced, kernel.exprs, tuple(loads), tuple(stores), results))
+        nest = Nest(kernel.sizes, kernel.reduced, kernel.exprs, tuple(loads), tuple(stores), results)
+        if not (kernel.is_product and self._add_product(nest.coalesced())):
+            self._add(nest)
+
+    def _add_product(self, nest: Nest) -> bool:
+        """Add a GEMM, if that pays. If it shares out the terms, another launch sums and runs the epilogue."""
+        target, openmp = self.target, self.target.backend.openmp
+        if (whole := target.gemm(nest)) is None:
+            return False
+        if whole.shares == 1:
+            self.launches.append(whole.lower(nest, openmp))
+            return True
+        totals = [index for index, expr in enumerate(nest.exprs) if expr.op in REDUCTIONS]
+        kept = [dim for dim in range(len(nest.sizes)) if dim not in nest.reduced]
+        sizes = tuple([1 if dim in nest.reduced else size for dim, size in enumerate(nest.sizes)])
+        sizes = resized(sizes, nest.reduced[0], whole.shares)
+        kept.sort(key=lambda dim: -abs(nest.stores[0].strides[dim]))
+        partials = [self._temporary(sizes, [nest.reduced[0], *kept], nest.exprs[totals[0]].dtype)]
+        self.launches.append(whole.lower(nest._replace(stores=(*partials,), results=(*totals,)), openmp))
+        exprs, loads = _over_partials(nest, totals, partials)
+        finishing = nest._replace(sizes=sizes, exprs=exprs, loads=loads)
+        self._add(finishing.part([index + 1 for index in nest.results], nest.stores, {}))
+        return True
 
     def _add(self, nest: Nest) -> None:
         nest = nest.coalesced()

@@ -300,7 +300,7 @@ class LazyTrace(Trace):
         shapes = tuple([tuple(x.shape) for x in inputs])
         runner = runner_for(self.executor, self.backend, graph, scalars, shapes, SETTINGS.get())
         self.ledger.evaluated(needed, hash((graph, shapes)), *runner.work)
-        self.ledger.exact &= not runner.tiled
+        self.ledger.exact &= not runner.own_products
         return runner, inputs
 
     def _compute(self, roots: dict[Term, None]) -> None:

@@ -62,7 +62,7 @@ class Program:
         }
         self.inputs = [positions[position] for position in range(len(input_shapes))]
         self.steps: list[Step] = []
-        for planned in plan(graph, self.shapes, target.emits):
+        for planned in plan(graph, self.shapes, target.emits, gemms=target.gemms):
             if isinstance(planned, Kernel):
                 self.steps.append(KernelStep(target, graph, self.shapes, planned))
             elif isinstance(planned, Concat):
@@ -136,5 +136,5 @@ def program_for(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -
 @lru_cache(maxsize=512)
 def tiled_program_for(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> Program:
     """Return a program that tiles and fuses wherever that avoids a large temporary."""
-    tiled = tile_and_fuse(graph, input_shapes, target.can_tile, target.tile_bytes)
+    tiled = tile_and_fuse(graph, input_shapes, target)
     return program_for(target, tiled, input_shapes)

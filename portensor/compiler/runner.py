@@ -25,7 +25,10 @@ class ProgramRunner(Runner):
         super().__init__(target.backend, graph, scalars, shapes)
         self.target, self.optimised = target, optimised(target, graph, shapes)
         self.program = tiled_program_for(target, self.optimised, shapes)
-        self.tiled = any(isinstance(step, TiledStep) for step in self.program.steps)
+        self.own_products = any(
+            isinstance(step, TiledStep) or (isinstance(step, KernelStep) and step.kernel.is_product)
+            for step in self.program.steps
+        )
         self.work = self.program.work()
         # Most ops are a single kernel, which needs none of a program's bookkeeping.
         steps = self.program.steps

@@ -10,6 +10,7 @@ from ..base.settings import Settings
 from ..ir.graph import Node
 from .llvm.expressions import can_emit
 from .loop_nest import Nest
+from .product_fusion import Gemms
 
 
 class Layout(Protocol):
@@ -39,6 +40,17 @@ class Launch(Protocol):
         """Run it. ``arguments`` holds the arrays' addresses, then the scalars."""
 
 
+class Product(Protocol):
+    """How a GEMM kernel runs a nest."""
+
+    @property
+    def shares(self) -> int:
+        """How many partial results each sum has. With more than one, the first reduced stride parts them."""
+
+    def lower(self, nest: Nest, openmp: Any) -> Launch:
+        """Return the launch."""
+
+
 class Target:
     """One library's arrays on one kind of processor."""
 
@@ -47,6 +59,8 @@ class Target:
     lowerings: ClassVar[dict[Any, Any]]
     #: About how many bytes the largest temporary of one tile should take.
     tile_bytes: int
+    #: Which products its GEMM kernel takes from the library.
+    gemms: Gemms = "none"
 
     #: The strides of an array in bytes, and the address of its first element.
     strides: Callable[[Any], Shape]
@@ -77,6 +91,10 @@ class Target:
     def lower(self, nest: Nest, layout: Any) -> Launch:
         """Lower a nest to a launch. If it is partial, a store's reduced stride steps from block to block."""
         raise NotImplementedError
+
+    def gemm(self, nest: Nest) -> Product | None:
+        """Plan the nest of a product, or return None if an ordinary kernel suits it better."""
+        return None
 
     def selecting(self, x: Any) -> AbstractContextManager[Any] | None:
         """Return the context in which to work on ``x``, if it is not on the current device."""

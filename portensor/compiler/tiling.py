@@ -7,7 +7,7 @@ graph is planned in turn, and so may be tiled along another axis.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backends import Shape
@@ -19,7 +19,9 @@ from ..primitives.products import CONTRACT, MATMUL, PRODUCTS
 from ..primitives.sampling import SAMPLED
 from ..primitives.windows import COL2IM
 from .graph_slices import Cut, combiner, indexing_maps, operand_cuts, slice_graph
+from .product_fusion import is_gemm, is_prologue
 from .scheduling import in_order, product_siblings
+from .target import Target
 
 #: BLAS repacks a shared operand for each tile. That is negligible if each element is used this many times.
 REUSE = 256
@@ -59,10 +61,8 @@ class _Choice(NamedTuple):
 
 
 class _Search:
-    def __init__(
-        self, graph: Graph, shapes: Sequence[Shape], allowed: Callable[[Node], bool], tile: int
-    ) -> None:
-        self.tile = tile
+    def __init__(self, graph: Graph, shapes: Sequence[Shape], target: Target) -> None:
+        self.tile, self.has_gemm, allowed = target.tile_bytes, target.gemms != "none", target.can_tile
         self.graph, self.nodes, self.shapes = graph, graph.nodes, shapes
         self.sizes = [math.prod(shape) for shape in shapes]
         self.bytes = [size * BITS[node.dtype] // 8 for size, node in zip(self.sizes, self.nodes, strict=True)]
@@ -150,6 +150,8 @@ class _Search:
                     found.append(index)
                 for arg, each in zip(node.args, self._operand_axes(index, axis) or (), strict=True):
                     made = arg in inside and arg not in roots and not self._is_view(arg)
+                    if made and self.has_gemm and is_gemm(self.graph, self.shapes, index):
+                        made = not is_prologue(self.graph, self.shapes, arg)
                     # The library copies the operands of a contraction, unless it is of real floats.
                     copied = node.primitive is CONTRACT and KIND[node.dtype] != "f" and each is not None
                     if made or copied:
@@ -249,14 +251,11 @@ def _replaced(graph: Graph, shapes: Sequence[Shape], choice: _Choice) -> Graph:
     return in_order(Graph(tuple(nodes), graph.outputs))
 
 
-def tile_and_fuse(graph: Graph, inputs: Sequence[Shape], allowed: Callable[[Node], bool], tile: int) -> Graph:
-    """Return a graph in which each region is one `TILED` node. Regions hold only ``allowed`` nodes.
-
-    ``tile`` is about how many bytes the largest temporary of a tile should take.
-    """
+def tile_and_fuse(graph: Graph, inputs: Sequence[Shape], target: Target) -> Graph:
+    """Return a graph in which each region is one `TILED` node."""
     while any(node.primitive in _ANCHORS for node in graph.nodes):
         shapes = graph.shapes(inputs)
-        if (choice := _Search(graph, shapes, allowed, tile).best()) is None:
+        if (choice := _Search(graph, shapes, target).best()) is None:
             return in_order(graph, siblings) if (siblings := product_siblings(graph, shapes)) else graph
         graph = _replaced(graph, shapes, choice)
     return graph

@@ -63,7 +63,7 @@ class Plan:
             nodes.append(GraphNode(primitive, args, dtype, params))
         self.graph = Graph(tuple(nodes), outputs)
         self.steps: list[Any] = plan(
-            self.graph, self.graph.shapes(shapes), lambda node, dtypes: True, _MAX_COST
+            self.graph, self.graph.shapes(shapes), lambda node, dtypes: True, _MAX_COST, "all"
         )
         last: Any = self.steps[-1]
         loads, written = last.loads, last.stores[0][1]

@@ -17,7 +17,8 @@ from ..backends.layout import shares_memory
 from ..backends.numpy import BACKEND as NUMPY
 from ..base.cache import BoundedCache
 from ..base.dtypes import KIND
-from ..compiler.compile import is_large, largest, plan_for, run_call
+from ..compiler.compile import is_large, plan_for, run_call
+from ..compiler.product_fusion import is_prologue
 from ..ir.errors import JitError, needs_value
 from ..ir.primitive import Primitive
 from ..ir.trace import Call, NotRecordable, bind, same_sequence
@@ -31,8 +32,6 @@ from .trace import FALLBACK, RULES, JitTrace, records
 # An op with a product and a temporary of this many elements, well over its operands and results, keeps its
 # own plan, whose tiles bound its memory.
 _TILED_FROM = 1 << 21
-# From this many elements of windows, a convolution is quicker if it multiplies them where they lie.
-_CONVOLVED_FROM = 1 << 18
 # These tell nothing about values.
 _INERT = ("dtype", "type", "DType")
 
@@ -274,8 +273,12 @@ def _call(trace: JitTrace, args: Sequence[View], dtype: str, call: Call) -> Any:
     shapes = graph.shapes(plan.shapes)
     ends = [*plan.shapes, *[shapes[index] for index in graph.outputs]]
     bound = max(_TILED_FROM, 2 * max(map(math.prod, ends)))
-    bound = _CONVOLVED_FROM if {"contract", "windows"} <= {each.name for each in used} else bound
-    tiled = not used.isdisjoint(PRODUCTS) and largest(graph, plan.shapes, False) >= bound
+    stored = [
+        math.prod(shape)
+        for index, (node, shape) in enumerate(zip(graph.nodes, shapes, strict=True))
+        if node.args and node.primitive.kind != "view" and not is_prologue(graph, shapes, index)
+    ]
+    tiled = not used.isdisjoint(PRODUCTS) and max(stored, default=0) >= bound
     if not tiled and used <= RULES.keys():
         return call.function(*args)
     blanks = [trace.empty(shapes[index], graph.nodes[index].dtype, backend) for index in graph.outputs]

@@ -177,12 +177,6 @@ class Table:
         if fail is not None:
             self._actions[len(self.rows) - 1] = fail, views
 
-    def parts(self, work: walker.Parts, views: Sequence[View]) -> None:
-        """Add native work that comes in numbered parts, which threads can share."""
-        descriptor = walker.describe_parts(work, len(views))
-        operands = [(x.node.buffer, x.offset) for x in views]
-        self._add(descriptor, 0, [*operands, (Node(EMPTY, "uint8", (descriptor.scratch,), (1,)), 0)])
-
     def python(self, function: Callable[..., Any], views: Sequence[View]) -> None:
         """Add a call of a function on some arrays."""
         self._actions[len(self.rows)] = function, views

@@ -93,7 +93,9 @@ class Recording:
             (tuple(x.shape), self.backend.names[x.dtype], self.backend.strides(x)) for x in arrays
         ]
         self.extents = [extent(shape, strides, ITEM[dtype]) for shape, dtype, strides in self.layouts]
-        self.sharing = _sharing(list(map(self.backend.address, arrays)), self.extents)
+        #: The last addresses that shared memory as these do. A model's weights stay where they are.
+        self.suited = list(map(self.backend.address, arrays))
+        self.sharing = _sharing(self.suited, self.extents)
         traced = {*places, *self.given_numbers}
         others = [x for place, x in enumerate(leaves) if place not in traced]
         reach = Reach(function, others)
@@ -196,7 +198,10 @@ class Recording:
 
     def suits(self, addresses: Sequence[int]) -> bool:
         """Whether arrays at some addresses share memory as the recording assumes."""
-        return _sharing(addresses, self.extents) == self.sharing
+        if addresses != self.suited and _sharing(addresses, self.extents) != self.sharing:
+            return False
+        self.suited = list(addresses)
+        return True
 
     def writes_captured(self, addresses: Sequence[int]) -> bool:
         """Whether an argument that is written may also be a captured array."""

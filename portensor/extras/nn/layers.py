@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,14 +34,8 @@ def linear(x: Array, weight: Operand, bias: Operand | None = None) -> Array:
             f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}, but they must be "
             "(..., in_features) and (out_features, in_features)"
         )
-    xp, leading = array_namespace(x, weight), x.shape[:-1]
     columns = array_namespace(weight).matrix_transpose(weight) if weight.ndim == 2 else weight
-    # One large product is quicker than a stack of small ones. Merging chunked axes would move data.
-    if x.ndim > 2 and not backend_of(x).lazy:
-        rows = array_namespace(x).reshape(x, (math.prod(leading), x.shape[-1]))
-        product = xp.reshape(xp.matmul(rows, columns), (*leading, *weight.shape[:-1]))
-    else:
-        product = xp.matmul(x, columns)
+    product = array_namespace(x, weight).matmul(x, columns)
     if bias is not None:
         check_expands("bias", bias.shape, product.shape)
         product = product + bias

@@ -160,9 +160,9 @@ def scaled(limits: Any, signed: Any, blocks: Blocks, bits: int, format: str) -> 
     )
 
 
-def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, format: str, skip: int = 0) -> Any:
-    """Return the values that codes stand for, after the first ``skip`` of each row."""
-    return scaled(limits, unpacked(codes, bits, skip, blocks.shape[-1]), blocks, bits, format)
+def expanded(limits: Any, codes: Index, blocks: Blocks, bits: int, format: str) -> Any:
+    """Return the values that codes stand for."""
+    return scaled(limits, unpacked(codes, bits, blocks.shape[-1]), blocks, bits, format)
 
 
 @op("real")

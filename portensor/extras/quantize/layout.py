@@ -7,7 +7,7 @@ from ...backends import Shape, array_namespace
 from ...base.shapes import integer, one_axis
 
 
-def _extended(x: Any, shape: Shape) -> Any:
+def extended(x: Any, shape: Shape) -> Any:
     """Add zeros at the ends of the axes, up to a shape."""
     if tuple(x.shape) == shape or not x.ndim:
         return x
@@ -65,7 +65,7 @@ class Blocks(NamedTuple):
     def split(self, x: Any) -> Any:
         """Fill the last blocks with zeros, and give blocks axes of their own."""
         return array_namespace(x).reshape(
-            _extended(x, self._filled), tuple([size for size, _ in self._axes()])
+            extended(x, self._filled), tuple([size for size, _ in self._axes()])
         )
 
     def joined(self, x: Any) -> Any:
@@ -90,22 +90,22 @@ def packed(codes: Any, bits: int) -> Any:
         return codes
     xp, count = array_namespace(codes), 8 // bits
     *leading, size = packed_shape(codes.shape, bits)
-    groups = xp.reshape(_extended(codes, (*leading, size * count)), (*leading, size, count))
+    groups = xp.reshape(extended(codes, (*leading, size * count)), (*leading, size, count))
     first, *others = [xp.astype(groups[..., place] & (1 << bits) - 1, xp.uint8) for place in range(count)]
     for place, field in enumerate(others, 1):
         first = first | field << place * bits
     return first
 
 
-def unpacked(stored: Any, bits: int, skip: int, size: int) -> Any:
-    """Undo `packed`, for ``size`` codes along the last axis that follow the first ``skip``."""
+def unpacked(stored: Any, bits: int, size: int) -> Any:
+    """Undo `packed`, for ``size`` codes along the last axis."""
     if bits == 8:
         return stored
     xp, sign = array_namespace(stored), 1 << bits - 1
     fields = [xp.astype(stored >> shift & (1 << bits) - 1, xp.int8) for shift in range(0, 8, bits)]
     groups = xp.stack([(field ^ sign) - sign for field in fields], axis=-1)
     codes = xp.reshape(groups, (*stored.shape[:-1], stored.shape[-1] * len(fields)))
-    return codes if codes.shape[-1] == size else codes[..., skip : skip + size]
+    return codes if codes.shape[-1] == size else codes[..., :size]
 
 
 def picked(stored: Any, bits: int, places: Any) -> Any:

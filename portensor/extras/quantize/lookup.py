@@ -23,7 +23,7 @@ def _slices(limits: Any, codes: Any, indices: Any, axis: int, blocks: Blocks, bi
     if axis == len(shape) - 1:
         signed = picked(codes, bits, flat)
     else:
-        signed = unpacked(xp.gather(codes, flat, axis), bits, 0, shape[-1])
+        signed = unpacked(xp.gather(codes, flat, axis), bits, shape[-1])
     own = xp.gather(limits, flat // block[axis] if block[axis] > 1 else flat, axis)
     taken = Blocks(resized(shape, axis, count), resized(block, axis, 1))
     values = xp.astype(scaled(at_least_float32(own), signed, taken, bits, format), limits.dtype, copy=False)

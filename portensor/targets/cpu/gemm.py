@@ -1,210 +1,394 @@
-"""A GEMM kernel for contractions, which reads both operands in place (implicit im2col).
+"""The GEMM kernel: a sum of products, with a prologue on either operand and an epilogue on the sums.
 
-BLAS takes only matrices, so a convolution would need an im2col copy first, which adds a third to its time.
-Here each operand's batch, rows, columns and summed axes are *walks*: any number of strided axes under one
-flat index. The result's columns run along the vector lanes.
+The stack, rows, columns and terms are each a walk, so a convolution needs no im2col copy. A part packs a
+block of ``b`` that stays in the second-level cache, and multiplies it by a few rows of ``a`` at a time. The
+prologues run while an operand is packed, and the epilogue on each tile of sums as it leaves the registers.
+
+For a few rows and a ``b`` that lies along its terms, the matrix-vector form takes dot products instead. Then
+``b`` is not packed, and its prologue runs in registers.
 """
 
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from functools import cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Literal, NamedTuple
 
 from ...base.dtypes import BITS
+from ...compiler.kernel import Expr, reachable
 from ...compiler.llvm.builder import Function, Value, Variable
-from .custom_kernels import begin_part, pointer, prefetch
+from ...compiler.llvm.expressions import emit, from_memory, in_memory, to_memory
+from .custom_kernels import prefetch
 from .jit import VECTOR_BYTES, Compiled
+from .packing import transposed
+from .runtime import field
+from .walks import Segment, Walk
 
-#: The microkernel's shapes, as (rows, vectors) of accumulators that fill the registers.
-REGISTER_BLOCKS = ((6, 4), (8, 3)) if VECTOR_BYTES == 64 else ((4, 3), (6, 2))
-#: The most rows and columns of one part, and the most terms that are added in one run.
-BLOCK, DEPTH = 192, 192
-_LIST = 8 * BLOCK
-#: A thread's working memory: six lists of offsets, a panel of the second operand, and a part's sums.
-SCRATCH = 6 * _LIST + 4 * VECTOR_BYTES * DEPTH + 8 * BLOCK**2
+#: How many rows of ``a`` are packed at a time. Every tile's height and every vector's length divides it.
+BAND = 48
+#: How many columns the matrix-vector form takes at once.
+DOTS = 4 if VECTOR_BYTES == 64 else 2
+_LINE, _DOTS_AHEAD = 64, 16
+
+#: How an operand is read: where it lies, or packed by vectors along its terms or along its other walk. "Dots"
+#: is for ``b`` in the matrix-vector form.
+Reading = Literal["direct", "terms", "across", "dots"]
 
 
 class Word(IntEnum):
-    """The arguments. A part is a block of rows and columns, one batch index and a share of the terms."""
+    """The parameters. Then each walk has its sizes, and the strides of each access that moves along it."""
 
-    A, B, RESULT, ROWS, COLUMNS, TERMS, ROW_BLOCK, COLUMN_BLOCK, DEPTH, SHARE, SHARE_BYTES = range(11)
-    #: Where each walk starts among the arguments: a count of axes, then sizes and strides, innermost first.
-    A_STACK, B_STACK, RESULT_STACK, A_ROWS, RESULT_ROWS, B_COLUMNS, RESULT_COLUMNS, A_TERMS, B_TERMS = range(
-        11, 20
-    )
+    ROWS, COLUMNS, TERMS, ROW_BLOCK, COLUMN_BLOCK, SHARE, DEPTH, ROW_PARTS, COLUMN_PARTS, SHARES = range(10)
+    #: The bytes from one share's results to the next, and from one tile's sums to the next.
+    SHARE_BYTES, TILE_BYTES = range(10, 12)
+    #: The length of a list of offsets, and where each buffer is in the scratch memory.
+    LIST, PACKED_A, PACKED_B, SUMS = range(12, 16)
+
+
+class WalkSpec(NamedTuple):
+    """A walk's number of loops, and the step of each access that moves along the innermost."""
+
+    rank: int
+    steps: tuple[tuple[int, int], ...]
+    #: The length of a vector if it is only ever read in whole ones, and otherwise 1.
+    unit: int
 
 
 class GemmSpec(NamedTuple):
     """All that the compiled loops depend on."""
 
-    dtype: str
-    rows: int
+    exprs: tuple[Expr, ...]
+    #: The expressions of the two operands, of their sum of products, and of each store.
+    a: int
+    b: int
+    total: int
+    results: tuple[int, ...]
+    #: The array and the offset of each load, and then of each store.
+    places: tuple[tuple[int, int], ...]
+    #: The stack, the rows, the columns and the terms.
+    walks: tuple[WalkSpec, ...]
+    #: The microkernel's accumulators.
+    height: int
     vectors: int
-    #: How many elements apart neighbouring columns of the second operand mostly are: 1 or 2.
-    step: int
+    reads_a: Reading
+    reads_b: Reading
 
 
-def _offsets() -> Function:
-    """``offsets(walk, start, count, room, list)`` lists a walk's byte offsets, padded with the last."""
-    code = Function("offsets", ["ptr", "int64", "int64", "int64", "ptr"])
-    walk, start, count, room, found = code.args
-    size, step = (walk + 8).load(), (walk + 16).load()
-    done, more = Variable(code.constant(0)), Variable(code.constant(True, "bool"))
-    with code.repeat(more):
-        place = (start + done.get()) % size
-        rest, offset = Variable((start + done.get()) / size), Variable(place * step)
-        with code.loop(1, walk.load()) as axis:
-            outer = (walk + axis * 16 + 8).load()
-            offset.set(offset.get() + rest.get() % outer * (walk + axis * 16 + 16).load())
-            rest.set(rest.get() / outer)
-        run = code.at_most(size - place, count - done.get())
-        with code.loop(0, run) as index:
-            (found + (done.get() + index) * 8).store(offset.get() + index * step)
-        done.set(done.get() + run)
-        more.set(done.get() < count)
-    with code.loop(count, room) as index:
-        (found + index * 8).store((found + (count - 1) * 8).load())
-    return code
+def _sums_of(vectors: list[Value]) -> Value:
+    """Return a vector of the sum of each of some vectors."""
+    count = len(vectors)
+    while len(vectors) > 1 or vectors[0].lanes > count:
+        lanes = vectors[0].lanes * min(2, len(vectors))
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b) for a, b in pairs]
+    return vectors[0]
 
 
-def _ramp(code: Function, lanes: int, step: int) -> Value:
-    return Value(code, f"<{', '.join(f'i64 {lane * step}' for lane in range(lanes))}>", "int64", lanes)
+class _Vectors:
+    """Expressions over one segment of a walk, at any index of another. What those share is computed once."""
 
+    def __init__(
+        self,
+        part: "_Part",
+        roots: Sequence[int],
+        along: Walk,
+        segment: Segment,
+        across: Walk,
+        total: int = -1,
+    ) -> None:
+        self.exprs, self.roots, self.total = part.spec.exprs, roots, total
+        self.along, self.segment, self.across, self.steps = along, segment, across, part.steps[along]
+        self.offsets = [along.offset(access, segment.first) for access in range(len(part.starts))]
+        self.order = [index for index in reachable(self.exprs, roots, [total]) if index != total]
+        self.loads = [self.exprs[index].args[0] for index in self.order if self.exprs[index].op == "load"]
+        self.shared: dict[int, Value] = {}
+        for index in self.order:
+            op, _, args = self.exprs[index]
+            if args[0] not in across.strides if op == "load" else self.shared.keys() >= set(args):
+                self.shared[index] = self._value(index, part.starts, self.shared)
 
-def _everywhere(mask: Value) -> Value:
-    return mask.code.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", [mask], "bool")
+    def _value(self, index: int, lines: Sequence[Value], values: dict[int, Value]) -> Value:
+        op, dtype, args = self.exprs[index]
+        if op != "load":
+            return emit(op, dtype, [values[arg] for arg in args])
+        (access,) = args
+        address, step = lines[access] + self.offsets[access], self.steps.get(access, 0)
+        return from_memory(
+            self.segment.load(address, in_memory(dtype), step, self.along.stride(access)), dtype
+        )
+
+    def at(self, lines: Sequence[Value], total: Value | None = None) -> list[Value]:
+        """Compute the expressions, given each access's address at the other walk's index."""
+        values = self.shared | ({} if total is None else {self.total: total})
+        for index in self.order:
+            values[index] = values.get(index) or self._value(index, lines, values)
+        return [values[root] for root in self.roots]
+
+    def prefetch(self, lines: Sequence[Value], ahead: Value | None, stores: Sequence[int] = ()) -> None:
+        """Prefetch the segment at an index of the other walk, or at some steps ``ahead`` of that."""
+        for access in (*self.loads, *stores):
+            if self.steps.get(access) and access in self.across.strides:
+                distance = 0 if ahead is None else ahead * self.across.stride(access)
+                prefetch(lines[access] + (self.offsets[access] + distance))
 
 
 class _Part:
+    """Emits the work on a block of rows and columns, at one index of the stack, for a share of the terms."""
+
     def __init__(self, spec: GemmSpec) -> None:
-        self.spec, self.dtype, self.item = spec, spec.dtype, BITS[spec.dtype] // 8
+        self.spec, self.dtype = spec, spec.exprs[spec.total].dtype
+        self.item = BITS[self.dtype] // 8
         self.lanes = VECTOR_BYTES // self.item
         self.width = spec.vectors * self.lanes
-        self.code, number, self.words = begin_part(len(Word))
-        code, words, scratch = self.code, self.words, self.code.args[0] + 64
-        self.lists = {word: scratch + place * _LIST for place, word in enumerate(list(Word)[Word.A_ROWS :])}
-        self.panel = scratch + 6 * _LIST
-        self.sums = self.panel + 4 * VECTOR_BYTES * DEPTH
-
-        ranges = []
-        for total, block in (
-            (Word.ROWS, Word.ROW_BLOCK),
-            (Word.COLUMNS, Word.COLUMN_BLOCK),
-            (Word.TERMS, Word.SHARE),
-        ):
-            count = (words[total] + words[block] - 1) / words[block]
-            start, number = number % count * words[block], number / count
-            ranges.append((start, code.at_most(words[total] - start, words[block])))
-        (row, self.rows), (column, self.columns), (self.term, self.terms) = ranges
-        starts = []
-        for array, walk in zip(words[:3], (Word.A_STACK, Word.B_STACK, Word.RESULT_STACK), strict=True):
-            self._list(walk, number, code.constant(1), code.constant(1), scratch)
-            starts.append(pointer(array) + scratch.load())
-        self.a, self.b = starts[:2]
-        self.result = starts[2] + self.term / words[Word.SHARE] * words[Word.SHARE_BYTES]
-        for walk in (Word.A_ROWS, Word.RESULT_ROWS):
-            self._list(walk, row, self.rows, words[Word.ROW_BLOCK])
-        for walk in (Word.B_COLUMNS, Word.RESULT_COLUMNS):
-            self._list(walk, column, self.columns, words[Word.COLUMN_BLOCK])
-
-    def _list(self, walk: Word, start: Value, count: Value, room: Value, into: Value | None = None) -> None:
-        table = self.code.args[0].load("ptr") + self.words[walk] * 8
-        self.code.call("offsets", [table, start, count, room, into or self.lists[walk]], "int64")
-
-    def _listed(self, walk: Word, index: Value, lanes: int = 0) -> Value:
-        return (self.lists[walk] + index * 8).load("int64", lanes)
-
-    def _run(self, start: Value) -> Value:
-        """Read a vector of columns that are evenly spaced, and nothing past the last."""
-        first = start.load(self.dtype, self.lanes)
-        if self.spec.step == 1:
-            return first
-        second = (start + (self.lanes - 1) * self.item).load(self.dtype, self.lanes)
-        return first.shuffle([2 * lane + (2 * lane >= self.lanes) for lane in range(self.lanes)], second)
-
-    def _pack(self, column: Value, depth: Value) -> None:
-        """Copy a panel of the second operand. A vector is mostly one run, or two where a row ends."""
-        code, lanes, step = self.code, self.lanes, self.spec.step * self.item
-        with code.loop(0, self.width, lanes) as lane:
-            each = [self._listed(Word.B_COLUMNS, column + lane + place) for place in range(lanes)]
-            first, second = each[0], each[-1] - (lanes - 1) * step
-            starts = self._listed(Word.B_COLUMNS, column + lane, lanes) - _ramp(code, lanes, step)
-            later = each[-1] + self.width * step  # where the next panel is likely to be
-            early = starts.equals(first)
-            one, two = _everywhere(early), _everywhere(early | starts.equals(second)) & (second >= first)
-
-            def lane_by_lane(row: Value) -> Value:
-                return code.vector_of([(row + offset).load(self.dtype) for offset in each])
-
-            for chosen, read in (
-                (one, lambda row: self._run(row + first)),
-                (two & ~one, lambda row: code.where(early, self._run(row + first), self._run(row + second))),
-                (~two, lane_by_lane),
-            ):
-                with code.when(chosen), code.loop(0, depth) as term:
-                    row = self.b + self._listed(Word.B_TERMS, term)
-                    prefetch(row + later)
-                    vector = read(row)
-                    (self.panel + (term * self.width + lane) * self.item).store(vector)
-
-    def _microkernel(self, row: Value, depth: Value, sums: Value, first: Value) -> None:
-        """The microkernel: multiply some rows by the packed panel, accumulating in registers."""
-        code, (dtype, rows, vectors, _), lanes = self.code, self.spec, self.lanes
-        starts = [self.a + self._listed(Word.A_ROWS, row + place) for place in range(rows)]
-        totals = [Variable(code.constant(0, dtype, lanes)) for _ in range(rows * vectors)]
-        with code.loop(0, depth) as term:
-            offset, line = self._listed(Word.A_TERMS, term), self.panel + term * (self.width * self.item)
-            columns = [(line + place * VECTOR_BYTES).load(dtype, lanes) for place in range(vectors)]
-            for place, start in enumerate(starts):
-                factor = (start + offset).load(dtype).splat(lanes)
-                for total, column in zip(totals[place * vectors :], columns, strict=False):
-                    total.set(code.intrinsic("fmuladd", factor, column, total.get()))
-        with code.when(~first):
-            for place, total in enumerate(totals):
-                total.set(total.get() + (sums + place * VECTOR_BYTES).load(dtype, lanes))
-        for place, total in enumerate(totals):
-            (sums + place * VECTOR_BYTES).store(total.get())
-
-    def _write(self, row: Value, column: Value, sums: Value) -> None:
-        code, lanes, item = self.code, self.lanes, self.item
-        with code.loop(0, code.at_most(self.columns - column, self.width), lanes) as lane:
-            first = self._listed(Word.RESULT_COLUMNS, column + lane)
-            offsets = self._listed(Word.RESULT_COLUMNS, column + lane, lanes)
-            contiguous = _everywhere((offsets - _ramp(code, lanes, item)).equals(first))
-            # Rows and columns past the end repeat the last, so they write the same value to the same place.
-            lines = [
-                (
-                    self.result + self._listed(Word.RESULT_ROWS, row + place),
-                    sums + (lane + place * self.width) * item,
-                )
-                for place in range(self.spec.rows)
+        self.code = code = Function("part", ["ptr", "ptr", "int64", "int64"])
+        given, params = code.args[:2]
+        self.words = words = [field(params, word) for word in Word]
+        lists = scratch = given + 64
+        self.packed_a, self.packed_b, self.sums = (scratch + each for each in words[Word.PACKED_A :])
+        #: For each walk, the step of each access that moves along it.
+        self.steps: dict[Walk, dict[int, int]] = {}
+        place = len(Word)
+        for rank, steps, unit in spec.walks:
+            sizes, *strides = [
+                [field(params, place + rank * line + loop) for loop in range(rank)]
+                for line in range(1 + len(steps))
             ]
-            with code.when(contiguous):
-                for target, source in lines:
-                    (target + first).store(source.load(self.dtype, lanes))
-            with code.when(~contiguous), code.loop(0, lanes) as place:
-                offset = self._listed(Word.RESULT_COLUMNS, column + lane + place)
-                for target, source in lines:
-                    (target + offset).store((source + place * item).load(self.dtype))
+            walk = Walk(sizes, dict(zip(dict(steps), strides, strict=True)), lists, words[Word.LIST], unit)
+            self.steps[walk], place = dict(steps), place + rank * (1 + len(steps))
+            lists += words[Word.LIST] * (8 * len(walk.lists) * walk.is_listed)
+        stack, self.rows, self.columns, self.terms = self.steps
 
-    def emit(self) -> None:
-        code, words = self.code, self.words
-        with code.loop(0, self.terms, words[Word.DEPTH]) as done:
-            depth = code.at_most(self.terms - done, words[Word.DEPTH])
-            for walk in (Word.A_TERMS, Word.B_TERMS):
-                self._list(walk, self.term + done, depth, depth)
-            with code.loop(0, self.columns, self.width) as column:
-                self._pack(column, depth)
-                with code.loop(0, self.rows, self.spec.rows) as row:
-                    place = column * words[Word.ROW_BLOCK] + row * self.width
-                    sums = self.sums + code.where(depth < self.terms, place * self.item, 0)
-                    self._microkernel(row, depth, sums, done.equals(0))
-                    with code.when((done + depth).equals(self.terms)):
-                        self._write(row, column, sums)
+        number, digits = field(given, 1) - field(given, 0), []
+        for count in (Word.COLUMN_PARTS, Word.ROW_PARTS, Word.SHARES):
+            digits.append(number % words[count])
+            number = number / words[count]
+        column, row, self.share = digits
+        self.columns.select(*self._range(column, Word.COLUMN_BLOCK, Word.COLUMNS))
+        self.rows.select(*self._range(row, Word.ROW_BLOCK, Word.ROWS))
+        #: How many columns of ``b`` are read where they lie. A last panel that is not full is always packed.
+        self.in_place = self.columns.count / self.width * (self.width * (spec.reads_b == "direct"))
+        arguments, self.first_store = given.load("ptr"), len(spec.places) - len(spec.results)
+        self.starts = [
+            (arguments if array < 0 else field(arguments, array, "ptr"))
+            + offset
+            + stack.offset_at(access, number)
+            + (self.share * words[Word.SHARE_BYTES] if access >= self.first_store else 0)
+            for access, (array, offset) in enumerate(spec.places)
+        ]
+
+    def _range(self, number: Value, block: Word, total: Word) -> tuple[Value, Value]:
+        start = number * self.words[block]
+        return start, self.code.at_most(self.words[total] - start, self.words[block])
+
+    def _lines(self, walk: Walk, index: Value) -> list[Value]:
+        """Return each access's address at an index of one walk."""
+        return [start + walk.offset(access, index) for access, start in enumerate(self.starts)]
+
+    def _fill(
+        self,
+        operand: int,
+        along: Walk,
+        segment: Segment,
+        across: Walk,
+        start: Value,
+        count: Value,
+        target: Value,
+        pitch: Value | int,
+    ) -> None:
+        """Compute one segment of an operand at some indices of another walk, into vectors ``pitch`` apart."""
+        code, vectors = self.code, _Vectors(self, [operand], along, segment, across)
+        with code.loop(0, count) as place:
+            lines = self._lines(across, index := across.clamped(start + place))
+            later = self._lines(across, across.clamped(index + count)) if across.is_listed else None
+            vectors.prefetch(later or lines, None if later else count)
+            (vector,), slot = vectors.at(lines), target + place * pitch
+            if (
+                segment.mask is not None
+            ):  # Lanes past the end are zero, since a subnormal there would be slow.
+                earlier = (
+                    code.where(segment.low > 0, slot.load(self.dtype, self.lanes), 0)
+                    if along.is_listed
+                    else 0
+                )
+                vector = code.where(segment.mask, vector, earlier)
+            slot.store(vector)
+
+    def _panel(self, column: Value) -> Value:
+        """Return where a column's first term is among the packed panels of ``b``."""
+        within = column % self.width
+        return (
+            self.packed_b + ((column - within - self.in_place) * self.words[Word.DEPTH] + within) * self.item
+        )
+
+    def _pack_b(self) -> None:
+        """Pack the columns that are not read in place, so that each panel is dense, term after term."""
+        code, lanes, columns, terms, start = self.code, self.lanes, self.columns, self.terms, self.in_place
+        stop, pitch = (columns.count + self.width - 1) / self.width * self.width, self.width * self.item
+        if self.spec.reads_b != "terms":
+            with code.loop(0, terms.count, 16) as term:
+                count = code.at_most(terms.count - term, 16)
+                for segment in columns.segments(start, stop, lanes):
+                    target = self._panel(segment.slot) + term * pitch
+                    self._fill(self.spec.b, columns, segment, terms, term, count, target, pitch)
+            return
+        square = code.allocate(f"[{lanes * VECTOR_BYTES} x i8]")
+        with code.loop(start, stop, lanes) as column, code.loop(0, terms.count, lanes) as term:
+            for segment in terms.segments(term, term + 1, lanes):
+                self._fill(
+                    self.spec.b, terms, segment, columns, column, code.constant(lanes), square, VECTOR_BYTES
+                )
+            target = self._panel(column) + term * pitch
+            lines = [(square + place * VECTOR_BYTES).load(self.dtype, lanes) for place in range(lanes)]
+            for place, vector in enumerate(transposed(lines)):
+                (target + place * pitch).store(vector)
+
+    def _pack_a(self, row: Value, stop: Value) -> tuple[Value | int, int]:
+        """Pack a band of rows, in whichever order needs no transposing. Return the two strides."""
+        code, rows, terms, item = self.code, self.rows, self.terms, self.item
+        if self.spec.reads_a == "terms":
+            pitch = self.words[Word.DEPTH] * item + _LINE
+            for segment in terms.segments(code.constant(0), terms.count, self.lanes):
+                target = self.packed_a + segment.slot * item
+                self._fill(self.spec.a, terms, segment, rows, row, stop - row, target, pitch)
+            return pitch, item
+        with code.loop(0, terms.count, 16) as term:
+            count = code.at_most(terms.count - term, 16)
+            for segment in rows.segments(row, stop, self.lanes):
+                target = self.packed_a + (term * BAND + segment.slot - row) * item
+                self._fill(self.spec.a, rows, segment, terms, term, count, target, BAND * item)
+        return item, BAND * item
+
+    def _microkernel(
+        self,
+        rows: Sequence[Value],
+        a_offset: Callable[[Value], Value | int],
+        ahead: Value | None,
+        b: Value,
+        b_stride: Value | int,
+    ) -> list[Value]:
+        """Multiply some rows by a panel, in registers. Meanwhile prefetch the rows that are ``ahead``."""
+        code, dtype, lanes, vectors = self.code, self.dtype, self.lanes, self.spec.vectors
+        totals = [Variable(code.constant(0, dtype, lanes)) for _ in range(len(rows) * vectors)]
+        line, stretch = Variable(b), _LINE // self.item
+        with code.loop(0, self.terms.count, stretch) as first:
+            if ahead is not None:
+                later = ahead + a_offset(first)
+                for row in rows:
+                    prefetch(row + later)
+            with code.loop(first, code.at_most(first + stretch, self.terms.count)) as term:
+                offset = a_offset(term)
+                columns = [(line.get() + place * VECTOR_BYTES).load(dtype, lanes) for place in range(vectors)]
+                for place, row in enumerate(rows):
+                    factor = (row + offset).load(dtype).splat(lanes)
+                    for total, column in zip(totals[place * vectors :], columns, strict=False):
+                        total.set(code.intrinsic("fmuladd", factor, column, total.get()))
+                line.set(line.get() + b_stride)
+        return [total.get() for total in totals]
+
+    def _dots(self, rows: Sequence[Value], column: Value) -> list[Value]:
+        """Take the dot products of some packed rows with a vector's worth of columns."""
+        code, dtype, lanes, terms = self.code, self.dtype, self.lanes, self.terms
+        found = code.allocate(f"[{len(rows) * VECTOR_BYTES} x i8]")
+        with code.loop(0, lanes, DOTS) as first:
+            columns = [
+                self._lines(self.columns, self.columns.clamped(column + first + n)) for n in range(DOTS)
+            ]
+            totals = [[Variable(code.constant(0, dtype, lanes)) for _ in rows] for _ in columns]
+            for segment in terms.segments(code.constant(0), terms.count, lanes):
+                vectors = _Vectors(self, [self.spec.b], terms, segment, self.columns)
+                decoded = [vectors.at(lines)[0] for lines in columns]
+                for lines in columns:
+                    vectors.prefetch(lines, code.constant(_DOTS_AHEAD))
+                for row, sums in zip(rows, zip(*totals, strict=True), strict=True):
+                    factors = (row + segment.slot * self.item).load(dtype, lanes)
+                    for vector, total in zip(decoded, sums, strict=True):
+                        more = code.intrinsic("fmuladd", factors, vector, total.get())
+                        total.set(
+                            more if segment.mask is None else code.where(segment.mask, more, total.get())
+                        )
+            for place, sums in enumerate(zip(*totals, strict=True)):
+                (found + place * VECTOR_BYTES + first * self.item).store(_sums_of([x.get() for x in sums]))
+        return [(found + place * VECTOR_BYTES).load(dtype, lanes) for place in range(len(rows))]
+
+    def _epilogue(self, row: Value, column: Value, sums: Value) -> None:
+        """Compute and store the results of one tile. Each element is read and written once."""
+        code, spec, rows, columns = self.code, self.spec, self.rows, self.columns
+        count, stores = code.at_most(rows.count - row, spec.height), range(self.first_store, len(spec.places))
+        for segment in columns.segments(column, code.at_most(column + self.width, columns.count), self.lanes):
+            vectors = _Vectors(self, spec.results, columns, segment, rows, spec.total)
+            with code.loop(0, count) as place:
+                total = (sums + (place * self.width + segment.slot - column) * self.item).load(
+                    self.dtype, self.lanes
+                )
+                vectors.prefetch(lines := self._lines(rows, row + place), code.constant(spec.height), stores)
+                for access, vector in zip(stores, vectors.at(lines, total), strict=True):
+                    address, step = (
+                        lines[access] + vectors.offsets[access],
+                        self.steps[columns].get(access, 0),
+                    )
+                    segment.store(address, to_memory(vector), step, columns.stride(access))
+
+    def _source(self, operand: int) -> int:
+        """Return the access of an operand that is a plain load."""
+        return self.spec.exprs[operand].args[0]
+
+    def _tile(self, top: Value, row: Value, column: Value, strides: tuple[Value | int, int]) -> list[Value]:
+        """Return the sums of a tile over one run of terms. ``strides`` are those of the packed band."""
+        code, spec, rows, terms = self.code, self.spec, self.rows, self.terms
+        a, b, direct = self._source(spec.a), self._source(spec.b), spec.reads_a == "direct"
+        # Rows past the end repeat the last. Their sums are not used.
+        starts = [
+            self.starts[a] + rows.offset(a, each) if direct else self.packed_a + (each - top) * strides[0]
+            for each in [rows.clamped(row + place) for place in range(spec.height)]
+        ]
+        if spec.reads_b == "dots":
+            return self._dots(starts, column)
+        panel, stride = self._panel(column), code.constant(self.width * self.item)
+        if spec.reads_b == "direct":
+            source = self.starts[b] + self.columns.offset(b, column) + terms.offset(b, code.constant(0))
+            panel = code.where(column < self.in_place, source, panel)
+            stride = code.where(column < self.in_place, terms.stride(b), stride)
+        if direct:
+            return self._microkernel(
+                starts, partial(terms.offset, a), rows.stride(a) * spec.height, panel, stride
+            )
+        return self._microkernel(starts, lambda term: term * strides[1], None, panel, stride)
+
+    def _band(self, top: Value, first: Value, last: Value) -> None:
+        """Multiply a band of rows by every column, over a run of terms that may be the first or the last."""
+        code, spec, words = self.code, self.spec, self.words
+        bottom = code.at_most(top + BAND, self.rows.count)
+        strides = (0, 0) if spec.reads_a == "direct" else self._pack_a(top, bottom)
+        loops = [code.loop(top, bottom, spec.height), code.loop(0, self.columns.count, self.width)]
+        # The operand that comes from far memory is the one whose tile stays in the first-level cache.
+        rows_outside = spec.reads_b not in ("dots", "direct")
+        outside, inside = loops if rows_outside else reversed(loops)
+        with outside as outer, inside as inner:
+            row, column = (outer, inner) if rows_outside else (inner, outer)
+            totals = list(map(Variable, self._tile(top, row, column, strides)))
+            number = (row / spec.height * words[Word.COLUMN_BLOCK] + column) / self.width
+            sums = self.sums + number * words[Word.TILE_BYTES]
+            with code.when(~first):
+                for place, total in enumerate(totals):
+                    total.set(total.get() + (sums + place * VECTOR_BYTES).load(self.dtype, self.lanes))
+            for place, total in enumerate(totals):
+                (sums + place * VECTOR_BYTES).store(total.get())
+            with code.when(last):
+                self._epilogue(row, column, sums)
+
+    def emit(self) -> Function:
+        code, depth = self.code, self.words[Word.DEPTH]
+        start, count = self._range(self.share, Word.SHARE, Word.TERMS)
+        with code.loop(0, count, depth) as done:
+            self.terms.select(start + done, code.at_most(count - done, depth))
+            if self.spec.reads_b != "dots":
+                with code.when(self.in_place < self.columns.count):
+                    self._pack_b()
+            with code.loop(0, self.rows.count, BAND) as top:
+                self._band(top, done.equals(0), done + depth >= count)
+        return code
 
 
-@cache
+@lru_cache(maxsize=512)
 def compile_gemm(spec: GemmSpec) -> Compiled:
-    """Compile the GEMM kernel for one part of a contraction."""
-    part = _Part(spec)
-    part.emit()
-    return Compiled([(_offsets(), None), (part.code, None)])
+    """Compile the function ``part``, for `launch.custom_grid`."""
+    return Compiled([(_Part(spec).emit(), None)])

@@ -3,6 +3,7 @@
 import array
 import math
 import struct
+from collections.abc import Sequence
 
 from ...backends.buffer_pool import byte_limit
 from ...backends.openmp import OpenMp
@@ -60,11 +61,14 @@ class Grid:
                 raise MemoryError
 
 
-def custom_grid(address: int, parts: int, work: int, openmp: OpenMp | None, scratch: int = 0) -> Grid:
+def custom_grid(
+    address: int, parts: int, work: int, openmp: OpenMp | None, scratch: int = 0, params: Sequence[int] = ()
+) -> Grid:
     """Return a grid that calls the custom kernel at an address once for each number in ``range(parts)``.
 
     The kernel gets two pointers: one to the call's arguments, and that plus the number. Its thread has
-    ``scratch`` bytes of its own, starting 64 bytes after where those pointers are stored.
+    ``scratch`` bytes of its own, starting 64 bytes after where those pointers are stored. Its second
+    argument points at ``params``.
     """
     head = {Head.KERNEL: address, Head.OPERANDS: 2, Head.LOOPS: 1, Head.GRAIN: 1}
     loop = [parts, 0, 0, 0, 1]
@@ -72,7 +76,8 @@ def custom_grid(address: int, parts: int, work: int, openmp: OpenMp | None, scra
     head[Head.OPERAND_TABLE] = 8 * (len(Head) + len(loop))
     record = {Operand.ARRAY: -1, Operand.OFFSET: 8 * Call.ARRAYS}
     operands = [record.get(column, 0) for column in Operand] * 2
-    table = array.array("q", [*(head.get(column, 0) for column in Head), *loop, *operands])
+    head[Head.ROW_STRIDES] = head[Head.OPERAND_TABLE] + 8 * len(operands)
+    table = array.array("q", [*(head.get(column, 0) for column in Head), *loop, *operands, *params])
     return Grid(table, parts, max(1, work), openmp)
 
 

@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 from ...backends import MemoryBackend
 from ...backends.buffer_pool import POOL
 from ...backends.numpy import BACKEND as NUMPY
+from ...base import system
 from ...base.dtypes import KIND
 from ...base.settings import Settings
 from ...compiler.loop_nest import Nest
 from ...compiler.target import Target
 from ...ir.graph import Node
-from ...primitives.products import CONTRACT
 from ..blas import with_one_blas_thread
 from . import ctc, cumulative, fourier, gather_scatter, sampling, sparse, windows
 from .allocator import NativeAllocator
 from .blocking import Blocking, choose_blocking
-from .contraction import ContractStep
-from .jit import CONVERTS_FLOAT16
+from .gemm_blocking import Gemm, gemm_for
+from .jit import CONVERTS_FLOAT16, VECTOR_BYTES
 from .launch import CpuLaunch, custom_grid, lower
 from .pool import thread_count
 
@@ -33,10 +33,11 @@ class CpuTarget(Target):
 
     backend: MemoryBackend
     executor = "cpu"
-    lowerings: ClassVar[dict[Any, Any]] = {CONTRACT: ContractStep}
-    lowerings |= ctc.STEPS | cumulative.STEPS | fourier.STEPS | gather_scatter.STEPS
+    lowerings: ClassVar[dict[Any, Any]] = ctc.STEPS | cumulative.STEPS | fourier.STEPS | gather_scatter.STEPS
     lowerings |= sampling.STEPS | sparse.STEPS | windows.STEPS
     tile_bytes = 1 << 21
+    # BLAS on Arm may have matrix units, which our kernel does not use.
+    gemms = "contractions" if system.ARM or VECTOR_BYTES < 32 else "fused"
 
     def __init__(self, backend: MemoryBackend) -> None:
         super().__init__(backend)
@@ -53,6 +54,9 @@ class CpuTarget(Target):
 
     def lower(self, nest: Nest, layout: Blocking) -> CpuLaunch:
         return lower(nest, layout, self.backend.openmp)
+
+    def gemm(self, nest: Nest) -> Gemm | None:
+        return best if (best := gemm_for(nest)).pays else None
 
     @property
     def tile_target(self) -> Target:

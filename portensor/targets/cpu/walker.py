@@ -10,16 +10,17 @@ from __future__ import annotations
 import array
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ...compiler.kernel import Expr
 from ...compiler.llvm.builder import Function, Value, Variable
 from ...compiler.llvm.expressions import emit, from_memory, in_memory, to_memory
+from .gemm_blocking import GemmLaunch
 from .jit import Compiled
-from .launch import CpuLaunch, custom_grid
+from .launch import CpuLaunch
 from .runtime import WORDS_PER_OPERAND, Call, Head, Pool, call_at, field, observe, runtime
 
 #: An operand's word is the number of a base address, shifted by this much, plus an offset from that.
@@ -256,13 +257,16 @@ def _describe_direct(launch: CpuLaunch) -> tuple[Descriptor, int, list[tuple[int
 
 
 def describe_launch(
-    launch: CpuLaunch, arrays: int, length: int | None
+    launch: CpuLaunch | GemmLaunch, arrays: int, length: int | None
 ) -> tuple[Descriptor, int, list[tuple[int, int]]]:
     """Return a launch's descriptor, its row's length, and the array and the offset of each operand.
 
     A launch of one loop can be given any smaller ``length``.
     """
     table, blocks, work = launch.table, launch.blocks, launch.work * launch.blocks
+    everything = [(place, 0) for place in range(arrays)]
+    if isinstance(launch, GemmLaunch):
+        return _describe_grid(table, blocks, work, arrays, launch), 0, everything
     if length is not None:
         blocks, work = -(-length // launch.blocking.lane_block), work * length // table[Head.LANES]
     simple = not (launch.packed or launch.compiled.buffers or launch.blocking.partial)
@@ -273,34 +277,4 @@ def describe_launch(
     if length is not None:
         table = table[:]
         table[Head.LANES] = length
-    return _describe_grid(table, blocks, work, arrays, launch), 0, [(place, 0) for place in range(arrays)]
-
-
-class Parts(Hashable, Protocol):
-    """Native work in numbered parts, for `launch.custom_grid`."""
-
-    @property
-    def code(self) -> Compiled:
-        """It has ``part``, for the runtime, and ``routine``, which does every part."""
-
-    @property
-    def params(self) -> tuple[int, ...]: ...
-
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def work(self) -> int: ...
-
-
-@lru_cache(maxsize=1024)
-def describe_parts(parts: Parts, arrays: int) -> Descriptor:
-    """Describe work in parts. Each part finds the parameters after the head of the runtime's table."""
-    if min(parts.count, parts.work // _WORK_PER_THREAD) <= 1:
-        return Descriptor(
-            parts.code.addresses["routine"], arrays + 1, 0, parts.work, parts.params, parts.code
-        )
-    table = custom_grid(parts.code.addresses["part"], parts.count, 1, None).table
-    table[Head.ROW_STRIDES] = 8 * len(table)
-    table.extend(parts.params)
-    return _describe_grid(table, parts.count, parts.work, arrays, parts.code)
+    return _describe_grid(table, blocks, work, arrays, launch), 0, everything
