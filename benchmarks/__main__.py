@@ -56,6 +56,7 @@ SECTIONS = {
     "nn-products": nn_products.compare,
     "nn-memory": nn_products.memory,
     "linalg": linalg.against_scipy,
+    "likelihoods": linalg.likelihoods,
     "signal": signal_and_sampling.compare,
     "special": partial(special.large, "float32"),
     "special-64": partial(special.large, "float64"),

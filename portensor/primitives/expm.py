@@ -16,7 +16,7 @@ from ..ir.batching import broadcasting
 from ..ir.primitive import Primitive
 from ..ir.trace import Call, Frontend
 from .calls import CALL
-from .linalg import eye_like, transposed
+from .linalg import transposed
 
 #: A matrix is first scaled until no element is above 2 to this power, so that its powers cannot overflow.
 LARGEST_EXPONENT = 10
@@ -37,6 +37,11 @@ def reach(blocks: int, bits: int) -> float:
     degree = 4 * blocks
     first: float = (2.0 ** (-24 if bits == 32 else -53) * math.factorial(degree + 1)) ** (1 / degree)
     return first * math.exp(-first / degree)
+
+
+def _eye(xp: Any, like: Any) -> Any:
+    places = xp.iota(like, like.shape[-1])
+    return places[:, None] == places
 
 
 def _halvings(xp: Any, size: Any) -> Any:
@@ -60,7 +65,7 @@ def _powers(xp: Any, a: Any) -> tuple[Any, ...]:
 
 def _polynomial(xp: Any, blocks: int, scale: Any, *powers: Any) -> State:
     """Evaluate the Taylor polynomial at ``scale * powers[0]``, by Horner's rule in the fourth power."""
-    eye, square = eye_like(xp, powers[0]), scale * scale
+    eye, square = _eye(xp, powers[0]), scale * scale
     scales = scale, square, square * scale, square * square
     total = powers[3] * (scales[3] / float(math.factorial(4 * blocks)))
     for block in reversed(range(blocks)):
@@ -75,7 +80,7 @@ def _polynomial(xp: Any, blocks: int, scale: Any, *powers: Any) -> State:
 
 def _squared(xp: Any, wanted: Any, *state: Any) -> State:
     """Square the wanted matrices. The others go through as zeros, since their squares might overflow."""
-    (rest, diagonal, less_one), eye = (xp.where(wanted, x, 0) for x in state), eye_like(xp, state[0])
+    (rest, diagonal, less_one), eye = (xp.where(wanted, x, 0) for x in state), _eye(xp, state[0])
     product = xp.matmul(rest, rest)
     loops = xp.sum(xp.where(eye, product, 0), axis=-1, keepdims=True)
     rest = xp.where(eye, 0, product + rest * (diagonal + transposed(xp, diagonal)))
@@ -128,7 +133,7 @@ def expm(xp: Any, a: Any, /) -> Any:
     state = run(xp, _polynomial, (blocks,), 2.0**-more, *powers)
     del powers
     rest, diagonal, _ = xp.repeated(lambda *arrays: run(xp, _squared, (), *arrays), counts, most, state)
-    result = xp.where(eye_like(xp, a), diagonal, rest)
+    result = xp.where(_eye(xp, a), diagonal, rest)
     return result if readable else xp.where(counts > most, math.nan, result)
 
 
