@@ -7,21 +7,19 @@ from .backends.buffer_pool import release_memory
 from .backends.conversion import compute, convert, to_numpy
 from .base.trees import tree_map
 from .core.along_axis import add_dim, div_dim, multiply_broadcast, multiply_dim
+from .core.covariance import cov
 from .core.einsum import einsum
 from .core.gather import gather_nd, one_hot, take, take_along_axis
+from .core.histogram import histogram
 from .core.linalg import cdist, cosine_similarity, lu, normalize
-from .core.order import cumulative_max, cumulative_min, median, top_k
+from .core.order import cumulative_max, cumulative_min, top_k
 from .core.padding import pad
 from .core.products import matrix_mul, mul_and_shift, outer, outer_dim
-from .core.scatter import (
-    scatter,
-    scatter_along_axis,
-    scatter_nd,
-    segment_max,
-    segment_mean,
-    segment_min,
-    segment_sum,
-)
+from .core.quantiles import median, quantile
+from .core.quantiles import quantiles as _quantiles
+from .core.rolling import rolling_mean, rolling_sum
+from .core.scatter import scatter, scatter_along_axis, scatter_nd
+from .core.segments import segment_max, segment_mean, segment_min, segment_sum, segment_var
 from .core.shape import chunk, concatenate, flatten, merge, sliding_window, split, swapaxes
 from .core.solvers import cho_solve, expm, lstsq, solve_triangular
 from .core.special import erf, erfc, fmod
@@ -55,7 +53,9 @@ from .transforms import (
 __version__ = "0.3.0"
 
 _NUMPY_OPS.update({name: getattr(special, name) for name in special.__all__})
-_NUMPY_OPS.update(einsum=einsum, fmod=fmod, median=median, pad=pad)
+_NUMPY_OPS.update(
+    cov=cov, einsum=einsum, fmod=fmod, histogram=histogram, median=median, pad=pad, quantiles=_quantiles
+)
 
 sys.modules.update(
     {
@@ -82,6 +82,7 @@ __all__ = [
     "concatenate",
     "convert",
     "cosine_similarity",
+    "cov",
     "cumulative_max",
     "cumulative_min",
     "custom_vjp",
@@ -97,6 +98,7 @@ __all__ = [
     "gather_nd",
     "grad",
     "hessian",
+    "histogram",
     "hvp",
     "io",
     "jacobian",
@@ -121,9 +123,12 @@ __all__ = [
     "outer_dim",
     "pad",
     "plain",
+    "quantile",
     "quantize",
     "random",
     "release_memory",
+    "rolling_mean",
+    "rolling_sum",
     "scan",
     "scatter",
     "scatter_along_axis",
@@ -132,6 +137,7 @@ __all__ = [
     "segment_mean",
     "segment_min",
     "segment_sum",
+    "segment_var",
     "signal",
     "sliding_window",
     "solve_triangular",

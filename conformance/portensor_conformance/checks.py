@@ -262,8 +262,8 @@ def repeatable(spec: Spec, target: Target, effort: Effort) -> None:
                 before, after = target.numpy(once), target.numpy(again)
                 note(expected=before, actual=after)
                 assert before.tobytes() == after.tobytes(), "a second call gave other bits"
-                if chunked:
-                    axis = 0 if once.shape[0] == first.shape[0] else -1
+                axis = 0 if chunked and once.shape[0] == first.shape[0] else -1
+                if chunked and once.shape[axis] == first.shape[axis]:
                     note(expected=arrays[0].chunks[axis], actual=once.chunks[axis])
                     assert once.chunks[axis] == arrays[0].chunks[axis], (
                         f"chunks {arrays[0].chunks} became {once.chunks}"

@@ -122,15 +122,23 @@ def _windows(x: Any, *geometry: int) -> Any:
     return np.lib.stride_tricks.as_strided(x, *window_layout(x, *geometry), writeable=False)
 
 
-def _medians(x: Any, axis: int, /) -> Any:
-    # NumPy has a vectorised partition for one position only.
-    half = x.shape[axis] // 2
-    parted = np.moveaxis(x, axis, -1).copy() if axis != x.ndim - 1 else x.copy()
-    parted.partition(half)
-    upper = parted[..., half : half + 1]
-    lower = upper if x.shape[axis] % 2 else np.maximum.reduce(parted[..., :half], -1, keepdims=True)
-    both = np.concatenate([lower, upper], -1)
-    return np.moveaxis(both, -1, axis) if axis != x.ndim - 1 else both
+def _order_statistics(x: Any, ranks: Any, axis: int, /) -> Any:
+    lines, ranks = x.swapaxes(axis, -1).copy(), ranks.swapaxes(axis, -1)
+    size = lines.shape[-1]
+    low, high = (int(ranks.min()), int(ranks.max())) if size > 256 and ranks.size else (0, size)
+    if 2 * (high - low) >= size:
+        lines.sort()
+    else:  # NumPy has a vectorised partition for one position only.
+        lines.partition(low)
+        if high == low + 1:
+            lines[..., high] = np.fmin.reduce(lines[..., high:], -1)
+        elif high > low:
+            lines[..., low + 1 :].partition(high - low - 1)
+            lines[..., low + 1 : high].sort()
+    shared = ranks.size == ranks.shape[-1]
+    return (lines.take(ranks.ravel(), -1) if shared else np.take_along_axis(lines, ranks, -1)).swapaxes(
+        axis, -1
+    )
 
 
 def _top_k(x: Any, k: int, axis: int, largest: bool, /) -> tuple[Any, Any]:
@@ -203,7 +211,7 @@ class NumPy(MemoryBackend):
             "check_indices": _check_indices,
             "gather": _gather,
             "windows": _windows,
-            "medians": _medians,
+            "order_statistics": _order_statistics,
             "fft": Namespace(
                 compat.fft,
                 {name: functools.partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},

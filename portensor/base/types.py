@@ -32,6 +32,9 @@ Operand: TypeAlias = Any
 Mask: TypeAlias = Any
 #: An integer operand, which takes no part in promotion either.
 Index: TypeAlias = Any
+#: A numeric operand that keeps its own dtype and takes no part in promotion. Python's floats become the
+#: widest.
+Unpromoted: TypeAlias = Any
 #: A Python scalar that multiplies an operand. Its kind (integer, real, complex) takes part in promotion.
 Weight: TypeAlias = complex
 

@@ -10,14 +10,17 @@ from ..ir.graph import Graph, Node
 from ..ir.indexing_maps import map_leaving
 from ..ir.primitive import INPUT, SCALAR, IndexingMap
 from ..primitives.gather_scatter import SCATTER
-from ..primitives.shapes import BROADCAST_TO, CONCAT, RESHAPE, SLICE
+from ..primitives.shapes import BROADCAST_TO, CONCAT, IOTA, RESHAPE, SLICE
 from ..primitives.summaries import MERGES
 from ..primitives.windows import WINDOWS
 from .kernel import REDUCTIONS, Dims
 
 _COMBINERS = (
-    REDUCTIONS | MERGES | {"all": "logical_and", "any": "logical_or", "matmul": "add", "contract": "add"}
+    REDUCTIONS
+    | MERGES
+    | {"all": "logical_and", "any": "logical_or", "matmul": "add", "contract": "add", "tally": "add"}
 )
+_SHORT_IOTA = 1 << 10
 
 
 class Cut(NamedTuple):
@@ -82,16 +85,25 @@ def _for_any_size(node: Node, dims: Dims) -> Node:
 
 
 def slice_graph(
-    graph: Graph, shapes: Sequence[Shape], roots: Sequence[Cut], whole: Callable[[int], bool]
+    graph: Graph,
+    shapes: Sequence[Shape],
+    roots: Sequence[Cut],
+    whole: Callable[[int], bool],
+    iotas: bool = False,
 ) -> GraphSlice:
     """Slice the graph backwards from ``roots``, as far as their cuts propagate.
 
     Nodes for which ``whole`` is true, and those that cannot be sliced, become inputs. A root that is cut
-    along a reduced axis gives a partial result.
+    along a reduced axis gives a partial result. With ``iotas``, a short iota that is not cut is made again
+    rather than taken as an input, unless that would leave none.
     """
     wanted: dict[int, dict[Dims, list[Dims] | None]] = {root.node: {root.dims: None} for root in roots}
     consumed = {root.node: root.consumed for root in roots}
     for index in range(max(wanted), -1, -1):
+        short = iotas and graph.nodes[index].primitive is IOTA and shapes[index][0] <= _SHORT_IOTA
+        if short and list(wanted.get(index, ())) == [(None,)]:
+            wanted[index][None,], wanted[graph.nodes[index].args[0]] = [()], {(): None}
+            continue
         for dims in () if whole(index) else wanted.get(index, ()):
             wanted[index][dims] = cuts = operand_cuts(
                 graph, shapes, Cut(index, dims, consumed.get(index, ()))
@@ -113,4 +125,6 @@ def slice_graph(
             else:
                 nodes.append(Node(INPUT, (), node.dtype, (len(inputs),)))
                 inputs.append((index, dims))
+    if iotas and not inputs:
+        return slice_graph(graph, shapes, roots, whole)
     return GraphSlice(Graph(tuple(nodes), tuple([place[root[:2]] for root in roots])), tuple(inputs))

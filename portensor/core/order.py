@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
-from ..backends import Array, Axes, array_namespace
-from ..base.shapes import integer, one_axis, some_axes
+from ..backends import Array, array_namespace
+from ..base.shapes import integer, one_axis
 from ..dispatch import NEVER, op
 
 
@@ -25,35 +23,6 @@ def top_k(x: Array, k: int, axis: int = -1, largest: bool = True) -> tuple[Array
         raise ValueError(f"k must be from 0 to x.shape[{axis}], got {k} (x is {tuple(x.shape)})")
     values, indices = array_namespace(x).top_k(x, k, index, bool(largest))
     return values, indices
-
-
-@op("real", fuse_from=1 << 8)
-def median(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Return the middle value, or the mean of the two middle values.
-
-    A slice that is empty or holds NaN gives NaN. Equal values share the gradient.
-
-    Examples
-    --------
-    >>> pt.median(np.asarray([[1, 9, 2, 4]]), axis=1)
-    array([3.])
-    """
-    xp, axes = array_namespace(x), some_axes(axis, x.shape)
-    if 0 in x.shape or not axes:
-        return xp.sum(x, axis=axes, keepdims=keepdims) * (math.nan if axes else 1.0)
-    kept = [each for each in range(x.ndim) if each not in axes]
-    along = axes[0]
-    rows = x
-    if len(axes) > 1:
-        along = len(kept)
-        rows = xp.reshape(xp.permute_dims(x, (*kept, *axes)), (*[x.shape[each] for each in kept], -1))
-    both = xp.medians(rows, along)
-    low, high = (both[(*[slice(None)] * along, slice(n, n + 1), ...)] for n in (0, 1))
-    total = low + high
-    middle = xp.where(xp.isfinite(total), total * 0.5, low * 0.5 + high * 0.5)
-    middle = xp.where(xp.any(xp.isnan(rows), axis=along, keepdims=True), math.nan, middle)
-    shape = [1 if each in axes else size for each, size in enumerate(x.shape) if keepdims or each in kept]
-    return xp.reshape(middle, tuple(shape))
 
 
 def _cumulative_extreme(name: str, x: Array, axis: int | None) -> Array:

@@ -10,7 +10,7 @@ from ..base.shapes import integer, resized
 from ..base.slicing import span
 from ..dispatch import op
 
-_MODES = ("constant", "reflect", "edge", "wrap")
+_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 #: An axis, and how much goes before and after it.
 Margin = tuple[int, int, int]
 
@@ -49,12 +49,13 @@ def _border(x: Any, axis: int, start: int, stop: int, mode: str) -> Any:
         return xp.broadcast_to(end, resized(x.shape, axis, width))
     if mode == "wrap" and width <= size:
         return x[span(axis, start % size, start % size + width)]
-    if mode == "reflect" and width < size:
-        first = 1 if start < 0 else size - 1 - width
+    skipped = int(mode == "reflect")
+    if mode != "wrap" and width <= size - skipped:
+        first = skipped if start < 0 else size - skipped - width
         return xp.flip(x[span(axis, first, first + width)], axis=axis)
-    period = size if mode == "wrap" else 2 * size - 2
+    period = size if mode == "wrap" else 2 * (size - skipped)
     phase = (xp.iota(x, width) + start % period) % period
-    return xp.gather(x, xp.where(phase < size, phase, period - phase), axis)
+    return xp.gather(x, xp.where(phase < size, phase, period - 1 + skipped - phase), axis)
 
 
 def _padded(x: Any, margins: Sequence[Margin], mode: str, fill: Any) -> Any:
@@ -81,7 +82,7 @@ def _padded(x: Any, margins: Sequence[Margin], mode: str, fill: Any) -> Any:
 def pad(
     x: Array,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]],
-    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant",
     *,
     constant_values: Operand | None = None,
 ) -> Array:
@@ -92,8 +93,8 @@ def pad(
     x : array
     pad_width : int, pair of ints, or one pair for each axis
         How much to add before and after. It may exceed the size of the axis.
-    mode : {"constant", "reflect", "edge", "wrap"}
-        ``"reflect"`` mirrors about the end element, which is not repeated.
+    mode : {"constant", "reflect", "symmetric", "edge", "wrap"}
+        ``"reflect"`` mirrors about the end element, which is not repeated, and ``"symmetric"`` repeats it.
     constant_values : scalar, optional
         What ``"constant"`` fills with; by default 0. It takes part in promotion.
 

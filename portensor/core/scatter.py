@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from ..backends import Array, Index, Operand, Shape, array_namespace
-from ..base.indices import COMBINERS, laid_along
-from ..base.shapes import check_expands, integer, one_axis, resized
+from ..base.indices import COMBINERS
+from ..base.shapes import check_expands, one_axis, resized
 from ..dispatch import op
 from .gather import by_coordinates, checked, shape_along
 
 Reduce: TypeAlias = Literal["set", "add", "mul", "min", "max"]
 # NumPy's ufunc.at is so slow that a native loop wins almost at once.
-_NATIVE_SIZE = 1 << 12
+NATIVE_SIZE = 1 << 12
 
 
-def _combining(function: Callable[..., Any], reduce: str, *arrays: Any) -> Any:
+def combining(function: Callable[..., Any], reduce: str, *arrays: Any) -> Any:
     """Call ``function(reduce, *arrays)`` in a dtype that can be combined in that way."""
     xp, dtype = array_namespace(*arrays), arrays[0].dtype
     if reduce == "set":
@@ -45,7 +45,7 @@ def _expanded(name: str, x: Any, shape: Shape, target: str = "what the indices t
 
 def _into(x: Any, indices: Index, updates: Any, axis: int, reduce: str) -> Any:
     xp = array_namespace(x, indices, updates)
-    return _combining(
+    return combining(
         lambda how, x, updates: xp.scatter_into(x, indices, updates, axis, how), reduce, x, updates
     )
 
@@ -58,7 +58,7 @@ def _slices_into(x: Any, indices: Index, updates: Any, axis: int, reduce: str) -
     return _into(x, indices, updates, axis, reduce)
 
 
-@op("any", fuse_from=_NATIVE_SIZE)
+@op("any", fuse_from=NATIVE_SIZE)
 def scatter(x: Array, indices: Index, updates: Operand, axis: int = 0, reduce: Reduce = "set") -> Array:
     """Return a copy of ``x`` with slices put at some indices along an axis. This undoes `take`.
 
@@ -84,7 +84,7 @@ def scatter(x: Array, indices: Index, updates: Operand, axis: int = 0, reduce: R
     return result
 
 
-@op("any", fuse_from=_NATIVE_SIZE)
+@op("any", fuse_from=NATIVE_SIZE)
 def scatter_along_axis(
     x: Array, indices: Index, updates: Operand, axis: int = -1, reduce: Reduce = "set"
 ) -> Array:
@@ -105,7 +105,7 @@ def scatter_along_axis(
     return result
 
 
-@op("any", fuse_from=_NATIVE_SIZE)
+@op("any", fuse_from=NATIVE_SIZE)
 def scatter_nd(x: Array, indices: Index, updates: Operand, reduce: Reduce = "set") -> Array:
     """Return a copy of ``x`` with elements or slices put at coordinates. This undoes `gather_nd`.
 
@@ -121,89 +121,3 @@ def scatter_nd(x: Array, indices: Index, updates: Operand, reduce: Reduce = "set
     return xp.chunk_like(
         xp.reshape(_slices_into(*by_coordinates(x, indices), updates, 0, reduce), x.shape), x
     )
-
-
-def _segment_ids(data: Any, segment_ids: Index, num_segments: int, axis: int) -> tuple[Index, int, int]:
-    """Return the checked ids, their number and the axis."""
-    index, count = one_axis(axis, data.shape), integer(num_segments, "num_segments")
-    if tuple(segment_ids.shape) != (data.shape[index],):
-        raise ValueError(
-            f"segment_ids is {tuple(segment_ids.shape)}, but it needs one id for each of the "
-            f"{data.shape[index]} slices along axis {axis} (data is {tuple(data.shape)})"
-        )
-    if count < 0:
-        raise ValueError(f"num_segments must not be negative, got {count}")
-    return checked(segment_ids, count, False), count, index
-
-
-def _segments(reduce: str, data: Any, ids: Index, count: int, axis: int) -> Any:
-    xp = array_namespace(data, ids)
-    return _combining(lambda how, data: xp.scatter_reduce(data, ids, count, axis, how), reduce, data)
-
-
-@op("any", fuse_from=_NATIVE_SIZE)
-def segment_sum(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
-    """Add up the slices that have the same id.
-
-    A segment with no slices gives 0, and a NaN spoils only its own segment. Integers keep their dtype.
-
-    Parameters
-    ----------
-    data : array
-    segment_ids : integer array
-        One id for each slice, in any order. One outside ``range(num_segments)`` is an ``IndexError``.
-    num_segments : int
-        The size of ``axis`` in the result.
-    axis : int
-
-    Examples
-    --------
-    >>> pt.segment_sum(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
-    array([2., 0., 5.])
-    """
-    result: Array = _segments("add", data, *_segment_ids(data, segment_ids, num_segments, axis))
-    return result
-
-
-@op("floating", fuse_from=_NATIVE_SIZE)
-def segment_mean(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
-    """Divide `segment_sum` by the size of each segment. A segment with no slices gives 0.
-
-    Examples
-    --------
-    >>> pt.segment_mean(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
-    array([2. , 0. , 2.5])
-    """
-    xp, (ids, count, axis) = array_namespace(data), _segment_ids(data, segment_ids, num_segments, axis)
-    sizes = xp.scatter_reduce(xp.ones_like(ids), ids, count, 0, "add")
-    sizes = xp.astype(xp.where(sizes > 0, sizes, xp.ones_like(sizes)), data.dtype)
-    scale = 2.0 ** -data.shape[axis].bit_length()  # which is exact, and keeps the sum from overflowing
-    total = _segments("add", data * scale, ids, count, axis)
-    result: Array = total / laid_along(xp, sizes * scale, axis, data.ndim)
-    return result
-
-
-@op("ordered", fuse_from=_NATIVE_SIZE)
-def segment_min(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
-    """Take the minimum of each segment, as in `segment_sum`. An empty one gives the dtype's greatest value.
-
-    Examples
-    --------
-    >>> pt.segment_min(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
-    array([ 2., inf,  1.])
-    """
-    result: Array = _segments("min", data, *_segment_ids(data, segment_ids, num_segments, axis))
-    return result
-
-
-@op("ordered", fuse_from=_NATIVE_SIZE)
-def segment_max(data: Array, segment_ids: Index, num_segments: int, axis: int = 0) -> Array:
-    """Take the maximum of each segment, as in `segment_sum`. An empty one gives the dtype's least value.
-
-    Examples
-    --------
-    >>> pt.segment_max(np.asarray([1.0, 2.0, 4.0]), [2, 0, 2], 3)
-    array([  2., -inf,   4.])
-    """
-    result: Array = _segments("max", data, *_segment_ids(data, segment_ids, num_segments, axis))
-    return result

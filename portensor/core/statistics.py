@@ -55,11 +55,12 @@ def logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     return result if keepdims else xp.squeeze(result, axis=axes)
 
 
-def _correction(correction: float) -> float:
+def checked_correction(correction: float, name: str = "correction") -> float:
+    """Return what a variance takes off its count, or raise."""
     if isinstance(correction, bool) or not isinstance(correction, Real):
-        raise TypeError(f"correction must be a real number, got {correction!r}")
+        raise TypeError(f"{name} must be a real number, got {correction!r}")
     if not 0 <= correction < math.inf:
-        raise ValueError(f"correction must be finite and not negative, got {correction}")
+        raise ValueError(f"{name} must be finite and not negative, got {correction}")
     return float(correction)
 
 
@@ -100,7 +101,7 @@ def moments(
     >>> pt.moments(np.asarray([1e9 + 1, np.nan, 1e9 + 3]), skipna=True)
     (array(1.e+09), array(1.))
     """
-    xp, axes, correction = array_namespace(x), some_axes(axis, x.shape), _correction(correction)
+    xp, axes, correction = array_namespace(x), some_axes(axis, x.shape), checked_correction(correction)
     if 0 in x.shape:
         nothing = xp.sum(x, axis=axes, keepdims=keepdims)
         return nothing * math.nan, nothing * math.nan
@@ -124,7 +125,7 @@ def standardize(x: Array, axis: Axes = 0, correction: float = 0, *, skipna: bool
     array([[-1.,  0.],
            [ 1.,  0.]])
     """
-    xp, axes, correction = array_namespace(x), some_axes(axis, x.shape), _correction(correction)
+    xp, axes, correction = array_namespace(x), some_axes(axis, x.shape), checked_correction(correction)
     if 0 in x.shape:
         return x * 1.0
     valid = ~xp.isnan(x) if skipna else None

@@ -1,7 +1,7 @@
 """The op decorator: operands, promotion, ``out``, and who runs the call."""
 
 from ..frontend.decompositions.torch_functions import TORCH_INSTEAD, restates
-from .composites import named, promoted
+from .composites import beside, named, promoted
 from .decorator import ALWAYS, NEVER, op
 
-__all__ = ["ALWAYS", "NEVER", "TORCH_INSTEAD", "named", "op", "promoted", "restates"]
+__all__ = ["ALWAYS", "NEVER", "TORCH_INSTEAD", "beside", "named", "op", "promoted", "restates"]

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from ..backends import Proxy, array_namespace
-from ..backends.registry import selecting
+from ..backends import LITERALS, Proxy, array_namespace, backend_of
+from ..backends.registry import is_array, selecting
 from ..base.shapes import AxisError
-from .operands import Domain, resolve
+from .operands import Domain, resolve, widest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,6 +35,20 @@ def named(function: Callable[P, R]) -> Callable[P, R]:
             raise
 
     return call
+
+
+def beside(x: Any, value: Any) -> Any:
+    """Return a float or a list of them as an array on the device of ``x``, and anything else as it is.
+
+    An op would do the same for an ``Unpromoted`` operand, but more slowly, and through NumPy, which
+    ``torch.compile`` cannot follow.
+    """
+    items = value if type(value) in (list, tuple) else [value]
+    plain = isinstance(x, Proxy) or (is_array(x) and not isinstance(x, LITERALS))
+    if not plain or not all(type(each) in (int, float) for each in items):
+        return value
+    backend = backend_of(x)
+    return backend.asarray(value, widest(backend, "f", x), x)
 
 
 def promoted(domain: Domain, operands: Mapping[str, Any], **indices: Any) -> list[Any]:

@@ -35,9 +35,10 @@ def op(
 ) -> Callable[[Body], Body]:
     """Make an op of a function over the array API namespace.
 
-    The annotations say what each parameter is: ``Array``, ``Operand``, ``Mask`` and ``Index`` are arrays (the
-    first may be a ``Sequence`` of them), ``Weight`` is a scalar factor, and the rest are options. The body
-    gets arrays of one backend, and but for masks and indices, of one dtype. It never sees ``out``.
+    The annotations say what each parameter is: ``Array``, ``Operand``, ``Mask``, ``Index`` and ``Unpromoted``
+    are arrays (the first may be a ``Sequence`` of them), ``Weight`` is a scalar factor, and the rest are
+    options. The body gets arrays of one backend, and but for the last three kinds, of one dtype. It never
+    sees ``out``.
 
     Parameters
     ----------

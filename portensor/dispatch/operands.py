@@ -43,6 +43,13 @@ def weight(name: str, value: Any) -> Any:
     return value
 
 
+def widest(backend: Backend, kind: str, like: Any) -> str:
+    """Return the widest real (``"f"``) or complex dtype that the device of an array is known to have."""
+    known = (backend.dtype_name(like.dtype), backend.default_dtype("f", like))
+    wide = backend.has_float64(like) or "float64" in known or "complex128" in known
+    return ("float32", "float64", "complex64", "complex128")[2 * (kind == "c") + wide]
+
+
 def _is_run_time(x: Any) -> bool:
     """Whether an operand is a float that varies. An integer is fixed, as its range must be checked."""
     return isinstance(x, RunTimeNumber) and isinstance(x, (float, np.floating))
@@ -116,14 +123,17 @@ def resolve(
 
     casts = dict.fromkeys(operands, working)
     for name in casts.keys() & apart.keys():
-        casts[name] = (
-            "bool" if apart[name] == "Mask" else dtypes.get(name) or backend.default_dtype("i", like)
-        )
+        if name in dtypes or apart[name] == "Mask":
+            casts[name] = dtypes.get(name, "bool")
+        elif apart[name] == "Unpromoted" and (kind := kind_of(literals[name].dtype)) in "fc":
+            casts[name] = widest(backend, kind, like)
+        else:
+            casts[name] = backend.default_dtype("i", like)
     for name, x in literals.items():
         if KIND[held := casts[name] if name in apart else result] in "iu" and x.size:
             low, high = integer_range(held)
             if not low <= int(x.min()) <= int(x.max()) <= high:
-                if name in apart:
+                if apart.get(name) == "Index":
                     raise IndexError(f"{name} holds an index that is out of range for {held}")
                 raise ValueError(f"{name} holds a value that does not fit {result}, the dtype of the result")
         if _is_run_time(given := operands[name]):

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-_OPERAND_ANNOTATIONS = ("Array", "Operand", "Mask", "Index", "Sequence[Array]")
+_OPERAND_ANNOTATIONS = ("Array", "Operand", "Mask", "Index", "Unpromoted", "Sequence[Array]")
 
 
 def _as_tuple(items: Iterable[str]) -> str:
@@ -26,7 +26,7 @@ class Signature:
         self.has_out = roles.pop("out", None) is not None
         self.operands = [name for name, role in roles.items() if role in _OPERAND_ANNOTATIONS]
         #: The operands that take no part in promotion, with their roles.
-        self.apart = {name: role for name, role in roles.items() if role in ("Mask", "Index")}
+        self.apart = {name: role for name, role in roles.items() if role in ("Mask", "Index", "Unpromoted")}
         self.optional = {name for name in self.operands if self.parameters[name].default is None}
         self.weights = [name for name, role in roles.items() if role == "Weight"]
         self.options = [name for name in roles if name not in (*self.operands, *self.weights)]

@@ -1,5 +1,6 @@
 """Primitives that sort and select by order, each along one axis."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -58,23 +59,47 @@ TOP_K = _along(
 )
 
 
-def _medians(xp: Any, x: Any, axis: int, /) -> Any:
-    size, ordered = x.shape[axis], xp.sort(x, axis=axis)
-    return xp.concat([ordered[span(axis, n, n + 1)] for n in ((size - 1) // 2, size // 2)], axis=axis)
+def _order_statistics(xp: Any, x: Any, ranks: Any, axis: int, /) -> Any:
+    # The standard does not say where NaN sorts.
+    if not backend_of(x).sorts_nan and xp.isdtype(x.dtype, "real floating"):
+        x = xp.where(xp.isnan(x), math.inf, x)
+    return xp.gather(xp.sort(x, axis=axis), ranks, axis)
 
 
-def _medians_vjp(xp: Any, g: Any, x: Any, y: Any, axis: int) -> Any:
+# How many ranks the VJP compares with the values at once.
+_COMPARED = 8
+
+
+def _order_statistics_vjp(xp: Any, g: Any, x: Any, y: Any, axis: int) -> Any:
     """Ties share the cotangent evenly."""
-    total: Any = 0
-    for key in (span(axis, 0, 1), span(axis, 1, 2)):
-        chosen = x == y[key]
-        count = xp.sum(xp.astype(chosen, g.dtype), axis=axis, keepdims=True)
-        total = total + xp.where(chosen, g[key] / nonzero(xp, count), 0)
+    total, count = None, y.shape[axis]
+    for start in range(0, count, _COMPARED):
+        key = span(axis, start, min(start + _COMPARED, count))
+        values, cotangents = (
+            xp.expand_dims(xp.moveaxis(each[key], axis, 0), axis=axis + 1) for each in (y, g)
+        )
+        chosen = x == values
+        ties = xp.sum(xp.astype(chosen, g.dtype), axis=axis + 1, keepdims=True)
+        part = xp.sum(xp.where(chosen, cotangents / nonzero(xp, ties), 0), axis=0)
+        total = part if total is None else total + part
     return total
 
 
-#: The lower and the upper median, along an axis of size 2. With NaN they are not defined.
-MEDIANS = _along("medians", "x; axis", lambda *_: 2, portable=_medians, vjp=[_medians_vjp])
+#: The values that a sort would put at some places. ``ranks`` has the rank of ``x``, and broadcasts to it
+#: outside the axis. NaNs come last, and their ranks may give any value.
+ORDER_STATISTICS = Primitive(
+    "order_statistics",
+    "other",
+    "x ranks; axis",
+    portable=_order_statistics,
+    shape=lambda shapes, axis: resized(shapes[0], axis, shapes[1][axis]),
+    indexing=lambda shapes, result, axis: [
+        whole_along(shapes[0], axis, len(result)),
+        whole_along(shapes[1], axis, axis),
+    ],
+    vjp=[_order_statistics_vjp],
+    batch=shifting(0),
+)
 
 
 def _by_doubling(xp: Any, x: Any, name: str, axis: int, /) -> Any:

@@ -34,7 +34,12 @@ def _along(draw: st.DrawFn, dtypes: st.SearchStrategy[str], selects: bool = Fals
 @st.composite
 def _medians(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     shape = draw(some.shapes())
-    return Call(draw(_with_ties(dtypes, shape)), draw(some.axes_of(shape)), draw(st.booleans()))
+    return Call(
+        draw(_with_ties(dtypes, shape)),
+        draw(some.axes_of(shape)),
+        draw(st.booleans()),
+        skipna=draw(st.booleans()),
+    )
 
 
 def _rows(x: Any, axis: int) -> list[tuple[Any, ...]]:
@@ -60,13 +65,13 @@ def _middle(values: list[float]) -> tuple[float, float]:
     return float((Fraction(low) + Fraction(high)) / 2), max(abs(low), abs(high))
 
 
-def _median(x: Any, axis: Any = None, keepdims: bool = False) -> Expected:
+def _median(x: Any, axis: Any = None, keepdims: bool = False, skipna: bool = False) -> Expected:
     named = range(x.ndim) if axis is None else np.ravel(axis).tolist()
     axes = tuple(each % x.ndim for each in named if x.ndim)
     found = np.zeros([*(1 if each in axes else size for each, size in enumerate(x.shape)), 2])
     for index in np.ndindex(found.shape[:-1]):
         key = (*[slice(None) if each in axes else i for each, i in enumerate(index)], ...)
-        found[index] = _middle(x[key].ravel().tolist())
+        found[index] = _middle([value for value in x[key].ravel().tolist() if value == value or not skipna])
     found = found if keepdims else found.squeeze(axes)
     return Expected(found[..., 0], found[..., 1])
 
@@ -166,6 +171,7 @@ SPECS = [
         edges=[
             Edge(Call(f32([[3e38, 3e38], [INF, INF], [-INF, INF], [1, NAN]]), 1), f32([3e38, INF, NAN, NAN])),
             Edge(Call(f32([NAN, 1, 2, 3, 4])), f32(NAN)),
+            Edge(Call(f32([[-NAN, 1, INF, 2], [NAN] * 4]), 1, skipna=True), f32([2, NAN])),
             Edge(Call(np.array([255, 254], "uint8")), 254.5),
             Edge(Call(ones(2, 0), 1), f32([NAN, NAN])),
         ],
@@ -173,6 +179,7 @@ SPECS = [
         kinks=[
             Edge(Call(f32([[5, 1, 5, 9], [4, 3, -INF, INF]]), 1), [[0.5, 0, 0.5, 0], [1, 1, 0, 0]]),
             Edge(Call(f32([3e38, 2e38])), [0.5, 0.5]),
+            Edge(Call(f32([[NAN, 1, 2], [NAN] * 3]), 1, skipna=True), [[0, 0.5, 0.5], [0, 0, 0]]),
         ],
     ),
     _cumulative(pt.cumulative_max, max, 1),

@@ -1,5 +1,7 @@
 """Specs of the ops that put and combine by index. The references take one update at a time."""
 
+import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,12 +43,13 @@ def _scatters(draw: st.DrawFn, dtypes: st.SearchStrategy[str], takes: Any, sourc
 
 
 @st.composite
-def _segments(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
+def _segments(draw: st.DrawFn, /, dtypes: st.SearchStrategy[str], **choices: list[Any]) -> Call:
     shape = draw(some.shapes(1))
     axis = draw(some.axis_of(shape))
     count = max(draw(st.one_of(some.SIZES, st.integers(6, 70))), min(shape[axis], 1))
     ids = draw(some.indices((shape[axis],), count, negative=False))
-    return Call(draw(some.arrays(dtypes, shape)), ids, count, axis)
+    options = {name: draw(st.sampled_from(each)) for name, each in choices.items()}
+    return Call(draw(some.arrays(dtypes, shape)), ids, count, axis, skipna=draw(st.booleans()), **options)
 
 
 def _scattered(
@@ -69,16 +72,41 @@ def _scattered(
     return Expected(value, sizes * np.sqrt(counts) if reduce == "add" else abs(value) * counts)
 
 
-def _by_segment(reduce: str, data: Any, ids: Any, count: int, axis: int = 0) -> Expected:
-    start = np.full(put(data.shape, axis, count), {"add": 0, "min": INF, "max": -INF}[reduce], data.dtype)
-    return _scattered(gather.slice_sources, start, ids, data, reduce, axis=axis)
+def _by_segment(
+    reduce: str, data: Any, ids: Any, count: int, axis: int = 0, skipna: bool = False
+) -> Expected:
+    neutral = {"add": 0, "min": INF, "max": -INF}[reduce]
+    start, missing = np.full(put(data.shape, axis, count), neutral, data.dtype), (data != data) & skipna
+    found = _scattered(gather.slice_sources, start, ids, np.where(missing, neutral, data), reduce, axis=axis)
+    if reduce == "add" or not missing.any():
+        return found
+    return Expected(np.where(_sizes(data, ids, count, axis, True) != 0, found.value, NAN), 0)
 
 
-def _means(data: Any, ids: Any, count: int, axis: int = 0) -> Expected:
-    sizes = [max(ids.tolist().count(each), 1) for each in range(count)]
-    laid = np.reshape(sizes, put((1,) * data.ndim, axis, count))
-    total = _by_segment("add", data, ids, count, axis)
-    return Expected(total.value / laid, total.magnitude / laid)
+def _sizes(data: Any, ids: Any, count: int, axis: int, skipna: bool) -> Any:
+    """Return how many values each segment has, but 1 for a segment with no slices."""
+    sizes = np.ones(put(data.shape, axis, count))
+    for each in set(ids.tolist()):
+        own = np.compress(ids == each, data, axis)
+        np.moveaxis(sizes, axis, 0)[each] = ((own == own) | (not skipna)).sum(axis)
+    return sizes
+
+
+def _means(data: Any, ids: Any, count: int, axis: int = 0, skipna: bool = False) -> Expected:
+    total, sizes = _by_segment("add", data, ids, count, axis, skipna), _sizes(data, ids, count, axis, skipna)
+    return Expected(total.value / sizes, total.magnitude / sizes)
+
+
+def _variances(
+    data: Any, ids: Any, count: int, axis: int = 0, correction: float = 0, skipna: bool = False
+) -> Expected:
+    value = np.zeros(put(data.shape, axis, count))
+    for index in np.ndindex(*value.shape):
+        line = data[put(index, axis, slice(None))][ids == index[axis]].tolist()
+        line = [x for x in line if x == x or not skipna]
+        defined = len(line) > correction and all(map(math.isfinite, line))
+        value[index] = statistics.pvariance(line) * (len(line) / (len(line) - correction)) if defined else NAN
+    return Expected(value, value * (1 + math.sqrt(data.shape[axis])))
 
 
 def _putting_back_changes_nothing(scatter: Callable[..., Any], take: Callable[..., Any]) -> Any:
@@ -161,11 +189,13 @@ def _scatter(
     )
 
 
-def _segment(op: Any, domain: Any, reference: Any, laws: list[Any], edges: list[Edge], kink: Any) -> Spec:
+def _segment(
+    op: Any, domain: Any, reference: Any, laws: list[Any], edges: list[Edge], kink: Any, **choices: Any
+) -> Spec:
     return Spec(
         op,
         domain,
-        _segments,
+        partial(_segments, **choices),
         reference,
         ulps=2,
         example=Call(sample(4, 5), i32([2, 0, 2, 1, 0]), 3, 1),
@@ -187,6 +217,7 @@ def _segment(op: Any, domain: Any, reference: Any, laws: list[Any], edges: list[
 
 # A NaN and an infinity spoil their own segments only, and one segment is empty.
 _SPOILED = Call(f32([NAN, INF, 1, 2, 3, 5]), i32([0, 1, 0, 3, 1, 3]), 4)
+_GAPS = Call(f32([NAN, NAN, 1, 2, NAN, 5]), i32([0, 1, 0, 3, 1, 3]), 4, skipna=True)
 _BYTES = Call(np.array([100, 100], "int8"), i32([1, 1]), 2)
 _HALVES = Call(np.array([6e4, 6e4, -6e4], "float16"), i32([0, 0, 0]), 1)
 
@@ -229,6 +260,7 @@ SPECS = [
         [_total_is_kept],
         [
             Edge(_SPOILED, f32([NAN, INF, 0, 7])),
+            Edge(_GAPS, f32([1, 0, 0, 7])),
             Edge(_BYTES, np.array([0, -56], "int8")),
             Edge(_HALVES, np.array([6e4], "float16")),
         ],
@@ -241,6 +273,7 @@ SPECS = [
         [],
         [
             Edge(_SPOILED, f32([NAN, INF, 0, 3.5])),
+            Edge(_GAPS, f32([1, NAN, 0, 3.5])),
             Edge(_BYTES, [0, 100]),
             Edge(Call(f32([3e38, 3e38]), np.zeros(2, "int32"), 1), f32([3e38])),
             Edge(_HALVES, np.array([2e4], "float16")),
@@ -248,11 +281,31 @@ SPECS = [
         kink=[0.5, 4, 0.5, 1.5, 1.5],
     ),
     _segment(
+        pt.segment_var,
+        "real",
+        _variances,
+        [],
+        [
+            Edge(_SPOILED, f32([NAN, NAN, NAN, 2.25])),
+            Edge(_GAPS, f32([0, NAN, NAN, 2.25])),
+            Edge(Call(f32([2**24 - 1, 2**24, 3e38, 3e38]), i32([0, 0, 1, 1]), 2), f32([0.25, 0])),
+            Edge(Call(np.array([2.0**509, -(2.0**509)] * 64), i32([0] * 128), 1), np.array([2.0**1018])),
+            Edge(Call(np.full(7, 1.1e300), i32([0] * 7), 1), np.zeros(1)),
+            Edge(Call(f32([1, 3, 5]), i32([0, 0, 1]), 2, correction=1), f32([2, NAN])),
+        ],
+        kink=[0, 0, 0, -1.5, 1.5],
+        correction=[0, 1],
+    ),
+    _segment(
         pt.segment_min,
         "ordered",
         partial(_by_segment, "min"),
         [_min_mirrors_max],
-        [Edge(_SPOILED, f32([NAN, 3, INF, 2])), Edge(_BYTES, np.array([127, 100], "int8"))],
+        [
+            Edge(_GAPS, f32([1, NAN, INF, 2])),
+            Edge(_SPOILED, f32([NAN, 3, INF, 2])),
+            Edge(_BYTES, np.array([127, 100], "int8")),
+        ],
         kink=[0.5, 4, 0.5, 3, 0],
     ),
     _segment(
@@ -260,7 +313,11 @@ SPECS = [
         "ordered",
         partial(_by_segment, "max"),
         [_min_mirrors_max],
-        [Edge(_SPOILED, f32([NAN, INF, -INF, 5])), Edge(_BYTES, np.array([-128, 100], "int8"))],
+        [
+            Edge(_GAPS, f32([1, NAN, -INF, 5])),
+            Edge(_SPOILED, f32([NAN, INF, -INF, 5])),
+            Edge(_BYTES, np.array([-128, 100], "int8")),
+        ],
         kink=[0.5, 4, 0.5, 0, 3],
     ),
 ]

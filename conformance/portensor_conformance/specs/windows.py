@@ -27,7 +27,11 @@ def _paddings(draw: st.DrawFn, dtypes: st.SearchStrategy[str]) -> Call:
     shape, width = draw(some.shapes()), st.sampled_from([1, 0, 0, 2, 3, 7])
     pair = st.tuples(width, width)
     widths = draw(st.one_of(st.tuples(*[pair] * len(shape)), pair, width))
-    mode = "constant" if 0 in shape else draw(st.sampled_from(["constant", "reflect", "edge", "wrap"]))
+    mode = (
+        "constant"
+        if 0 in shape
+        else draw(st.sampled_from(["constant", "reflect", "symmetric", "edge", "wrap"]))
+    )
     filled = mode == "constant" and draw(st.booleans())
     fill = {"constant_values": draw(some.arrays(dtypes, ()))} if filled else {}
     return Call(draw(some.arrays(dtypes, shape)), widths, mode, **fill)
@@ -86,6 +90,7 @@ SPECS = [
         laws=[_cropping_undoes_padding],
         edges=[
             Edge(Call(f32([1, 2]), (3, 4), "reflect"), f32([2, 1, 2, 1, 2, 1, 2, 1, 2])),
+            Edge(Call(f32([1, 2]), (3, 2), "symmetric"), f32([2, 2, 1, 1, 2, 2, 1])),
             Edge(Call(f32([1, 2]), (3, 0), "wrap"), f32([2, 1, 2, 1, 2])),
             Edge(Call(f32([1]), 2, "reflect"), ones(5)),
             Edge(Call(f32([1, 2]), 3), f32([0, 0, 0, 1, 2, 0, 0, 0])),

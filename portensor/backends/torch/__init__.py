@@ -74,12 +74,6 @@ def _moving(general: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _medians(x: Any, axis: int, /) -> Any:
-    ranks = {(x.shape[axis] + 1) // 2, x.shape[axis] // 2 + 1}
-    found = [torch.kthvalue(x, rank, axis, keepdim=True).values for rank in sorted(ranks)]
-    return torch.cat([found[0], found[-1]], axis)
-
-
 def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
     if x.dtype in WIDE_UNSIGNED:
         return BACKEND.portable("cumulative_extreme")(x, name, axis)
@@ -105,7 +99,6 @@ class Torch(MemoryBackend):
             "flip": _moving(compat.flip),
             "getitem": _moving(REPAIRS["getitem"]),
             "gather": gather,
-            "medians": _medians,
             "moveaxis": torch.movedim,  # torch.vmap has no rule for the other name
             "cumulative_extreme": _cumulative_extreme,
             "unstack": lambda x, /, *, axis=0: x.unbind(axis),  # compat's goes through moveaxis

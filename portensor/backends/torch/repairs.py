@@ -164,6 +164,13 @@ def _fold(general: Function) -> Function:
     return function
 
 
+def _cumulative_sum(x: Any, /, *, axis: int | None = None, dtype: Any = None, **options: Any) -> Any:
+    """compat's looks its namespace up in a cache, which torch.compile warns of."""
+    if axis is None or options:
+        return compat.cumulative_sum(x, axis=axis, dtype=dtype, **options)
+    return torch.cumsum(x, axis, dtype=dtype)
+
+
 def _clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     if x.dtype not in WIDE_UNSIGNED:  # which torch cannot clamp
         return compat.clip(x, min, max)
@@ -278,12 +285,17 @@ def _remainder(a: Any, b: Any, /) -> Any:
 
 _ON_SIGNED: dict[str, Function] = {
     "remainder": _remainder,
+    # torch warns of the copy that it would make itself.
+    "searchsorted": lambda x1, x2, /, **options: compat.searchsorted(
+        x1.contiguous(), x2.contiguous() if isinstance(x2, torch.Tensor) else x2, **options
+    ),
     "sign": _sign,
     "maximum": _with_scalars(compat.maximum, torch.clamp_min),
     "minimum": _with_scalars(compat.minimum, torch.clamp_max),
 }
 _PRODUCTS = ("matmul", "tensordot", "vecdot")
-_FOLDS = {name: _fold(getattr(compat, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")}
+_FOLDS = {name: _fold(getattr(compat, name)) for name in ("sum", "prod", "cumulative_prod")}
+_FOLDS["cumulative_sum"] = _fold(_cumulative_sum)
 REPAIRS: dict[str, Any] = {
     **{
         name: _unsigned(name, _ON_SIGNED.get(name) or getattr(compat, name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...backends import Array, Index, Operand, Shape, array_namespace, backend_of
+from ...backends import Array, Index, Operand, Shape, array_namespace
 from ...base.shapes import check_expands, integer
 from ...core.gather import THREADED_SIZE, checked, slices_at
 from ...dispatch import op

@@ -10,7 +10,7 @@ from ...backends.conversion import convert, to_numpy
 from ...base.dtypes import HALVES
 from ...base.shapes import integer
 from ...core.gather import checked, take
-from ...core.scatter import segment_sum
+from ...core.segments import segment_sum
 from ...dispatch import named, op, promoted
 from .matrix import SparseMatrix, check_sparse, entries, narrowed
 

@@ -15,7 +15,18 @@ from ...compiler.loop_nest import Nest
 from ...compiler.target import Target
 from ...ir.graph import Node
 from ..blas import with_one_blas_thread
-from . import ctc, cumulative, fourier, gather_scatter, sampling, sparse, windows
+from . import (
+    ctc,
+    cumulative,
+    fourier,
+    gather_scatter,
+    histogram,
+    rolling,
+    sampling,
+    selection,
+    sparse,
+    windows,
+)
 from .allocator import NativeAllocator
 from .blocking import Blocking, choose_blocking
 from .gemm_blocking import Gemm, gemm_for
@@ -35,6 +46,7 @@ class CpuTarget(Target):
     executor = "cpu"
     lowerings: ClassVar[dict[Any, Any]] = ctc.STEPS | cumulative.STEPS | fourier.STEPS | gather_scatter.STEPS
     lowerings |= sampling.STEPS | sparse.STEPS | windows.STEPS
+    lowerings |= histogram.STEPS | rolling.STEPS | selection.STEPS
     tile_bytes = 1 << 21
     # BLAS on Arm may have matrix units, which our kernel does not use.
     gemms = "contractions" if system.ARM or VECTOR_BYTES < 32 else "fused"

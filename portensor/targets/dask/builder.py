@@ -280,7 +280,11 @@ class Builder:
     ) -> Any:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
         sliced: GraphSlice = slice_graph(
-            self.graph, self.shapes, roots, lambda node: node in self.arrays or node in self.mosaics
+            self.graph,
+            self.shapes,
+            roots,
+            lambda node: node in self.arrays or node in self.mosaics,
+            iotas=True,
         )
         wanted = [
             tuple(

@@ -331,18 +331,13 @@ def _pad(
         return copied(xp, x)
     if mode == "constant" and type(fill) in SCALAR_KINDS:
         return xp.padded(x, margins, cast(fill, x.dtype_name))
-    if mode not in ("constant", "symmetric"):
+    if mode != "constant":
         return OPS["pad"](x, margins, mode)
     fills = xp.broadcast_to(_as_fill(fill, x), (x.ndim, 2))
     for axis, (before, after) in enumerate(margins):
-        size = x.shape[axis]
-        if mode == "symmetric":
-            phase = (xp.iota(x, before + size + after) - before) % (2 * size)
-            x = xp.gather(x, xp.minimum(phase, 2 * size - 1 - phase), axis)
-        else:
-            sides = enumerate((before, after))
-            first, last = (xp.broadcast_to(fills[axis, side], resized(x.shape, axis, n)) for side, n in sides)
-            x = xp.concat([first, x, last], axis=axis)
+        sides = enumerate((before, after))
+        first, last = (xp.broadcast_to(fills[axis, side], resized(x.shape, axis, n)) for side, n in sides)
+        x = xp.concat([first, x, last], axis=axis)
     return x
 
 

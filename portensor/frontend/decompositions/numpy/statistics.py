@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,11 @@ from .operands import (
     Array,
     Operand,
     Raw,
-    array,
     as_dtype,
-    as_rows,
     common_dtype,
-    flat,
-    in_dtype,
     inexact,
     option,
     promoted,
-    reduced_shape,
     require,
 )
 from .table import OPS, Family
@@ -72,33 +66,6 @@ def _median(
     return OPS["median"](inexact(a), axis, keepdims)
 
 
-def _quantiles(xp: Any, a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips: bool) -> Any:
-    """Return the quantiles of floats, in their dtype."""
-    axes = some_axes(axis, a.shape)
-    require(a.size and KIND[a.dtype_name] in "iuf", "nothing to order")
-    rows = xp.sort(as_rows(xp, a, axes), axis=-1)  # NaN goes last.
-    counts = xp.count_nonzero(~xp.isnan(rows), axis=-1, keepdims=True)
-    last = xp.maximum(counts - 1, 0)
-    position = flat(xp, q) * last
-
-    def at(places: Any) -> Any:
-        return xp.take_along_axis(rows, cast(places, last.dtype_name), axis=-1)
-
-    if rounding := {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.round}.get(method):
-        found = at(rounding(position))
-    elif method == "midpoint":
-        found = at(xp.floor(position)) / 2 + at(xp.ceil(position)) / 2
-    else:
-        require(method == "linear", "the method")
-        low = xp.floor(position)
-        share, below, above = cast(position - low, a.dtype_name), at(low), at(xp.minimum(low + 1, last))
-        gap = above - below
-        found = xp.where(share < 0.5, below + gap * share, above - gap * (1 - share))
-    if not skips and a.dtype_name in INEXACT:
-        found = xp.where(counts < rows.shape[-1], math.nan, found)
-    return xp.reshape(xp.moveaxis(found, -1, 0), (*q.shape, *reduced_shape(a, axes, keepdims)))
-
-
 def _quantile(name: str) -> Function:
     def function(
         xp: Any,
@@ -117,7 +84,10 @@ def _quantile(name: str) -> Function:
         q = as_dtype(q, "float64") / (100 if "percent" in name else 1)
         q = xp.checked(q, (q >= 0) & (q <= 1), "q is out of range")
         a = a if exact else cast(a, common_dtype(inexact(a), np.empty(0, dtype)))
-        return cast(_quantiles(xp, a, q, axis, method, keepdims, name.startswith("nan")), dtype)
+        require(a.size and q.size and KIND[a.dtype_name] in "iuf", "nothing to order")
+        require(exact or method in ("linear", "midpoint"), "the method")
+        axes, skipna = some_axes(axis, a.shape), name.startswith("nan")
+        return cast(OPS["quantiles"](a, q, axes, keepdims, skipna, method, limits=False), dtype)
 
     return function
 
@@ -138,7 +108,7 @@ def _nanmedian(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Any:
-    return _quantiles(xp, inexact(a), array(0.5), axis, "midpoint", keepdims, True)
+    return OPS["median"](inexact(a), axis, keepdims, skipna=True)
 
 
 @entry("cov", "x", "v, p[0]", "x, rowvar=False, ddof=0", "z", "v", "x, fweights=i, aweights=p[0]", array=True)
@@ -160,24 +130,10 @@ def _cov(
         rowvar or all(x.ndim == 1 or len(x) > 1 for x in given), "one row, which NumPy's versions differ on"
     )
     name = common_dtype(*given, np.empty(0)) if dtype is None else np.dtype(dtype).name
-    rows = xp.concat([cast(x[None] if x.ndim == 1 else x if rowvar else x.T, name) for x in given])
-    count, lost, weights = rows.shape[1], int(not bias) if ddof is None else ddof, None
+    lost = int(not bias) if ddof is None else ddof
     require(name in INEXACT and lost == int(lost), "dtype or ddof")
-    for each in (fweights, aweights):
-        if each is not None:
-            require(each.shape == (count,), "the shape of weights")
-            valid = (each >= 0) & (each == xp.round(each)) if each is fweights else each >= 0
-            each = xp.checked(in_dtype(each, float), valid, "a weight is negative, or a frequency a fraction")
-            weights = each if weights is None else weights * each
-    centred = rows - _average(xp, rows, 1, weights, keepdims=True)
-    if weights is None:
-        weighted, freedom = centred, float(max(count - lost, 0))
-    else:
-        total = xp.sum(weights)
-        share = 1 if aweights is None else xp.sum(weights * aweights) / total
-        weighted, freedom = centred * weights, xp.maximum(total - lost * share, 0.0)
-    result = xp.matmul(centred, xp.conj(weighted).T) / freedom
-    return xp.reshape(result, ()) if result.size == 1 else result
+    m, y = (x if x is None else cast(x, name) for x in (m, y))
+    return OPS["cov"](m, y, rowvar, ddof=lost, fweights=fweights, aweights=aweights)
 
 
 @entry("corrcoef", "x", "v, p[0]", "x, rowvar=False")
@@ -192,13 +148,6 @@ def _corrcoef(xp: Any, x: Array, y: Array = None, rowvar: bool = True, *, dtype:
     return result + xp.stop_gradient(xp.clip(result, -1, 1) - result)
 
 
-def _tallied(xp: Any, bins: Any, weights: Any, size: int) -> Any:
-    require(weights is None or weights.shape == bins.shape, "the shape of weights")
-    bins = cast(bins, "int64")
-    weights = xp.ones_like(bins) if weights is None else weights
-    return xp.scatter_reduce(flat(xp, weights), flat(xp, bins), size, 0, "add")
-
-
 @entry("bincount", "i, v", "k, minlength=5", "k, v, 4")
 def _bincount(xp: Any, x: Array, /, weights: Array = None, minlength: int = 0) -> Any:
     """Where the values of `x` are not known, they must be under `minlength`."""
@@ -210,7 +159,10 @@ def _bincount(xp: Any, x: Array, /, weights: Array = None, minlength: int = 0) -
     x = xp.checked(
         x, (x >= 0) & (x < size), "bincount: x must not be negative, and here must be under minlength"
     )
-    return _tallied(xp, x, None if weights is None else cast(weights, "float64"), size)
+    require(weights is None or weights.shape == x.shape, "the shape of weights")
+    return xp.scatter_reduce(
+        xp.ones_like(x) if weights is None else cast(weights, "float64"), x, size, 0, "add"
+    )
 
 
 @entry("histogram", "x, 3", "x, 4, (-1, 1), weights=p", "v, [-2, 0, 0.5, 3], density=True")
@@ -219,22 +171,11 @@ def _histogram(
 ) -> Any:
     """The bins are a number or their edges."""
     require(a.size and KIND[a.dtype_name] in "iuf", "a")
-    edges = bins
     if bins is None or not bins.ndim:
-        count = 10 if bins is None else option(bins)
-        low, high = (xp.min(a), xp.max(a)) if range is None else range
-        dtype = common_dtype(low, high, a)
-        dtype = dtype if dtype in INEXACT else "float64"
-        low, high = (as_dtype(each, dtype if range is None else "float64") for each in (low, high))
-        require(type(count) is int and count > 0, "bins")
-        low = xp.checked(low, xp.isfinite(high - low) & (low <= high), "histogram: the range is not finite")
-        low, high = xp.where(low == high, low - 0.5, low), xp.where(low == high, high + 0.5, high)
-        places = cast(xp.iota(a, count + 1), low.dtype_name)
-        edges = cast(xp.where(places == count, high, places * ((high - low) / count) + low), dtype)
-    require(edges.ndim == 1 and edges.size > 1, "bins")
-    edges, count = xp.checked(edges, xp.all(edges[:-1] <= edges[1:]), "bins must increase"), edges.size - 1
-    ordered, values = promoted(edges, a)
-    # Bin 0 takes what is below the range, and the last what is above it.
-    found = xp.where(values == ordered[-1], count, xp.searchsorted(ordered, values, side="right"))
-    counts = _tallied(xp, found, weights, count + 2)[1:-1]
-    return counts / cast(xp.diff(edges), "float64") / xp.sum(counts) if density else counts, edges
+        bins = 10 if bins is None else option(bins)
+        dtype = common_dtype(a, *(() if range is None else range))
+        a = cast(a, dtype if dtype in INEXACT else "float64")
+    counts, edges = OPS["histogram"](
+        a, bins, None if range is None else tuple(range), weights=weights, density=bool(density)
+    )
+    return counts if density or weights is None else cast(counts, weights.dtype_name), edges
