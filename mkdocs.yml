@@ -20,6 +20,7 @@ nav:
   - systems.md
   - nn.md
   - training.md
+  - special.md
   - signal.md
   - compressed.md
   - random.md

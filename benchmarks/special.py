@@ -50,7 +50,7 @@ def _rows(ops: list[str], size: int, dtype: str, unit: float) -> Iterator[list[A
         if not ops or name in ops:
             with jax.enable_x64(dtype == "float64"):
                 check_agreement(name, _runs(name, 1000, dtype))
-                times = medians(_runs(name, size, dtype), rounds=1 if size > 1 << 20 else 3)
+                times = medians(_runs(name, size, dtype), *(1, 0.25) if size > 1 << 20 else (3, 0.04))
             ours = times.pop("ours")
             others = [times[each] / unit if each in times else "" for each in list(_MODULES)[1:]]
             yield [name, ours / unit, *others, min(times.values()) / ours]

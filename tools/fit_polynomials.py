@@ -104,8 +104,17 @@ def erfcinv_rest(beyond: mp.mpf) -> mp.mpf:
 
 
 def gamma() -> None:
-    root = mp.findroot(mp.digamma, 1.5)
-    print(f"# the zero of digamma\n{mp.nstr(root, 40)}")
+    root, negative = (mp.findroot(mp.digamma, start) for start in (1.5, -0.5))
+    print(f"# the first two zeros of digamma\n{mp.nstr(root, 40)}\n{mp.nstr(negative, 40)}")
+    for bits, degree in [(32, 3), (64, 6)]:
+        fit_relative(
+            f"digamma's dip, {bits} bits",
+            lambda d: mp.digamma(negative + d) / d,
+            -0.25,
+            0.2501,
+            degree,
+            degree,
+        )
     for bits, middle, far, sine, reciprocal in [(32, (5, 5), 1, 3, 7), (64, (10, 10), 5, 7, 13)]:
         fit_relative(f"gammaln, {bits} bits", lambda x: mp.loggamma(x) / (x - 1) / (x - 2), 0.7, 8, *middle)
         fit(f"Stirling's series, {bits} bits", stirling_rest, mp.sqrt, 0, 1 / 64, far)

@@ -33,6 +33,7 @@ array([-2. , -0.5,  2.5])
   `np.stack([a, b])` first.
 - Nor does it hand over `np.asarray(x)`, `np.r_[x, 1]` or a method of a plain array, such as `plain.dot(x)`.
   Write `np.concatenate([x, [1]])` and `np.dot(plain, x)`.
+- SciPy hands over only its ufuncs. For `logsumexp` and `polygamma`, use [`pt.special`](special.md).
 """
 
 

@@ -23,28 +23,45 @@ class UnknownSizesError(GradientError, ValueError):
     """A lazy array's sizes are not known, and a derivative needs them."""
 
 
+#: For a package of SciPy's, what to use in place of its functions that convert their arguments.
 _OURS = {
-    "cho_solve expm lstsq lu solve_triangular": "pt.{}",
-    "cho_factor": "np.linalg.cholesky, whose lower factor pt.cho_solve takes",
-    "lu_factor": "pt.lu",
-    "lu_solve": "pt.solve_triangular with the factors from pt.lu",
-    "expm_frechet": "pt.jvp of pt.expm",
-    "cholesky": "np.linalg.cholesky, which by default gives the lower factor,",
-    "det eig eigh eigvals eigvalsh inv norm pinv qr solve svd svdvals": "np.linalg.{}",
+    "scipy.linalg": {
+        "cho_solve expm lstsq lu solve_triangular": "pt.{}",
+        "cho_factor": "np.linalg.cholesky, whose lower factor pt.cho_solve takes",
+        "lu_factor": "pt.lu",
+        "lu_solve": "pt.solve_triangular with the factors from pt.lu",
+        "expm_frechet": "pt.jvp of pt.expm",
+        "cholesky": "np.linalg.cholesky, which by default gives the lower factor,",
+        "det eig eigh eigvals eigvalsh inv norm pinv qr solve svd svdvals": "np.linalg.{}",
+    },
+    "scipy.special": {
+        "logsumexp polygamma": "pt.special.{}",
+        "softmax log_softmax": "pt.nn.{}, whose default is the last axis,",
+        "factorial": "pt.special.gamma(n + 1)",
+        "comb perm multigammaln": "a sum of pt.special.gammaln, or its exponential,",
+    },
+    "scipy.stats": {
+        "pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf": "the distribution's formula, with pt.special,",
+    },
 }
 
 
 def instead_of_scipy() -> str:
-    """If a function of ``scipy.linalg`` led here, return a sentence that names what works in its place."""
-    name = ""
+    """If one of SciPy's functions led here, return a sentence that names what works in its place."""
+    package = name = ""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if (module := frame.f_globals.get("__name__", "")).startswith("scipy.linalg"):
-            name = frame.f_code.co_name
-        elif module.startswith("scipy._lib"):  # A decorator that loops over stacks reads the arrays first.
-            wrapped = [x for x in frame.f_locals.values() if isinstance(x, FunctionType)]
-            name = next((x.__name__ for x in wrapped if x.__module__.startswith("scipy.linalg")), name)
-    found = [ours.format(name) for names, ours in _OURS.items() if name in names.split()]
-    return f"Use {found[0]} in place of scipy.linalg.{name}. " if found else ""
+        called = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name)]
+        if called[0][0].startswith(
+            "scipy._lib"
+        ):  # A decorator that loops over stacks reads the arrays first.
+            called = [
+                (x.__module__, x.__name__) for x in frame.f_locals.values() if isinstance(x, FunctionType)
+            ]
+        ours = [(each, name) for module, name in called for each in _OURS if module.startswith(each)]
+        package, name = ours[0] if ours else (package, name)
+    found = [ours.format(name) for names, ours in _OURS.get(package, {}).items() if name in names.split()]
+    theirs = f"the method {name} of {package}" if package == "scipy.stats" else f"{package}.{name}"
+    return f"Use {found[0]} in place of {theirs}. " if found else ""
 
 
 def lost(what: str, advice: str = "") -> GradientError:

@@ -12,7 +12,7 @@ _COSTS = {
     **{"pow": 72, "hypot": 16, "nextafter": 8},
     # A special function counts without the branches that are seldom taken.
     **{"gammaln": 60, "digamma": 56, "gamma": 64, "digamma_derivative": 48, "digamma_difference": 80},
-    **{"betaln": 100, "ndtr": 48, "log_ndtr": 80, "log_ndtr_slope": 52, "log_ndtr_excess": 56},
+    **{"betaln": 100, "ndtr": 48, "log_ndtr": 80, "log_ndtr_slope": 52, "log_ndtr_curvature": 56},
     **{"ndtri": 44, "erfinv": 44, "logit": 42, "i0_derivative": 32},
 }
 #: From this cost on, a value is worth keeping rather than computing again.

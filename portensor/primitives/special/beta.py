@@ -42,7 +42,7 @@ def _of_positive(m: Maths, a: Any, b: Any) -> Any:
 def betaln(m: Maths, a: Any, b: Any) -> Any:
     """Return ``log(abs(beta(a, b)))``."""
     low, high = m.where(a < b, a, b), m.where(a < b, b, a)
-    negative, total = (low <= 0) & (high <= math.inf), a + b
+    negative, total = (low <= 0) & (low > -math.inf) & (high <= math.inf), a + b
     # Reflections give a beta function of positive arguments, which is a factor or else a divisor.
     both, above = high <= 0, total > 0.5
 

@@ -9,8 +9,9 @@ from .formula import Maths, at_most, polynomial, rational, special
 #: Above this, the asymptotic series of ``gammaln`` and ``digamma`` are exact to rounding.
 FAR = 8.0
 LOG_SQRT_TAU = 0.9189385332046728
-# The positive zero of digamma, in two parts.
+# The positive zero of digamma and its first negative one, each in two parts.
 _ROOT = {32: (1.4616321325302124, 1.2438149938918909e-08), 64: (1.4616321449683622, 9.549995429965697e-17)}
+_DIP = {32: (-0.5040830373764038, 2.911194839933548e-08), 64: (-0.5040830082644554, -8.15428206243813e-18)}
 # Up to here gamma is a product, which is exact for every factorial that the dtype holds.
 _PRODUCT = {32: 15, 64: 24}
 # Past this, gamma overflows, and its reflection underflows even beside a pole.
@@ -76,7 +77,15 @@ def digamma(m: Maths, x: Any) -> Any:
     def reflected() -> Any:
         r = m.guard(negative, x - m.round(x), 0.5)
         cosine = sine_over_pi(m, 0.5 - m.abs(r)) * math.pi
-        return m.where(m.equal(r, 0.0), math.nan, usual - cosine / sine_over_pi(m, r))
+        result = m.where(m.equal(r, 0.0), math.nan, usual - cosine / sine_over_pi(m, r))
+        high, low = _DIP[m.bits]
+        beside = m.abs(x - high) < 0.25  # There the two terms cancel.
+
+        def from_the_zero() -> Any:
+            distance = m.guard(beside, x - high, 0.0) - low
+            return distance * rational(distance, fitted.DIGAMMA_DIP[m.bits])
+
+        return m.patched(result, beside, from_the_zero)
 
     return m.patched(usual, negative, reflected)
 

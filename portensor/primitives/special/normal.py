@@ -48,34 +48,34 @@ def log_ndtr(m: Maths, x: Any) -> Any:
     return m.where(x < 0, t * -0.5 * t - logarithm, logarithm)
 
 
-def _curvature(xp: Any, g: Any, x: Any, y: Any) -> Any:
-    return -g * xp.where(xp.isinf(x), xp.astype(x < 0, x.dtype), y * xp.log_ndtr_excess(x))
-
-
-@special("x", _curvature)
+@special("x", lambda xp, g, x: g * xp.log_ndtr_curvature(x))
 def log_ndtr_slope(m: Maths, x: Any) -> Any:
     """Return the derivative of ``log_ndtr``, which is the density over the probability."""
     t, density, excess = _tail_parts(m, x)
     return m.where(x < 0, t + excess, density / (1 - density / (t + excess)))
 
 
-def _excess_slope(xp: Any, g: Any, x: Any, y: Any) -> Any:
-    # The excess is the continued fraction 1 / (t + 2 / (t + 3 / ...)). Its slope needs the fraction's tail,
-    # which far out would cancel if it came from the excess itself.
-    far = x < -6
-    t, tail = xp.where(far, -x, 6.0), 0.0
-    for k in range(24, 1, -1):
-        tail = k / (t + tail)
-    return g * xp.where(far, y * (tail - y), 1 - xp.log_ndtr_slope(xp.where(far, 0.0, x)) * y)
+def _third_derivative(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    # Far down, the plain formula cancels. There the excess is the continued fraction 1 / (t + 2 / (t + ...)),
+    # whose tails are the ratios of the truncated distribution's moments. This is its third cumulant.
+    far, flat = x < -4, x > 40
+    t, tails = xp.where(far, -x, 4.0), [0.0]
+    for k in range(40, 0, -1):
+        tails.append(k / (t + tails[-1]))
+    third, second, first = tails[-3:]
+    near = xp.where(far | flat, 0.0, x)
+    slope = xp.log_ndtr_slope(near)
+    cumulant = first * (second * (third - first * 3) + first * first * 2)
+    return g * xp.where(far, cumulant, xp.where(flat, 0.0, -y * (near + slope * 2) - slope))
 
 
-@special("x", _excess_slope)
-def log_ndtr_excess(m: Maths, x: Any) -> Any:
-    """Return ``x + log_ndtr_slope(x)``, whose terms cancel for a negative ``x``."""
+@special("x", _third_derivative)
+def log_ndtr_curvature(m: Maths, x: Any) -> Any:
+    """Return ``-slope * (x + slope)``, whose sum is the hazard's excess for a negative ``x``."""
     t, density, excess = _tail_parts(m, x)
-    flat = t > _FLAT[m.bits]
-    below = m.where(flat, 1 / m.guard(flat, t, 1.0), excess)
-    return m.where(x < 0, below, x + density / (1 - density / (t + excess)))
+    t = at_most(m, t, _FLAT[m.bits])
+    slope = density / (1 - density / (t + excess))
+    return -m.where(x < 0, (t + excess) * excess, slope * (t + slope))
 
 
 def _inverse(m: Maths, y: Any, below: Any, above: Any) -> Any:

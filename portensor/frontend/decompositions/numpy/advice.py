@@ -1,8 +1,11 @@
-"""What to tell a user whose call of NumPy has no derivative."""
+"""What to tell a user whose call of NumPy or SciPy has no derivative."""
 
 import difflib
 import inspect
 
+import numpy as np
+
+from ...namespace import scipy_ufunc
 from .table import TABLE, Entry
 
 _INSTEAD = {
@@ -14,7 +17,21 @@ _INSTEAD = {
     "polymul": "np.convolve",
     "histogram2d histogramdd": "np.bincount of flat bin numbers, with weights",
     "linalg.tensorinv linalg.tensorsolve": "np.linalg.inv or np.linalg.solve, after np.reshape",
-    "ldexp": "x * 2.0**exponent",
+    "frexp": "x / 2.0**e, with e = np.frexp(pt.stop_gradient(x))[1]",
+    "spacing": "np.spacing(pt.stop_gradient(x))",
+    "poly polydiv": "np.convolve, np.polyval or np.polyfit",
+    "subtract.reduce subtract.accumulate": "np.sum or np.cumsum of the negated terms",
+    "divide.reduce divide.accumulate": "np.prod or np.cumprod of the reciprocals",
+    "hypot.reduce": "np.linalg.vector_norm",
+    "special.beta": "np.exp(pt.special.betaln(a, b))",
+    "special.binom": "np.exp(-pt.special.betaln(n - k + 1, k + 1)) / (n + 1)",
+    "special.poch": "np.exp(pt.special.gammaln(z + m) - pt.special.gammaln(z))",
+    "special.rgamma": "1 / pt.special.gamma(x)",
+    "special.iv special.ive": "scipy.special.i0, i1, i0e or i1e, for orders 0 and 1",
+    "special.inv_boxcox": "np.exp(np.log1p(lmbda * y) / lmbda)",
+    "special.pseudo_huber": "delta * (np.hypot(delta, r) - delta)",
+    "special.ndtri_exp": "pt.special.ndtri(np.exp(y))",
+    "special.zeta": "pt.special.polygamma, for whole exponents",
     "real_if_close": "np.real",
     "place": "x[mask] = values",
     "trim_zeros": "a slice",
@@ -42,14 +59,31 @@ def limits(entry: Entry) -> str:
 
 
 def advice(name: str) -> str:
-    """Return a sentence that names the nearest thing that works, or nothing."""
+    """Return a sentence that names the nearest thing that works."""
+    name = name.removeprefix("_")  # SciPy's zeta calls a ufunc named _zeta.
+    owner, _, method = name.partition(".")
+    scipys = not hasattr(np, owner) and scipy_ufunc(owner) is not None
+    name = "special.zeta" if name == "zeta" else f"special.{name}" if scipys else name
+    entries = {each.name: each for each in TABLE.values()}
     if name in INSTEAD:
         return f"Use {INSTEAD[name]} instead. "
-    if (entry := TABLE.get(name) or TABLE.get(f"ufunc {name}")) is not None:
+    if (entry := entries.get(name)) is not None:
         if entry.parameters is None:
-            return f"{spelled(entry.name)} works with the arguments that the array API standard gives it. "
+            return f"{spelled(name)} works with the arguments that the array API standard gives it. "
+        if scipys:
+            return f"{spelled(name)} works on real operands, with no keyword but out. "
         taken = ", ".join([each for each in entry.parameters.by_name if each != "out"])
-        return f"{spelled(entry.name)} works with the arguments {taken}. {limits(entry)}".rstrip() + " "
-    known = [each.name for each in TABLE.values()]
-    close = [spelled(each) for each in difflib.get_close_matches(name, known, 3, 0.75)]
-    return f"The nearest names that work are {', '.join(close)}. " if close else ""
+        return f"{spelled(name)} works with the arguments {taken}. {limits(entry)}".rstrip() + " "
+    # The nearest to a ufunc's method is the ufunc, and SciPy's names are compared only with each other.
+    ufunc = name.rpartition(".")[0] if method else ""
+    close = [each for each in entries if ufunc in entries and (each == ufunc or each.startswith(f"{ufunc}."))]
+    known = {
+        each.rpartition(".")[2]: each for each in sorted(entries) if each.startswith("special.") == scipys
+    }
+    known |= {} if scipys else {each: each for each in entries if "." not in each}
+    close = close or [
+        known[each] for each in difflib.get_close_matches(name.rpartition(".")[2], known, 3, 0.75)
+    ]
+    if not close:
+        return "docs/numpy.md lists the calls of NumPy and SciPy that work. "
+    return f"The nearest names that work are {', '.join(map(spelled, close))}. "

@@ -12,7 +12,18 @@ from ....base.shapes import one_axis, resized
 from ....base.slicing import span
 from ...aliases.common import spread
 from ...promotion import cast
-from .operands import Array, Operand, as_dtype, common_dtype, flat, in_dtype, inexact, promoted, require
+from .operands import (
+    Array,
+    Operand,
+    as_dtype,
+    common_dtype,
+    flat,
+    in_dtype,
+    inexact,
+    operand,
+    promoted,
+    require,
+)
 from .table import Family
 
 entry = Family("Calculus, interpolation and polynomials")
@@ -169,6 +180,32 @@ def _polyder(xp: Any, p: Array, m: int = 1) -> Any:
     for _ in range(m):
         p = p[:-1] * (p.size - 1 - xp.iota(p, p.size - 1))
     return p
+
+
+@entry("polyint", "v", "v, 2, [1, 2]", "u, k=s")
+def _polyint(xp: Any, p: Array, m: int = 1, k: Array = None) -> Any:
+    constants = operand([0.0]) if k is None else flat(xp, k)
+    require(p.ndim == 1 and m > 0 and (constants.size == 1 or constants.size >= m), "the order")
+    for order in range(m):
+        start = order if constants.size > 1 else 0
+        p = xp.concat(promoted(p / (p.size - xp.iota(p, p.size)), constants[start : start + 1]))
+    return p
+
+
+def _aligned(xp: Any, *polynomials: Any) -> list[Any]:
+    require(all(p.ndim < 2 for p in polynomials), "vectors")
+    size = max(p.size for p in polynomials)
+    return [xp.padded(flat(xp, p), ((size - p.size, 0),), cast(0, p.dtype_name)) for p in polynomials]
+
+
+@entry("polyadd", "u, v", "v, s")
+def _polyadd(xp: Any, a1: Array, a2: Array) -> Any:
+    return xp.add(*_aligned(xp, a1, a2))
+
+
+@entry("polysub", "u, v", "v, [1, 2]")
+def _polysub(xp: Any, a1: Array, a2: Array) -> Any:
+    return xp.subtract(*_aligned(xp, a1, a2))
 
 
 @entry("vander", "v", "v, 3, increasing=True", "v, 1")

@@ -143,6 +143,18 @@ _enter("modf", _modf, "x * 1.5")
 _enter("divmod", lambda xp, a, b: (a // b, a % b), "x, v")
 
 
+@entry("ldexp", "x, i", "x * 2.0**-1000, 1001 + k", "v, -3", fuses=True)
+def _ldexp(xp: Any, x: Array, exponent: Array, /) -> Any:
+    require(x.dtype_name in ("float32", "float64") and KIND[exponent.dtype_name] == "i", "these dtypes")
+    # Each factor is a normal number. The last takes the most, so that only it can round a subnormal result.
+    most, left = np.finfo(x.dtype).maxexp - 2, cast(exponent, x.dtype_name)
+    last = xp.clip(left, -most, most)
+    middle = xp.clip(left - last, -most, most)
+    return (
+        x * xp.pow(2.0, xp.clip(left - last - middle, -most, most)) * xp.pow(2.0, middle) * xp.pow(2.0, last)
+    )
+
+
 @entry("fix", "x", fuses=True)
 def _fix(xp: Any, x: Array, out: None = None) -> Any:
     require(KIND[x.dtype_name] == "f", "integers")

@@ -39,7 +39,10 @@ _REDUCTIONS = {
     "logical_and": "all",
     "logical_or": "any",
 }
-_ASSOCIATIVE = [*_REDUCTIONS, *"bitwise_and bitwise_or bitwise_xor fmax fmin logaddexp logical_xor".split()]
+_ASSOCIATIVE = [
+    *_REDUCTIONS,
+    *"bitwise_and bitwise_or bitwise_xor fmax fmin logaddexp logaddexp2 logical_xor".split(),
+]
 _SCATTERS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 
 
