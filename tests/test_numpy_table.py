@@ -223,6 +223,14 @@ def test_an_error_is_numpys_own(f):
         pt.grad(f)(POINT["v"])
 
 
+def test_jit_takes_the_length_of_a_bincount_from_captured_bins():
+    bins = np.array([2, 0, 2, 1], np.int32)
+    f = pt.jit(lambda v: np.bincount(bins, v))
+    for last in (1, 5):
+        bins[-1] = last
+        check([f(POINT["v"])], [np.bincount(bins, POINT["v"])])
+
+
 def test_a_write_through_a_view_reaches_its_base():
     def f(x):
         y = x * 1

@@ -39,11 +39,16 @@ def operand(x: Any) -> Any:
     return x if type(x) in SCALAR_KINDS else array(x)
 
 
+def known(x: TracedArray) -> Any:
+    """Return the values of an array. Under `jit`, those of a captured array are known, but of no result."""
+    require(not x.backend.lazy, "a lazy option")
+    return concrete(x.value, "An array that is given as an option")
+
+
 def option(x: Any) -> Any:
     """Return an argument that decides a shape or a method, with Python values in place of arrays."""
     if isinstance(x, TracedArray):
-        require(not x.backend.lazy, "a lazy option")
-        return concrete(x.value, "An array that is given as an option").tolist()
+        return known(x).tolist()
     return type(x)(map(option, x)) if type(x) in SEQUENCES else x
 
 

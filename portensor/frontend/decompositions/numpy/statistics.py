@@ -19,6 +19,7 @@ from .operands import (
     as_dtype,
     common_dtype,
     inexact,
+    known,
     option,
     promoted,
     require,
@@ -153,9 +154,10 @@ def _bincount(xp: Any, x: Array, /, weights: Array = None, minlength: int = 0) -
     """Where the values of `x` are not known, they must be under `minlength`."""
     require(x.ndim == 1 and KIND[x.dtype_name] in "biu" and minlength >= 0, "x")
     require(weights is None or KIND[weights.dtype_name] != "c", "complex weights")
-    x, size = cast(x, "int64"), minlength
+    size = minlength
     if x.size and not (minlength and (x.backend.lazy or layers(x.value))):
-        size = max(option(xp.max(x)) + 1, minlength)
+        size = max(int(known(x).max()) + 1, minlength)
+    x = cast(x, "int64")
     x = xp.checked(
         x, (x >= 0) & (x < size), "bincount: x must not be negative, and here must be under minlength"
     )
