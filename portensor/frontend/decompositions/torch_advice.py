@@ -6,6 +6,7 @@ import inspect
 from ..aliases.torch import spellings
 from .torch_functions import TORCH_FUNCTIONS, TORCH_INSTEAD, TorchFunction
 
+_SPECIAL = "digamma entr erfinv gammaln i0 log_ndtr logit ndtr ndtri polygamma psi xlog1py xlogy"
 _OTHERS = {
     "topk kthvalue": "pt.top_k",
     "max min aminmax": "torch.amax or torch.amin, or pt.top_k for the indices too",
@@ -22,6 +23,8 @@ _OTHERS = {
     "stft istft": "pt.signal.stft or pt.signal.istft",
     "linalg_lu linalg_lu_factor": "pt.lu",
     "fmod": "pt.fmod",
+    "lgamma": "pt.special.gammaln",
+    **{f"{name} special_{name}": f"pt.special.{name}" for name in _SPECIAL.split()},
 }
 _INSTEAD = {name: instead for names, instead in _OTHERS.items() for name in names.split()}
 
