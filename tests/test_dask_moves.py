@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
 from portensor.targets.dask import scratch
-from portensor.targets.dask.report import count_tasks
+from portensor.targets.dask.graph_statistics import projection
 
 VALUES = np.random.default_rng(0).random((64, 48))
 
@@ -61,7 +61,7 @@ def test_a_stencil_takes_a_few_tasks_for_each_chunk_and_step(name, chunks):
     ):
         result = function(stored(VALUES, chunks))
         assert result.npartitions == 4
-        assert count_tasks([result]) <= 2 * 4 * limit
+        assert projection([result]).tasks <= 2 * 4 * limit
         assert_allclose(result, function(VALUES), atol=1e-12)
 
 

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
 from portensor.backends.dask import computing
-from portensor.targets.dask.report import count_tasks
+from portensor.targets.dask.graph_statistics import projection
 
 ROWS, CHUNKS = 64, 48
 VALUES = np.random.default_rng(0).standard_normal((ROWS * CHUNKS, 32)).astype(np.float32)
@@ -170,7 +170,7 @@ def test_ragged_chunks_on_both_axes(name):
 
 
 def tasks(*arrays):
-    return count_tasks(arrays)
+    return projection(arrays).tasks
 
 
 def test_work_on_rows_is_one_task_for_each_chunk():

@@ -17,7 +17,7 @@ from portensor.base.settings import Log, changed
 from portensor.compiler import program, tiling
 from portensor.dispatch import formula
 from portensor.targets.cpu.target import CpuTarget
-from portensor.targets.dask.report import count_tasks
+from portensor.targets.dask.graph_statistics import projection
 from portensor.transforms import forced
 
 attention = pt.nn.scaled_dot_product_attention
@@ -242,7 +242,7 @@ def test_a_network_in_batches_takes_a_task_for_each_layer_and_chunk():
     weights, counts = normal((4, 2, 3, 3), (4, 1, 3, 3)), []
     for function, batches in itertools.product((network, pt.fuse(network)), (10, 20)):
         counts.append(
-            count_tasks([function(da.ones((batches, 2, 18, 15), chunks=(1, -1, -1, -1)), *weights)])
+            projection([function(da.ones((batches, 2, 18, 15), chunks=(1, -1, -1, -1)), *weights)]).tasks
         )
     assert counts[1] - counts[0] <= 6 * 10
     assert counts[3] - counts[2] <= 2 * 10

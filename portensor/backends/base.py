@@ -311,6 +311,15 @@ class Backend:
         """Return a lazy operand whose tasks check each chunk, as `adopt` checks an array."""
         return x
 
+    def bounded(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Return lazy arrays, which other code may have made, in a form that holds no large array."""
+        return arrays
+
+    @staticmethod
+    def without_computing(name: str, function: Callable[[], Any], arrays: Sequence[Any]) -> Any:
+        """Call a function, which is an error if it computes a large one of some lazy arrays."""
+        return function()
+
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Return a call's operands, such that no large lazy one is held while the call waits for another."""
         return operands

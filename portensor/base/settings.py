@@ -16,9 +16,12 @@ class Log(list[str]):
 
     def __init__(self) -> None:
         super().__init__()
-        #: The bytes that the hungriest task takes, and those of each array that stays in memory.
+        #: The bytes that the hungriest task takes.
         self.working = 0
-        self.held: dict[str, int] = {}
+
+
+class NeedsValues(BaseException):
+    """A call that is being explained would compute a lazy array. No handler of errors may take it."""
 
 
 class Settings(NamedTuple):

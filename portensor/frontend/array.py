@@ -1,5 +1,6 @@
 """The traced array: a value with the attributes, operators and hooks of an array."""
 
+import functools
 import math
 import numbers
 import opcode
@@ -224,7 +225,18 @@ class TracedArray(Proxy):
     __deepcopy__ = __copy__
 
     def exported(self, convert: Callable[[Any], Any]) -> Any:
-        return self._home.export(self, convert)
+        return self._home.export(self, self._guarded("conversion to a plain array", convert))
+
+    def _guarded(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function of this array's value that refuses to load a large lazy one."""
+        if not self.backend.lazy or not getattr(self.scope, "open", False):
+            return function
+
+        @functools.wraps(function)
+        def call(x: Any, *args: Any) -> Any:
+            return self.backend.without_computing(name, lambda: function(x, *args), [x])
+
+        return call
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ([self._home.export(self, lambda x: x, True)], 0)
@@ -404,7 +416,11 @@ def _add_operator(dunder: str, name: str) -> None:
 
 
 def _add_conversion(dunder: str, host: Callable[..., Any]) -> None:
-    setattr(TracedArray, f"__{dunder}__", lambda self, *args: self._home.convert(host, self, *args))
+    setattr(
+        TracedArray,
+        f"__{dunder}__",
+        lambda self, *args: self._home.convert(self._guarded(f"{host.__name__}()", host), self, *args),
+    )
 
 
 _OPERATORS = (

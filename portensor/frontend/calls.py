@@ -1,5 +1,6 @@
 """The two ways to carry out a call: in primitives, or else by the array library."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -307,7 +308,10 @@ class LibraryCall:
 
     def _call(self, given: Sequence[Any]) -> Any:
         args, kwargs = _filled((self.call.args, self.call.kwargs), iter(given))
-        return untraced(self.call.host, *args, **kwargs)
+        if not self.call.backend.lazy:
+            return untraced(self.call.host, *args, **kwargs)
+        run = functools.partial(untraced, self.call.host, *args, **kwargs)
+        return self.call.backend.without_computing(self.opaque.name.lstrip("."), run, given)
 
     def _noted(self, result: Any) -> list[Any]:
         results: list[Any] = []

@@ -43,15 +43,23 @@ def _on_chunks(backend: Backend, *program: Any) -> Runner:
 
 def _across_chunks() -> dict[str, Any]:
     with NO_FORK:
-        from .dask import ctc, gather, halos, keys, rolling, scatter, selection, sort, stages, top_k, tsqr
+        from .dask import (
+            ctc,
+            gather,
+            halos,
+            joins,
+            keys,
+            rolling,
+            scans,
+            scatter,
+            selection,
+            sort,
+            top_k,
+            tsqr,
+        )
 
-    tables = [
-        module.REPAIRS
-        for module in (ctc, gather, halos, keys, rolling, scatter, selection, sort, top_k, tsqr)
-    ]
-    return {name: each for table in tables for name, each in table.items()} | {
-        "in_one_pass": stages.in_one_pass
-    }
+    modules = (ctc, gather, halos, joins, keys, rolling, scans, scatter, selection, sort, top_k, tsqr)
+    return {name: each for module in modules for name, each in module.REPAIRS.items()}
 
 
 def _on_numpy() -> dict[str, Any]:

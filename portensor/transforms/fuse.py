@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -11,10 +12,10 @@ import numpy as np
 
 from ..backends import Proxy, backend_of, common_backend
 from ..base.cache import BoundedCache
-from ..base.settings import DEFAULT, SETTINGS, Log, changed
+from ..base.settings import DEFAULT, SETTINGS, Log, NeedsValues, changed
 from ..compiler.lazy import LazyTrace, start_deferring
 from ..compiler.payoff import MEDIUM
-from ..frontend.arguments import SIMPLE, Copies, arrays_in
+from ..frontend.arguments import SIMPLE, Copies, arrays_in, mapped
 from ..frontend.array import TracedArray
 from ..frontend.in_memory import MemoryScope
 from ..frontend.scope import SCOPE
@@ -50,9 +51,19 @@ def fuse(function: Callable[P, R], /) -> Callable[P, R]:
     @functools.wraps(function)
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         result: R = _call(function, args, kwargs, None if needs_memory else small)
-        return result
+        return result if type(result) is np.ndarray else _bounded(result)
 
     return fused
+
+
+def _bounded(result: Any) -> Any:
+    """Bound the memory of lazy results, which may come from captured arrays that no trace has seen."""
+    if "dask.array" not in sys.modules or SCOPE.get() is not None:
+        return result
+    lazy = [x for x in arrays_in(result) if not isinstance(x, Proxy) and backend_of(x).lazy]
+    pairs = zip(lazy, backend_of(lazy[0]).bounded(lazy) if lazy else (), strict=True)
+    renewed = {id(old): new for old, new in pairs if new is not old}
+    return mapped(lambda x: renewed.get(id(x), x), result) if renewed else result
 
 
 def _needs_real_arrays(code: Any) -> bool:
@@ -186,8 +197,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
       pass over 512 x 512: 16 tile(s) of 32 x 512
     """
     log = Log()
-    with changed(log=log):
-        result = fuse(function)(*args, **kwargs)
+    try:
+        with changed(log=log):
+            result = fuse(function)(*args, **kwargs)
+    except NeedsValues as step:
+        return "\n".join([f"no projected peak, as {step} needs the values of a lazy array", *log])
     if lazy := [x for x in arrays_in(result) if backend_of(x).lazy]:
         from ..targets.dask.report import summary
 

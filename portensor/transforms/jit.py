@@ -129,7 +129,7 @@ class Jitted:
     def _record(self, key: Any, leaves: Sequence[Any], structure: Any, reason: str) -> Any:
         with NO_FORK:
             from ..frontend.recording.captures import RunAsWritten
-            from .jit_recording import Recording
+            from .jit_recording import Recording, RunFused
 
         if current_stage() is not None:  # such as torch.export, which must see each operation
             return self.function
@@ -141,6 +141,8 @@ class Jitted:
             recording = Recording.of(self.function, leaves, structure, places)
         except RunAsWritten:
             return self.cache.keep(key, self.function)
+        except RunFused:
+            return self.cache.keep(key, fuse(self.function))
         finally:
             if collecting:
                 gc.enable()

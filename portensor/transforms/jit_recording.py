@@ -59,6 +59,10 @@ def _is_writable(x: Any) -> bool:
     return not isinstance(x, np.ndarray) or x.flags.writeable
 
 
+class RunFused(BaseException):
+    """The function can reach a lazy array, which only ``fuse`` keeps lazy."""
+
+
 class Recording:
     """A function's table for arguments of some types."""
 
@@ -99,6 +103,8 @@ class Recording:
         traced = {*places, *self.given_numbers}
         others = [x for place, x in enumerate(leaves) if place not in traced]
         reach = Reach(function, others)
+        if reach.has_lazy:
+            raise RunFused
         trace = JitTrace(self.backend, plain_like(arrays[0] if arrays else None))
         scope = RecordingScope(trace, {id(owner_of(x)) for x, _ in reach.arrays})
         given = list(leaves)

@@ -43,6 +43,8 @@ class Reach:
         #: Each container with its items, and each array with its contents.
         self.containers: list[tuple[Any, Name]] = []
         self.arrays: list[tuple[Any, Name]] = []
+        #: Whether any of the arrays is lazy.
+        self.has_lazy = False
         self._generators: list[Callable[[], Any]] = []
         self._reads: Counter[str] = Counter(_IMPLIED)
         #: Every object on the way, by id.
@@ -99,7 +101,8 @@ class Reach:
         elif issubclass(kind, RunTimeState):
             self._name(label, lambda: repr(x.constants()))
         elif hasattr(kind, "shape") and is_array(x):
-            if (home := backend_of(x)).writable and home.memory(x) is not None and x.dtype in home.names:
+            self.has_lazy |= (home := backend_of(x)).lazy
+            if home.writable and home.memory(x) is not None and x.dtype in home.names:
                 self.arrays.append((x, contents(label, x)))
         elif not self._generator(x):
             if kind is types.FunctionType:

@@ -28,7 +28,7 @@ from .chunks import (
     positions,
     without_empty_chunks,
 )
-from .computing import compute
+from .computing import compute, without_computing
 from .operands import taking_operands, together, with_plain_chunks
 
 
@@ -59,7 +59,7 @@ class Dask(Backend):
             for key, function in list(vars(namespace).items()):
                 if callable(function) and not isinstance(function, type):
                     own = namespace is self.xp and key not in ours
-                    vars(namespace)[key] = taking_operands(function, own)
+                    vars(namespace)[key] = taking_operands(function, own, ours["bounded"])
 
     def find_dtypes(self) -> dict[str, Any]:
         return Dtypes()
@@ -124,12 +124,16 @@ class Dask(Backend):
         return [next(kept) if isinstance(x, da.Array) else x for x in arrays]
 
     def compute(self, arrays: Sequence[Any]) -> list[Any]:
-        return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(arrays)]
+        return [np.asarray(x) if isinstance(x, np.generic) else x for x in compute(self.bounded(arrays))]
 
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
         named = [from_memory(x) if _is_matrix(x) else x for x in together(operands)]
         return list(self.xp.in_one_pass.__wrapped__(named))
 
+    def bounded(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return list(self.xp.bounded.__wrapped__(arrays))
+
+    without_computing = staticmethod(without_computing)
     together = staticmethod(together)
     guarded = staticmethod(with_plain_chunks)
 

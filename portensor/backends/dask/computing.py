@@ -1,15 +1,19 @@
 """Computing Dask arrays together, with a progress bar when someone is watching and the work is long."""
 
+import functools
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import dask
+import dask.array as da
 from dask.callbacks import Callback
 
-from .memory import cluster
+from ...base.settings import SETTINGS, NeedsValues
+from .memory import cluster, held_bytes
 
 # How many seconds pass before a bar appears, and between its updates.
 _PATIENCE, _INTERVAL = 2.0, 0.2
@@ -40,6 +44,30 @@ class _Bar(Callback):  # type: ignore[misc]
         if self.shown:
             self._show(state)
             print(file=sys.stderr)
+
+
+def without_computing(name: str, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    """Call a function that must not compute a large one of some arrays, nor any of them for ``explain``."""
+    explaining, thread = SETTINGS.get().log is not None, threading.get_ident()
+
+    def refuse(x: Any) -> Any:
+        if threading.get_ident() != thread:
+            return type(x).__dask_postcompute__(x)
+        if explaining:
+            raise NeedsValues(name)
+        raise MemoryError(
+            f"{name} would load a Dask array of shape {x.shape} into memory whole, inside a transform. Use "
+            "functions that stay lazy, or compute the array before the call"
+        )
+
+    lazy = [x for x in arrays if isinstance(x, da.Array) and (explaining or not x.nbytes <= held_bytes())]
+    for x in lazy:  # Dask asks for this before it computes a collection, and not otherwise.
+        vars(x)["__dask_postcompute__"] = functools.partial(refuse, x)
+    try:
+        return function()
+    finally:
+        for x in lazy:
+            vars(x).pop("__dask_postcompute__", None)
 
 
 def compute(arrays: Sequence[Any]) -> Sequence[Any]:

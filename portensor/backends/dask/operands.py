@@ -29,8 +29,13 @@ def with_plain_chunks(x: Any) -> Any:
     return da.map_blocks(plain_chunk, x, meta=x._meta, token="plain") if isinstance(x, da.Array) else x
 
 
-def taking_operands(function: Callable[..., Any], own: bool) -> Callable[..., Any]:
-    """Wrap a function of the namespace. If it is Dask's ``own``, it gets no NumPy matrices to name."""
+def taking_operands(
+    function: Callable[..., Any], own: bool, bounded: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Wrap a function of the namespace, so that its result is ``bounded`` in memory.
+
+    If it is Dask's ``own``, it gets no NumPy matrices to name.
+    """
 
     def prepared(operands: Sequence[Any]) -> list[Any]:
         named = [
@@ -43,6 +48,7 @@ def taking_operands(function: Callable[..., Any], own: bool) -> Callable[..., An
         if args and type(args[0]) in (list, tuple):
             args = (type(args[0])(prepared(args[0])), *args[1:])
         given = prepared([*args, *kwargs.values()])
-        return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        return bounded([result])[0] if isinstance(result, da.Array) else result
 
     return call

@@ -27,7 +27,8 @@ from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
 from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, SLICE
 from ...primitives.windows import PAD
-from . import report, stages
+from . import joins, report, stages
+from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .hoisting import hoisted
 from .mosaics import Mosaic, can_assemble, in_chunks, joined
@@ -193,7 +194,7 @@ class Builder:
         if node.primitive is GATHER and (indices := self._known(node.args[1])) is not None:
             operands[1] = indices
         if node.primitive is not CONCAT:  # whose operands meet in no task
-            operands = stages.in_one_pass(operands)
+            operands = joins.in_one_pass(operands)
         if node.primitive is TOP_K:
             k, axis, largest = node.params
             self.best[(args[0], index), axis], result = top_k(operands[0], k, axis, largest, with_kernels)
@@ -264,12 +265,13 @@ class Builder:
         for index, array in found.items():
             self._materialise(index, array)
 
+    def _result_bytes(self, roots: Sequence[Cut], grid: Chunks) -> int:
+        nodes = self.graph.nodes
+        return sum(report.block_bytes(self.shapes[i], dims, grid, nodes[i].dtype) for i, dims, _ in roots)
+
     def _combined(self, parts: Any, roots: Sequence[Cut], cuts: Chunks, consumed: Dims) -> Any:
         nodes = [self.graph.nodes[root.node] for root in roots]
-        size = sum(
-            report.block_bytes(self.shapes[i], dims, cuts, n.dtype)
-            for (i, dims, _), n in zip(roots, nodes, strict=True)
-        )
+        size = self._result_bytes(roots, cuts)
         step = functools.partial(combined, [combiner(node) or "" for node in nodes])
         fan_in = max(2, min(_FAN_IN, self.limit // max(size, 1)))
         options = {"split_every": fan_in, "concatenate": False, "name": "combine"}
@@ -293,7 +295,7 @@ class Builder:
             for node, cuts in sliced.inputs
         ]
         sources = in_chunks([self.mosaics.get(node) or self.array(node) for node, _ in sliced.inputs], wanted)
-        pairs = zip(stages.in_one_pass(sources), sliced.inputs, strict=True)
+        pairs = zip(joins.in_one_pass(sources), sliced.inputs, strict=True)
         operands = [each for x, (_, cuts) in pairs for each in (x, _labels(cuts))]
         task = Task(
             sliced.graph, self.scalars, Settings(self.settings.fuse, threaded=not grid), dtype is None
@@ -302,6 +304,11 @@ class Builder:
             whole = sorted({label for each in operands[1::2] for label in each}.difference(labels))
             labels, chunks = (*labels, *whole), (*chunks, *[(1,)] * len(whole))
         array = self._layer(task, operands, labels, chunks, dtype, "fused")
+        if dtype is None:
+            array.dask.layers[array.name].collection_annotations[RESULT_BYTES] = self._result_bytes(
+                roots, grid
+            )
+        (array,) = joins.bounded([array])
         report.tasks(self.settings, sliced.graph, sources, array)
         return array
 

@@ -21,8 +21,8 @@ from ...backends.registry import array_namespace
 from ...base import slicing
 from ...base.indices import laid_along
 from .gather import check_indices, take
+from .joins import in_one_pass
 from .mosaics import Mosaic, can_assemble
-from .stages import in_one_pass
 
 _reshape = ARITHMETIC["reshape"]
 

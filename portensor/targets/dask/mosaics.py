@@ -26,7 +26,7 @@ from ...base.slicing import as_slice
 from ...base.types import Shape
 from ...base.windows import Margins
 from .grids import Chunks, common_refinement
-from .stages import in_one_pass
+from .joins import in_one_pass
 from .tasks import Results
 
 Box = tuple[range, ...]

@@ -6,9 +6,7 @@ from typing import Any
 
 import dask
 import dask.array as da
-from dask.core import istask
 from dask.system import CPU_COUNT
-from dask.task_spec import Alias
 from dask.utils import format_bytes
 
 from ...backends import Shape
@@ -19,7 +17,7 @@ from ...base.settings import Log, Settings
 from ...compiler.fusion import plan, results_of
 from ...compiler.kernel import Dims
 from ...ir.graph import Graph, Node
-from . import graph_statistics, stages
+from . import graph_statistics
 from .grids import Chunks
 
 
@@ -37,7 +35,6 @@ def _add(log: Log, operands: Sequence[Any], made: int) -> None:
     """Count a layer of tasks. Reading a chunk may take its size twice: once encoded, and once decoded."""
     arrays = [x for x in operands if isinstance(x, da.Array)]
     log.working = max(log.working, made + sum(2 * _chunk_bytes(x) for x in arrays if x.npartitions > 1))
-    log.held.update({x.name: x.nbytes for x in arrays if known(x) and not stages.is_large(x)})
 
 
 def tasks(settings: Settings, graph: Graph, operands: Sequence[Any], result: Any) -> None:
@@ -61,26 +58,14 @@ def across_chunks(settings: Settings, node: Node, operands: Sequence[Any], resul
         settings.note(f"on dask: {node.primitive}, across chunks")
 
 
-def count_tasks(arrays: Sequence[Any]) -> int:
-    """Return how many tasks computing some arrays together takes."""
-    nodes = [pair for x in dask.optimize(*arrays) for pair in x.dask.items()]
-    return len({key for key, node in nodes if istask(node) and not isinstance(node, Alias)})
-
-
 def summary(log: Log, results: Sequence[Any]) -> str:
     """Return the first line of an explanation, given the Dask arrays that the function returned."""
-    reads = graph_statistics.reads(results)
-    count = count_tasks(results)
+    reads, projected = graph_statistics.reads(results), graph_statistics.projection(results)
     client = cluster()
     threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
-    # A finished chunk may wait for the next task while its thread starts on another.
-    working = max(log.working, *[3 * _chunk_bytes(x) for x in results])
-    peak = (
-        (threads + 1) * working
-        + sum(log.held.values())
-        + (0 if client else graph_statistics.shuffled_bytes(results))
-    )
-    return (
-        f"{reads} pass(es) over the data, {count} task(s), and a projected peak of {format_bytes(int(peak))} "
-        f"on {threads} thread(s), apart from the results"
-    )
+    start = f"{reads} pass(es) over the data, {projected.tasks} task(s), and"
+    if projected.unknown is not None:
+        return f"{start} no projected peak, as the sizes of the step {projected.unknown!r} are not known"
+    peak = threads * max(log.working, 2 * projected.largest) + projected.held
+    size = format_bytes(int(peak))
+    return f"{start} a projected peak of {size} on {threads} thread(s), apart from the results"

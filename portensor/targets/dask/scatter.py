@@ -26,8 +26,9 @@ from ...backends.registry import array_namespace
 from ...base.indices import COMBINERS, identity
 from ...base.shapes import resized
 from ...primitives.gather_scatter import flat_indices, through_reductions
+from .joins import read_after
 from .shuffle import shuffle
-from .stages import is_large, read_after
+from .stages import is_large
 
 Local = Callable[..., Any]
 _LEAST_BATCH = 1 << 22

@@ -10,7 +10,8 @@ import numpy as np
 from ...backends.dask.chunks import combined, lazy, meta, plain_chunk
 from ...backends.dask.memory import held_bytes
 from ...base.shapes import resized
-from .stages import end_of_pass, in_one_pass
+from .joins import in_one_pass
+from .stages import end_of_pass
 from .tasks import with_kernels
 
 # About how many counts one chunk gives, and how many elements are looked at together.

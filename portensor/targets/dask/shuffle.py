@@ -18,8 +18,9 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArrayBlockIdDep
 
 from ...backends.dask.memory import cluster
+from .joins import in_one_pass
 from .scratch import Scratch
-from .stages import end_of_pass, in_one_pass, shuffled
+from .stages import end_of_pass, shuffled
 
 Labels = tuple[str, ...]
 #: Takes one chunk of each source, and yields a piece, or None, for each target in turn.

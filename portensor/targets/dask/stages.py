@@ -7,37 +7,39 @@ to the next.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import dask.array as da
-from dask.base import clone_key, tokenize
-from dask.blockwise import Blockwise, blockwise
-from dask.core import istask
-from dask.delayed import Delayed, delayed
-from dask.graph_manipulation import bind
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from ...backends.dask.memory import held_bytes
+from .fingerprints import Check, add_table, needed_keys
+from .layers import Layers, ancestors, array_bytes, derived_name, first, is_data
 
-_END, _AGAIN = "pass-", "again-"
+END, AGAIN, WAIT, SHUFFLED = "pass-", "again-", "wait-", "shuffled-"
+# The fingerprints of a source's chunks are an end too, so that all who read it again wait alike.
+_TABLE = f"{END}fingerprints-"
 # Layers that are never copied: ends of passes, and shuffles, which are too costly to repeat.
-_SHARED = (_END, "shuffled-", "rechunk-p2p")
-
-
-def _first(x: Any, *waited_for: Any) -> Any:
-    return x
+_SHARED = (END, SHUFFLED, "rechunk-p2p")
+# Our own tasks give the same result for the same chunks.
+_REPEATABLE = ("fused-", "plain-", "result-", "scan-", "unchanged-", AGAIN)
 
 
 def end_of_pass(x: Any) -> Any:
     """Mark a small array that depends on all of a large one."""
-    return x if x.name.startswith(_END) else da.map_blocks(_first, x, meta=x._meta, token=_END[:-1])
+    graph = Layers([x.dask])
+    return graph.array(_marked(graph, x.name), x)
+
+
+def _marked(graph: Layers, name: str) -> str:
+    return name if name.startswith(END) else graph.mapped(END + tokenize(name), name)
 
 
 def shuffled(x: Any) -> Any:
     """Mark a large array that later passes must keep, rather than make again."""
-    return da.map_blocks(_first, x, meta=x._meta, token="shuffled")
+    return da.map_blocks(first, x, meta=x._meta, token=SHUFFLED[:-1])
 
 
 def is_large(x: Any) -> bool:
@@ -45,11 +47,15 @@ def is_large(x: Any) -> bool:
     return isinstance(x, da.Array) and x.npartitions > 1 and not x.nbytes <= held_bytes()
 
 
-def is_data(graph: Any, name: str) -> bool:
-    """Whether a layer is values, or a handle on them, rather than work."""
-    layer = graph.layers.get(name)
-    plain = not graph.dependencies.get(name) and isinstance(layer, MaterializedLayer)
-    return plain and not any(map(istask, layer.values()))
+def is_large_layer(graph: Layers, name: str) -> bool:
+    """The same for a layer."""
+    size = array_bytes(graph.layers[name])
+    return size is not None and not size <= held_bytes() and len(graph.layers[name]) > 1
+
+
+def is_shared(graph: Layers, name: str) -> bool:
+    """Whether a layer's results are held, for every pass to use."""
+    return str(name).startswith(_SHARED) or is_data(graph, name)
 
 
 def in_memory(x: Any) -> Any:
@@ -60,116 +66,114 @@ def in_memory(x: Any) -> Any:
     return None
 
 
-class _Copyable(MaterializedLayer):  # type: ignore[misc]
-    """Dask's own ``clone`` follows the keys in tasks that are tuples, but not in those that are objects."""
-
-    def clone(self, keys: set[Any], seed: Any, bind_to: Any = None) -> tuple[Any, bool]:
-        objects = {key: task for key, task in self.items() if hasattr(task, "dependencies")}
-        tuples = MaterializedLayer({key: task for key, task in self.items() if key not in objects})
-        layer, bound = tuples.clone(keys, seed, bind_to)
-        tasks = dict(layer)
-        for key, task in objects.items():
-            renamed = {each: clone_key(each, seed) for each in task.dependencies if each in keys}
-            key = clone_key(key, seed)
-            tasks[key] = task.substitute(renamed, key=key)
-            if not renamed:
-                tasks[key], bound = Task(key, _first, tasks[key], TaskRef(bind_to)), True
-        return MaterializedLayer(tasks, self.annotations), bound
+def _starting(names: Iterable[str], prefix: str) -> set[str]:
+    return {name for name in names if str(name).startswith(prefix)}
 
 
-def _identity(name: str, source: str, blocks: Sequence[int]) -> Any:
-    axes = tuple(range(len(blocks)))
-    return blockwise(_first, name, axes, source, axes, numblocks={source: tuple(blocks)})
+def _ends(graph: Layers, names: Iterable[str]) -> set[str]:
+    return _starting(ancestors(graph, names), END)
 
 
-def _without_copies(x: Any) -> tuple[Any, list[str]]:
-    """Return ``x`` with earlier re-reads undone, and the layers that a copy would share with it.
+class _Originals:
+    """A graph with earlier re-reads undone, since copies of copies would double at each fork in it."""
 
-    Copies of copies would double at each fork in the graph.
-    """
-    graph, waiting, shared = x.dask, [x.name], set()
-    layers, dependencies = {}, {}
-    seen = set(waiting)
-    while waiting:
-        name = waiting.pop()
-        layers[name], dependencies[name] = graph.layers[name], graph.dependencies[name]
-        layer = layers[name]
-        if name.startswith(_SHARED) or is_data(graph, name):
-            shared.add(name)
-            layers[name], dependencies[name] = MaterializedLayer({}), set()  # Copying need not look further.
+    def __init__(self, graph: Layers) -> None:
+        self.graph, self.layers = graph, graph.layers
+        self.originals = {name: name.partition("@")[2] for name in _starting(graph.layers, AGAIN)}
+        self.originals = {name: each for name, each in self.originals.items() if each in graph.layers}
+        self.dependencies = graph.dependencies | {name: {each} for name, each in self.originals.items()}
+
+    def behind(self, names: Iterable[str]) -> list[str]:
+        """Return the layers that a copy of some would hold."""
+        return ancestors(self, names, lambda name: is_shared(self.graph, name))
+
+
+def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots: Collection[str]) -> set[str]:
+    """Add tables of fingerprints for the sources of some large layers, as far as ``roots`` read them too."""
+    originals, earlier = _Originals(graph), set(ancestors(graph, roots))
+    seeds = sorted(name.removeprefix(WAIT) for name in _starting(earlier, WAIT))
+    known = {name.partition("@")[2] for name in _starting(ends, _TABLE)}
+    read: dict[str, str] = {}
+
+    def stop(name: str) -> bool:
+        if name in known or is_shared(graph, name):
+            return True
+        if not str(name).startswith(_REPEATABLE) and is_large_layer(graph, name):
+            forms = itertools.chain([name], (derived_name(name, seed) for seed in seeds))
+            if (form := next(filter(earlier.__contains__, forms), None)) is not None:
+                read[name] = form
+        return name in read
+
+    ancestors(originals, sorted(large), stop)
+    needed = needed_keys(graph, roots) if read else {}
+    return {
+        add_table(graph, _TABLE, name, needed[form] or graph.keys(form))
+        for name, form in read.items()
+        if form in needed
+    }
+
+
+def _read_again(graph: Layers, name: str, ends: Collection[str]) -> str:
+    """Add a copy of a layer that is computed only after the passes in ``ends`` have finished."""
+    originals, seed = _Originals(graph), tokenize(sorted(ends))
+    if not (copied := originals.behind([name])):
+        return name
+    keys = [TaskRef(key) for end in sorted(ends) for key in sorted(graph.keys(end), key=str)]
+    wait = graph.add(WAIT + seed, {WAIT + seed: Task(WAIT + seed, first, None, *keys)}, ends)
+    tables = {table.partition("@")[2]: table for table in sorted(_starting(ends, _TABLE))}
+    names: dict[Any, Any] = {}
+    for each in copied:
+        if (original := originals.originals.get(each)) is not None:
+            names[each] = names.get(original, original)
             continue
-        if (
-            name.startswith(_AGAIN)
-            and (original := name.partition("@")[2]) in graph.layers
-            and isinstance(layer, Blockwise)
-        ):
-            layers[name] = _identity(name, original, *layer.numblocks.values())
-            dependencies[name] = {original}
-        elif not isinstance(layer, Blockwise):
-            layers[name] = _Copyable(dict(layer), layer.annotations)
-        waiting += (fresh := dependencies[name] - seen)
-        seen |= fresh
-    return da.Array(HighLevelGraph(layers, dependencies), x.name, x.chunks, meta=x._meta), sorted(shared)
+        names |= {key: derived_name(key, seed) for key in graph.key_names(each)}
+        graph.rewired(each, names, wait)
+        if each in tables:
+            names[each] = graph.mapped(
+                derived_name("unchanged", names[each]), names[each], Check(each), tables[each]
+            )
+    while name in originals.originals:
+        name = originals.originals[name]
+    return graph.mapped(f"{AGAIN}{seed}@{name}", names[name])
 
 
-def _read_again(x: Any, ends: dict[str, Any]) -> Any:
-    """Return a copy of ``x`` that is computed only after the passes in ``ends`` have finished."""
-    original, shared = _without_copies(x)
-    if x.name in shared:
-        return x
-    after = [
-        Delayed(key, ends[name], layer=name)
-        for name in sorted(ends)
-        for key in sorted(ends[name].layers[name].get_output_keys(), key=str)
-    ]
-    # Equal copies must get equal names, and Dask would name a wait for several keys at random.
-    seed = tokenize(sorted(ends))
-    wait = delayed(_first)(None, *after, dask_key_name=f"wait-{seed}")
-    copy = bind(original, wait, omit=[Delayed(name, x.dask, layer=name) for name in shared], seed=seed)
-    name = f"{_AGAIN}{seed}@{x.name}"
-    graph = HighLevelGraph.from_collections(name, _identity(name, copy.name, x.numblocks), [copy])
-    return da.Array(HighLevelGraph.merge(graph, x.dask), name, x.chunks, meta=x._meta)
-
-
-def _ends(arrays: Sequence[Any]) -> dict[str, Any]:
-    return {name: x.dask for x in arrays for name in x.dask.layers if name.startswith(_END)}
-
-
-def read_after(x: Any, others: Sequence[Any]) -> Any:
-    """Return ``x`` such that, if it is large, it is not held during the passes that other arrays need."""
-    ends = _ends([x, *others])
-    return _read_again(x, ends) if is_large(x) and ends.keys() - x.dask.layers.keys() else x
-
-
-def in_one_pass(operands: Sequence[Any]) -> list[Any]:
-    """Return the operands of some tasks, such that no large one is held while the tasks wait for another."""
-    arrays = {x.name: x for x in operands if isinstance(x, da.Array)}
-    large = {name: x for name, x in arrays.items() if is_large(x)}
-    if not large or len(arrays) == 1:
-        return list(operands)
-    small = {name: x for name, x in arrays.items() if name not in large and not is_data(x.dask, name)}
-    pairs = itertools.product(small.values(), large.values())
-    if not _ends(list(arrays.values())) and not any(itertools.starmap(_waits_for, pairs)):
-        return list(operands)
-    # Once bound reads may start, a local scheduler runs them all before any task that was ready earlier. So
-    # the small operands come first, and all the large ones start together.
-    arrays |= {name: end_of_pass(x) for name, x in small.items()}
-    arrays |= {name: read_after(x, list(arrays.values())) for name, x in large.items()}
-    return [arrays[x.name] if isinstance(x, da.Array) else x for x in operands]
-
-
-def _waits_for(small: Any, x: Any) -> bool:
-    """Whether a chunk of ``small`` needs so much of what ``x`` is made from that it should not be held."""
-    graph, waiting, seen = small.dask, [(small.name, False)], set()
+def _waits_for(graph: Layers, small: str, large: str) -> bool:
+    """Whether a chunk of ``small`` needs too much of what ``large`` is made from for that to be held."""
+    waiting, seen, sources = [(small, False)], set(), set(ancestors(graph, [large]))
+    size = array_bytes(graph.layers[large]) or 0
     while waiting:
         name, narrow = state = waiting.pop()
         if state in seen or name not in graph.layers or is_data(graph, name):
             continue
         seen.add(state)
         tasks = len(graph.layers[name])
-        if narrow and tasks > 1 and name in x.dask.layers:
+        if narrow and tasks > 1 and name in sources:
             return True
         inputs = max([len(graph.layers[each]) for each in graph.dependencies[name]], default=0)
-        narrow |= tasks < inputs and not x.nbytes <= tasks * held_bytes()
+        narrow |= tasks < inputs and not size <= tasks * held_bytes()
         waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
+
+
+def staged_together(
+    graph: Layers, names: Collection[str], others: Collection[str] = (), repeated: Collection[str] = ()
+) -> dict[str, str]:
+    """Return the layers that tasks should read in place of some, so that no large one waits in memory.
+
+    They also come after the passes behind ``others``. Those that are ``repeated`` are to be read many times.
+    """
+    large = [name for name in names if is_large_layer(graph, name)]
+    small = [name for name in names if name not in large and not is_data(graph, name)]
+    if not large or (len(names) == 1 and not others and not repeated):
+        return {}
+    ends = _ends(graph, [*names, *others])
+    if not (ends or repeated or any(_waits_for(graph, *pair) for pair in itertools.product(small, large))):
+        return {}
+    # Once bound reads may start, a local scheduler runs them all before any task that was ready earlier. So
+    # the small operands come first, and all the large ones start together.
+    found = {name: _marked(graph, name) for name in small}
+    ends |= set(found.values())
+    own = {name: _ends(graph, [name]) for name in large}
+    if stale := [name for name in large if ends - own[name] or name in repeated]:
+        ends |= _tables(graph, stale, ends, [*ends, *repeated])
+    return found | {name: _read_again(graph, name, ends) for name in large if ends - own[name]}

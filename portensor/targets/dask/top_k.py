@@ -10,7 +10,6 @@ import numpy as np
 
 from ...backends.dask.chunks import filled, lazy, meta, on_chunks, spans
 from ...backends.registry import array_namespace
-from ...base.indices import identity
 from ...base.shapes import resized
 
 # How many chunks' candidates one task of the tree takes.
@@ -51,13 +50,4 @@ def top_k(x: Any, k: int, axis: int, largest: bool, /, local: Callable[..., Any]
         values, ids, first = values.rechunk({axis: groups}), ids.rechunk({axis: groups}), False
 
 
-def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
-    def scan_chunk(chunk: Any, axis: int) -> Any:
-        return on_chunks("cumulative_extreme", 1, chunk, name, axis)
-
-    x = lazy(x)
-    nothing, combine = identity(array_namespace(x), name[:3], x.dtype), functools.partial(on_chunks, name, 2)
-    return x if 0 in x.shape else da.reductions.cumreduction(scan_chunk, combine, nothing, x, axis, x.dtype)
-
-
-REPAIRS: dict[str, Any] = {"cumulative_extreme": _cumulative_extreme, "top_k": top_k}
+REPAIRS: dict[str, Any] = {"top_k": top_k}

@@ -36,7 +36,8 @@ from ...backends.dask.linalg import of_stacks
 from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.types import Namespace
 from ..blas import with_one_blas_thread
-from .stages import end_of_pass, in_one_pass
+from .joins import in_one_pass
+from .stages import end_of_pass
 
 # About how many elements are worked on together, and the bytes of triangles that one task combines.
 _SLAB, _COMBINED = 1 << 15, 1 << 22

@@ -1,0 +1,133 @@
+"""Cumulative sums, products and extremes along a chunked axis.
+
+Each chunk is scanned alone, and combined with a carry from those before it. If all the carries are small,
+they are found in a pass of their own, and chunks of the result can then be made in any order. Otherwise the
+chunks are read in turn.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
+
+from ...backends.dask.arithmetic import REPAIRS as ARITHMETIC
+from ...backends.dask.chunks import known, lazy, meta, on_chunks, without_empty_chunks
+from ...backends.dask.memory import check_fits, held_bytes
+from ...backends.numpy_dtypes import is_half
+from ...base.shapes import one_axis, resized
+from ...base.slicing import span
+from .joins import IN_TURN, bounded, in_one_pass, self_contained
+from .layers import Layers, first
+from .stages import end_of_pass, is_large
+
+# How many chunks may be read ahead of the carry.
+_AHEAD = 4
+
+
+def _carried(combiner: str, carry: Any, scanned: Any) -> Any:
+    return scanned if carry is None else on_chunks(combiner, 2, carry, scanned)
+
+
+def _last(axis: int, scanned: Any) -> Any:
+    return scanned[span(axis, -1, None)].copy()
+
+
+def _carries(scanned: Any, combiner: str, axis: int) -> Any:
+    """Return what is carried into each chunk. The first has None."""
+    chunks = (*scanned.chunks[:axis], (1,) * scanned.numblocks[axis], *scanned.chunks[axis + 1 :])
+    ends = da.map_blocks(
+        functools.partial(_last, axis), scanned, chunks=chunks, meta=scanned._meta, token="last"
+    )
+    name, tasks = f"carry-{tokenize(ends.name, combiner)}", {}
+    for index in np.ndindex(*ends.numblocks):
+        before = resized(index, axis, index[axis] - 1)
+        operands = TaskRef((name, *before)), TaskRef((ends.name, *before))
+        task = (_carried, combiner, *operands) if index[axis] else (first, None)
+        tasks[name, *index] = Task((name, *index), *task)
+    graph = Layers([ends.dask])
+    return graph.array(graph.add(name, tasks, [ends.name]), ends)
+
+
+def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
+    """Return the result in one pass, with each read held back until the carry is near, or else None."""
+    graph = Layers([scanned.dask])
+    if any(str(name).startswith(IN_TURN) for name in graph.layers):
+        return None  # Its own chunks come in turn, and perhaps from the other end.
+    if (found := self_contained(graph, scanned.name)) is None:
+        return None
+    (reads, outside), token, tasks = found, tokenize(scanned.name, combiner, axis), {}
+    name, local, carry, turn = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "turn-"))
+    for (_, *index), read in reads.items():
+        gates = [TaskRef((carry, *resized(index, axis, index[axis] - back))) for back in (1, _AHEAD)]
+        for kind, *task in (
+            # A local scheduler runs the newest task first, so the chain would leave its results behind if
+            # each read did not also need a task that has been ready from the start.
+            (turn, first, None),
+            (local, first, read, TaskRef((turn, *index)), *gates[1:] * (index[axis] >= _AHEAD)),
+            (name, _carried, combiner, gates[0] if index[axis] else None, TaskRef((local, *index))),
+            (carry, _last, axis, TaskRef((name, *index))),
+        ):
+            tasks[kind, *index] = Task((kind, *index), *task)
+    return graph.array(graph.add(name, tasks, outside), scanned)
+
+
+def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: Any) -> Any:
+    """Scan along an axis, given the function that scans a chunk and the name of the one that combines."""
+    (x,) = bounded([without_empty_chunks(x)])
+    scanned = da.map_blocks(local, x, meta=meta(x, x.ndim, dtype), token="scan")
+    if x.numblocks[axis] == 1:
+        return scanned
+    size = math.prod(resized(x.shape, axis, x.numblocks[axis])) * scanned.itemsize
+    if size > held_bytes():
+        if (result := _in_turn(scanned, combiner, axis)) is not None:
+            return result
+        check_fits("a cumulative function", size)
+    carries = _carries(scanned, combiner, axis)
+    if is_large(scanned):
+        scanned, carries = in_one_pass([scanned, end_of_pass(carries)])
+    axes = tuple(range(x.ndim))
+    return da.blockwise(
+        functools.partial(_carried, combiner),
+        axes,
+        *(carries, axes, scanned, axes),
+        align_arrays=False,
+        adjust_chunks=dict(enumerate(x.chunks)),
+        meta=scanned._meta,
+        token="carried",
+    )
+
+
+def _cumulative(
+    name: str, x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    x = lazy(x)
+    if not known(x) or not x.size or not x.ndim or (axis is None and x.ndim > 1):
+        return ARITHMETIC[name](x, axis=axis, dtype=dtype, include_initial=include_initial)
+    axis, dtype = one_axis(axis or 0, x.shape), on_chunks(name, 1, np.ones(1, x.dtype), dtype=dtype).dtype
+    wide = np.dtype(np.float32) if is_half(dtype) else dtype
+    local = functools.partial(on_chunks, name, 1, axis=axis, dtype=wide)
+    result = scan(x, local, "add" if name == "cumulative_sum" else "multiply", axis, wide).astype(dtype)
+    if include_initial:
+        initial = da.full_like(result[span(axis, 0, 1)], int(name == "cumulative_prod"))
+        return da.concatenate([initial, result], axis)
+    return result
+
+
+def _local_extreme(name: str, axis: int, chunk: Any) -> Any:
+    return on_chunks("cumulative_extreme", 1, chunk, name, axis)
+
+
+def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
+    x = lazy(x)
+    return scan(x, functools.partial(_local_extreme, name, axis), name, axis, x.dtype) if x.size else x.copy()
+
+
+REPAIRS: dict[str, Any] = {
+    "cumulative_extreme": _cumulative_extreme,
+    **{name: functools.partial(_cumulative, name) for name in ("cumulative_sum", "cumulative_prod")},
+}

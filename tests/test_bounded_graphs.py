@@ -1,0 +1,167 @@
+"""Graphs that would hold a large array, whoever built them, and sources that change from read to read."""
+
+import itertools
+import re
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.utils import parse_bytes
+from live_bytes import counting, drain, stored
+from numpy.testing import assert_allclose
+
+import portensor as pt
+
+ROWS, W = 64, np.linspace(0.5, 1.5, 32)
+CHUNK = ROWS * W.nbytes
+
+
+@pytest.fixture(autouse=True)
+def small_limits():
+    limits = {"portensor.hold": 2 * CHUNK, "portensor.chunk-size": 4 * CHUNK, "scheduler": "synchronous"}
+    with dask.config.set(limits):
+        yield
+
+
+def values(chunks):
+    return np.random.default_rng(0).standard_normal((ROWS * chunks, len(W)))
+
+
+def running(x):
+    return pt.array_namespace(x).cumulative_sum(x, axis=0)
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def pulled_back(x):
+    y, pull = pt.vjp(lambda x: (h := np.tanh(centred(x))) / np.sqrt((h * h).mean()), x)
+    return pull(y * y)[0]
+
+
+JOBS = {
+    "a running sum of anomalies": pt.fuse(lambda x: running(centred(x))),
+    "a running sum, from both ends": pt.fuse(lambda x: running(x)[::-1] + x),
+    "the gradient of a running sum": pt.grad(lambda x: (running(x) ** 2).sum()),
+    "a running maximum": pt.fuse(lambda x: np.maximum.accumulate(centred(x))),
+    "a pullback": pulled_back,
+    "captured by grad": lambda x: pt.grad(lambda w: ((x * w) ** 2).mean() ** 0.5)(W),
+    "captured and reduced before grad sees it": lambda x: pt.grad(lambda w: ((centred(x) @ w) ** 2).sum())(W),
+    "captured by fuse": lambda x: pt.fuse(lambda w: {"y": centred(x * w)})(W)["y"],
+    "captured by jit": lambda x: pt.jit(lambda w: centred(x * w))(W),
+    "bare code before an op": lambda x: pt.nn.gelu((y := centred(x)) / abs(y).max()),
+    "bare code between ops": lambda x: pt.nn.gelu(pt.standardize(x) + x),
+    "the namespace alone": lambda x: (xp := pt.array_namespace(x)).subtract(x, xp.max(x)),
+    "a product of two large matrices": lambda x: pt.matrix_mul(x, centred(x), transpose_b=True),
+    "the same in the namespace": lambda x: pt.array_namespace(x).matmul(x, x.T).max(0),
+    "attention": lambda x: pt.nn.scaled_dot_product_attention(x, x, x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Increasing number of chunks")
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_holds_a_few_chunks(name):
+    data = values(20)
+    result = JOBS[name](stored(data, (ROWS, -1)))
+    with counting() as live:
+        (actual,) = drain([result])
+    assert_allclose(actual, JOBS[name](data), atol=1e-9)
+    assert live.peak < 12 * CHUNK  # of 20; most of that is attention's partial sums
+
+
+def test_compute_bounds_what_it_is_given():
+    x = stored(values(20), (ROWS, -1))
+    with counting() as live:
+        assert_allclose(pt.compute(centred(x).max()), centred(values(20)).max())
+    assert live.peak < 5 * CHUNK
+
+
+@pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
+def test_chunks_of_one_row_are_scanned_in_turn(name):
+    data = 1 + values(40).reshape(40, -1) / 10
+
+    def job(x):
+        return getattr(pt.array_namespace(x), name)(centred(x), axis=0, include_initial=True)[1:] / x
+
+    with counting() as live:
+        (actual,) = drain([pt.fuse(job)(stored(data, (1, -1)))])
+    assert_allclose(actual, job(data), atol=1e-12)
+    assert live.peak < 10 * CHUNK
+
+
+def test_dasks_own_choice_is_the_same_in_each_pass_and_each_time():
+    x = da.random.default_rng(0).choice(np.linspace(-9, 9, 99), size=(8 * ROWS, 32), chunks=(ROWS, -1))
+    y = pt.nn.softmax(x, 0)
+    assert_allclose(y.compute(), expected := pt.nn.softmax(x.compute(), 0))
+    assert_allclose(y.compute(), expected)
+
+
+def _one_element(chunk, count):
+    chunk[3, 5] += next(count)
+    return chunk
+
+
+CHANGES = {
+    "noise": lambda chunk, count: chunk + np.random.default_rng(next(count)).random(chunk.shape),
+    "one element": _one_element,
+    "order": lambda chunk, count: np.random.default_rng(next(count)).permutation(chunk),
+}
+READ_TWICE = {
+    "an op": lambda x: pt.nn.softmax(x, 0),
+    "the second of two ops": lambda x: pt.standardize(pt.nn.gelu(x)),
+    "bare code": lambda x: pt.nn.gelu(x / (x * x).max()),
+    "after a pass over other data": lambda x: pt.standardize(pt.nn.gelu(x * stored(values(8), ROWS).max())),
+    "a product": lambda x: pt.matrix_mul(x, x, transpose_b=True),
+    "a running sum": running,
+}
+
+
+@pytest.mark.parametrize(("change", "job"), list(itertools.product(CHANGES, READ_TWICE)))
+def test_a_source_that_changes_is_refused_until_it_is_persisted(change, job):
+    count, source = itertools.count(), stored(values(8), (ROWS, -1))
+    x = source.map_blocks(
+        lambda c: CHANGES[change](c, count), meta=source._meta, name=f"changing-{change}{job}"
+    )
+    with pytest.raises(RuntimeError, match=r"changed from one read.*persist it or store it"):
+        READ_TWICE[job](x).compute()
+    x = x.persist()
+    assert_allclose(READ_TWICE[job](x).compute(), READ_TWICE[job](x.compute()), atol=1e-9)
+
+
+def test_a_source_may_change_between_computations():
+    data = values(8)
+    y = pt.standardize(stored(data, (ROWS, -1)))
+    y.compute()
+    data[:ROWS] += 1
+    assert_allclose(y.compute(), pt.standardize(data))
+
+
+@pytest.mark.filterwarnings("ignore:The `numpy.*is not implemented by Dask")
+@pytest.mark.parametrize("pull", [np.asarray, np.trim_zeros, lambda x: x.compute()])
+def test_a_transform_refuses_to_load_a_large_array(pull):
+    x = stored(values(8).ravel(), CHUNK // 8)
+    for function in pt.fuse(lambda x, w: pull(x)), pt.grad(lambda x, w: (pull(x) * w).sum(), 1):
+        with pytest.raises(MemoryError, match="into memory whole, inside a transform"):
+            function(x, 1.0)
+    assert_allclose(pt.fuse(lambda x: pull(x[:5]))(x), values(8)[0, :5])
+
+
+def test_explain_computes_nothing_and_names_what_it_cannot_project():
+    x = stored(values(8), (ROWS, -1))
+    with counting() as live:
+        assert "float() needs the values" in pt.explain(lambda x: x / float(x.max()), x)
+        unknown = da.from_delayed(dask.delayed(np.ones)(3), (np.nan,), float)
+        assert "no projected peak, as the sizes of the step" in pt.explain(lambda x: x + unknown.sum(), x)
+    assert not live.tasks
+
+
+def test_explain_sees_what_is_held():
+    def projected(job):
+        return parse_bytes(re.search("peak of (.*) on", pt.explain(job, stored(values(200), (ROWS, -1))))[1])
+
+    with dask.config.set(num_workers=1):
+        assert projected(centred) < 8 * CHUNK
+        with dask.config.set({"portensor.hold": "1 GiB"}):
+            assert 200 * CHUNK <= projected(centred) < 210 * CHUNK
