@@ -93,12 +93,14 @@ def generate(params: Params, config: dict[str, Any], prompt: list[int], count: i
 
 def compressed(x: Any, bits: int) -> Any:
     """Return a stored matrix in so many bits. Arithmetic on it stays float32."""
+    xp = pt.array_namespace(x)
     if x.ndim == 1 or bits == 32:
-        return x
+        return xp.astype(x, xp.float32, copy=False)
     if bits == 16:
-        xp = pt.array_namespace(x)
-        return xp.astype(x, getattr(xp, "bfloat16", ml_dtypes.bfloat16))
-    return pt.quantize.quantize(x, 8, axis=0) if bits == 8 else pt.quantize.quantize(x, 4, block=32)
+        return xp.astype(x, getattr(xp, "bfloat16", ml_dtypes.bfloat16), copy=False)
+    # Only the limits are widened, so the matrix is never held in float32.
+    q = pt.quantize.quantize(x, 8, axis=0) if bits == 8 else pt.quantize.quantize(x, 4, block=32)
+    return pt.quantize.QuantizedArray(xp.astype(q.limits, xp.float32), q.codes, q.shape, bits, q.block)
 
 
 def load(model: str, like: Any, bits: int = 32) -> tuple[Params, dict[str, Any]]:
@@ -112,7 +114,7 @@ def load(model: str, like: Any, bits: int = 32) -> tuple[Params, dict[str, Any]]
     return {
         name.removeprefix("model."): compressed(x, bits)
         for part in ("model.embed_tokens.", "lm_head.", *parts, "model.norm.")
-        for name, x in weights_of(model, like, part).items()
+        for name, x in weights_of(model, like, part, "float32" if bits == 32 else "stored").items()
     }, config
 
 

@@ -72,6 +72,20 @@ def test_llama_gives_the_logits_of_transformers_from_one_recording(
         read(0, 9)
 
 
+def test_llama_quantizes_a_bfloat16_checkpoint_without_widening_it(tmp_path):
+    model, folder = _tiny_llama(tmp_path, tied=True)
+    model.resize_token_embeddings(1 << 16, mean_resizing=False)
+    model.bfloat16().save_pretrained(folder)
+    table = model.model.embed_tokens.weight.detach().float().numpy()
+    llama.load(folder, table, 4)  # Compiling takes memory too.
+    tracemalloc.start()
+    ours = llama.load(folder, table, 4)[0]["embed_tokens.weight"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.nbytes
+    assert_allclose(pt.quantize.dequantize(ours), pt.quantize.dequantize(llama.compressed(table, 4)), rtol=0)
+
+
 def test_llama_answers(tmp_path, capsys):
     model, folder = _tiny_llama(tmp_path)
     greedy = model.generate(torch.tensor([[2, 0, 1]]), max_new_tokens=13, do_sample=False)[0, 3:]
