@@ -75,6 +75,7 @@ SECTIONS = {
     "recording": gradients.recording,
     "grad-memory": gradients.memory,
     "zarr": partial(out_of_core.peaks, 2, True),
+    "analyses": partial(out_of_core.analyses, 2),
     "graphs": out_of_core.graphs,
     "startup": startup.report,
 }
@@ -94,7 +95,7 @@ def main() -> None:
     parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
     arguments = parser.parse_args()
     ops = against_peers.make_cases((2, 2)).keys() | {"mul_and_shift", "normal"}
-    ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.JOBS.keys()
+    ops |= {case.name.partition(",")[0] for case in core.cases(tiny=True)} | out_of_core.EVERY_JOB.keys()
     ops |= {case.name for case in nn_elementwise.cases(256)} | nn_products.CASES.keys() | models.MODELS.keys()
     ops |= signal_and_sampling.OPS | special.OPS.keys() | linalg.OPS
     ops |= run.FAMILIES.keys() | {op for jobs in run.FAMILIES.values() for op, _ in jobs(run.INPUTS["small"])}

@@ -1,5 +1,11 @@
-"""Peak memory and time on Zarr data, each job in a fresh process, beside the same job by hand in Dask."""
+"""Peak memory and time on Zarr data, each job in a fresh process, beside the same job by hand in Dask.
 
+``python -m benchmarks.out_of_core GIB [--cluster] [JOB ...]`` runs the analyses at any size.
+"""
+
+import argparse
+import contextlib
+import importlib
 import json
 import os
 import re
@@ -8,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -136,35 +142,132 @@ JOBS: dict[str, tuple[Job, Job | None]] = {
 }
 
 
+def _hours(x: Any) -> Any:
+    return np.datetime64("1950-01-01", "s") + np.arange(len(x)) * np.timedelta64(1, "h")
+
+
+def _anomalies(x: Any) -> Any:
+    months = _hours(x).astype("datetime64[M]").astype(int) % 12
+    return pt.fuse(lambda x: x - pt.take(pt.segment_mean(x, months, 12, skipna=True), months))(x)
+
+
+def _labelled(x: Any) -> Any:
+    import xarray
+
+    return xarray.DataArray(x, {"time": _hours(x)}, ("time", "place"))
+
+
+def _anomalies_in_xarray(x: Any) -> Any:
+    by_month = _labelled(x).groupby("time.month")
+    return (by_month - by_month.mean()).data
+
+
+def _standardized_in_xarray(x: Any) -> Any:
+    data = _labelled(x)
+    return ((data - data.mean("time")) / data.std("time")).data
+
+
+def _rolling_in_xarray(x: Any) -> Any:
+    import xarray
+
+    with xarray.set_options(use_bottleneck=True):
+        return _labelled(x).rolling(time=_WINDOW, center=True, min_periods=1).mean().data
+
+
+def _holding(job: Job) -> Job:
+    """Return a job that reads its data once and holds it all."""
+
+    def run(x: Any) -> Any:
+        with dask.config.set({"portensor.hold": "1 PiB"}):
+            return job(x)
+
+    return run
+
+
+def _then_drained(*jobs: Job) -> Any:
+    return tuple([lambda x, job=job: _drained(job(x)) for job in jobs])
+
+
+_WINDOW = 24 * 7
+_STANDARDIZE = partial(pt.standardize, skipna=True)
+_SOFTMAX, _LAYER_NORM = partial(pt.nn.softmax, axis=0), partial(pt.nn.layer_norm, axis=0)
+#: Jobs on hourly data with 1% of its values missing, as ours and in xarray with flox and bottleneck.
+ANALYSES: dict[str, tuple[Job, Job | None]] = {
+    "reading alone": (_drained, None),
+    "mean": (partial(pt.average, axis=0, skipna=True), lambda x: _labelled(x).mean("time").data),
+    "moments": (partial(pt.moments, axis=0, skipna=True), lambda x: _labelled(x).var("time").data),
+    "histogram": (partial(pt.histogram, bins=100, range=(-5, 5)), None),
+    "monthly anomalies": _then_drained(_anomalies, _anomalies_in_xarray),
+    "standardize with gaps": _then_drained(_STANDARDIZE, _standardized_in_xarray),
+    "rolling mean": _then_drained(
+        partial(pt.rolling_mean, window=_WINDOW, center=True, min_count=1, skipna=True), _rolling_in_xarray
+    ),
+    "quartiles": (partial(pt.quantile, q=[0.25, 0.5, 0.75], axis=0, skipna=True), None),
+}
+#: Jobs that read twice, beside the same with all the data held, and beside plain Dask, which holds it too.
+REREADS: dict[str, tuple[Job, Job | None]] = {
+    f"{name}, against {rival}": _then_drained(job, other)
+    for name, job, by_hand in [
+        ("softmax", _SOFTMAX, partial(_softmax, axis=0)),
+        ("layer norm", _LAYER_NORM, _standardized),
+        ("standardize", pt.standardize, _standardized),
+    ]
+    for rival, other in [("Dask", by_hand), ("holding", _holding(job))]
+}
+EVERY_JOB = JOBS | ANALYSES | REREADS
+
+
 def _high_water() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def _child(name: str, way: str, store: str) -> None:
+@contextlib.contextmanager
+def _scheduler(cluster: bool, directory: Path) -> Iterator[Callable[[], float]]:
+    """Compute on two threads, here or in a worker with 1 GiB. Give what reads that process's peak."""
+    if not cluster:
+        resource.setrlimit(resource.RLIMIT_DATA, (_CAP, _CAP))
+        with dask.config.set(num_workers=2):
+            yield _high_water
+        return
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(directory)}
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=2, memory_limit="1 GiB", **options) as local,
+        local.get_client() as client,
+    ):
+        for module in ("portensor", "zarr"):
+            client.run(exec, f"import {module}")
+        yield lambda: max(client.run(_high_water).values())
+
+
+def _child(name: str, way: int, store: Path, cluster: bool) -> None:
     """Print the seconds of one job, and its peak above the process as it is after the imports."""
-    resource.setrlimit(resource.RLIMIT_DATA, (_CAP, _CAP))
-    job, x = JOBS[name][int(way)], da.from_zarr(store)
+    job, x = EVERY_JOB[name][way], da.from_zarr(store)
     assert job is not None
-    idle, start = _high_water(), time.perf_counter()
-    with dask.config.set(num_workers=2):
+    for module in ("xarray", "flox.xarray", "bottleneck") if way and name in ANALYSES else ():
+        importlib.import_module(module)
+    with _scheduler(cluster, store.parent) as high_water:
+        idle, start = high_water(), time.perf_counter()
         pt.compute(job(x))
-    print(json.dumps([time.perf_counter() - start, _high_water() - idle]))
+        print(json.dumps([time.perf_counter() - start, high_water() - idle]))
 
 
-def _measured(name: str, way: int, store: Path) -> list[Any]:
-    if JOBS[name][way] is None:
+def _measured(name: str, way: int, store: Path, cluster: bool = False) -> list[Any]:
+    if EVERY_JOB[name][way] is None:
         return ["", ""]
-    command = [sys.executable, "-m", "benchmarks.out_of_core", name, str(way), str(store)]
+    call = f"_child({name!r}, {way}, Path({str(store)!r}), {cluster})"
+    command = [sys.executable, "-c", f"from benchmarks.out_of_core import Path, _child; {call}"]
     done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode and way and "MemoryError" in done.stderr:
-        return ["", f"over {_CAP >> 20}"]
+    if done.returncode and way and re.search("MemoryError|KilledWorker", done.stderr):
+        return ["", "out of memory"]
     if done.returncode:
         raise RuntimeError(done.stderr)
     seconds, peak = json.loads(done.stdout)
     return [seconds, round(peak)]
 
 
-def _store(directory: str, gibibytes: int) -> Path:
+def _store(directory: str, gibibytes: int, missing: float = 0) -> Path:
     """Write uncompressed noise. Beyond 2 GiB, chunks are links to earlier ones, which spares the disk."""
     import zarr
 
@@ -174,7 +277,9 @@ def _store(directory: str, gibibytes: int) -> Path:
     )
     for number in range(gibibytes * 32):
         if number < 64:
-            array.blocks[number] = _rng.standard_normal(array.chunks, np.float32)
+            chunk = _rng.standard_normal(array.chunks, np.float32)
+            chunk.flat[_rng.integers(chunk.size, size=int(missing * chunk.size))] = np.nan
+            array.blocks[number] = chunk
         else:
             (path / "c" / str(number)).mkdir()
             os.link(path / "c" / str(number % 64) / "0", path / "c" / str(number) / "0")
@@ -184,10 +289,25 @@ def _store(directory: str, gibibytes: int) -> Path:
 def peaks(gibibytes: int, by_hand: bool, names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as directory:
         store, rows = _store(directory, gibibytes), []
-        for name in names or JOBS:
+        for name in [name for name in JOBS if name in names or not names]:
             rows.append([name, *_measured(name, 0, store), *(_measured(name, 1, store) if by_hand else [])])
     heads = ["job", "seconds", "peak MiB", *["by hand, seconds", "by hand, peak MiB"] * by_hand]
     table(f"{gibibytes} GiB in Zarr, along the chunked axis unless by rows", heads, rows)
+
+
+def analyses(gibibytes: int, names: list[str], cluster: bool = False, rivals: bool = True) -> None:
+    where = "a worker with a limit of 1 GiB" if cluster else "two threads"
+    heads = ["job", "seconds", "peak MiB", "rival, seconds", "rival, peak MiB", "x rival"]
+    for title, jobs, missing in [("beside xarray with flox", ANALYSES, 0.01), ("read twice", REREADS, 0)]:
+        if not (chosen := [name for name in jobs if name in names or not names]):
+            continue
+        with tempfile.TemporaryDirectory() as directory:
+            store, rows = _store(directory, gibibytes, missing), []
+            for name in chosen:
+                ours = _measured(name, 0, store, cluster)
+                theirs = _measured(name, 1, store, cluster) if rivals else ["", ""]
+                rows.append([name, *ours, *theirs, theirs[0] and theirs[0] / ours[0]])
+        table(f"{gibibytes} GiB in Zarr on {where}, {title}", heads, rows)
 
 
 def graphs(ops: list[str]) -> None:
@@ -206,4 +326,12 @@ def graphs(ops: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _child(*sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.out_of_core", description=__doc__)
+    parser.add_argument("gibibytes", type=int)
+    parser.add_argument("jobs", nargs="*", help=f"any of: {'; '.join(ANALYSES | REREADS)}")
+    parser.add_argument("--cluster", action="store_true", help="run on a LocalCluster with a memory limit")
+    parser.add_argument("--alone", action="store_true", help="leave the rivals out")
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.jobs) - (ANALYSES | REREADS).keys():
+        parser.error(f"unknown: {'; '.join(sorted(unknown))}")
+    analyses(arguments.gibibytes, arguments.jobs, arguments.cluster, not arguments.alone)
