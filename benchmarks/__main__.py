@@ -75,13 +75,13 @@ SECTIONS = {
     "recording": gradients.recording,
     "grad-memory": gradients.memory,
     "zarr": partial(out_of_core.peaks, 2, True),
-    "analyses": partial(out_of_core.analyses, 2),
     "graphs": out_of_core.graphs,
     "startup": startup.report,
 }
 #: These take long, so they run only when they are named.
 LONG = {
     "breadth": report.everything,
+    "analyses": partial(out_of_core.analyses, 2),
     "zarr-20": partial(out_of_core.peaks, 20, False),
     "zarr-40": partial(out_of_core.peaks, 40, False),
 }
@@ -90,7 +90,7 @@ LONG = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {', '.join(SECTIONS | LONG)}; by default, all but the last three"
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS | LONG)}; by default, all but the last four"
     )
     parser.add_argument("--op", action="append", default=[], help="time only this op; may be repeated")
     arguments = parser.parse_args()

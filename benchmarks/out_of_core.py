@@ -1,6 +1,7 @@
 """Peak memory and time on Zarr data, each job in a fresh process, beside the same job by hand in Dask.
 
-``python -m benchmarks.out_of_core GIB [--cluster] [JOB ...]`` runs the analyses at any size.
+``python -m benchmarks.out_of_core GIB [--cluster] [JOB ...]`` runs the analyses at any size. Their rivals
+need the ``benchmarks`` extra.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import os
 import re
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -295,7 +297,15 @@ def peaks(gibibytes: int, by_hand: bool, names: list[str]) -> None:
     table(f"{gibibytes} GiB in Zarr, along the chunked axis unless by rows", heads, rows)
 
 
-def analyses(gibibytes: int, names: list[str], cluster: bool = False, rivals: bool = True) -> None:
+def _typical(runs: list[list[Any]]) -> list[Any]:
+    """Return the median time of some runs and their highest peak, or a run that has neither."""
+    failed = [run for run in runs if run[0] == ""]
+    return failed[0] if failed else [statistics.median(run[0] for run in runs), max(run[1] for run in runs)]
+
+
+def analyses(
+    gibibytes: int, names: list[str], cluster: bool = False, rivals: bool = True, rounds: int = 3
+) -> None:
     where = "a worker with a limit of 1 GiB" if cluster else "two threads"
     heads = ["job", "seconds", "peak MiB", "rival, seconds", "rival, peak MiB", "x rival"]
     for title, jobs, missing in [("beside xarray with flox", ANALYSES, 0.01), ("read twice", REREADS, 0)]:
@@ -304,8 +314,11 @@ def analyses(gibibytes: int, names: list[str], cluster: bool = False, rivals: bo
         with tempfile.TemporaryDirectory() as directory:
             store, rows = _store(directory, gibibytes, missing), []
             for name in chosen:
-                ours = _measured(name, 0, store, cluster)
-                theirs = _measured(name, 1, store, cluster) if rivals else ["", ""]
+                runs = [
+                    _measured(name, way, store, cluster) if rivals or not way else ["", ""]
+                    for way in [0, 1] * rounds
+                ]
+                ours, theirs = _typical(runs[::2]), _typical(runs[1::2])
                 rows.append([name, *ours, *theirs, theirs[0] and theirs[0] / ours[0]])
         table(f"{gibibytes} GiB in Zarr on {where}, {title}", heads, rows)
 
@@ -331,7 +344,10 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", help=f"any of: {'; '.join(ANALYSES | REREADS)}")
     parser.add_argument("--cluster", action="store_true", help="run on a LocalCluster with a memory limit")
     parser.add_argument("--alone", action="store_true", help="leave the rivals out")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="how often each job runs, in turns with its rival"
+    )
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.jobs) - (ANALYSES | REREADS).keys():
         parser.error(f"unknown: {'; '.join(sorted(unknown))}")
-    analyses(arguments.gibibytes, arguments.jobs, arguments.cluster, not arguments.alone)
+    analyses(arguments.gibibytes, arguments.jobs, arguments.cluster, not arguments.alone, arguments.rounds)

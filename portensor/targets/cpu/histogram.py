@@ -24,11 +24,15 @@ _PART, _PARTS, _ABREAST = 1 << 15, 16, 8
 
 @functools.cache
 def _compile(weight_dtype: str, dtype: str, edge_dtype: str, total_dtype: str, even: bool) -> Compiled:
-    """Compile the tally of a run of a vector. With ``even``, arithmetic finds a bin, or one beside it."""
-    code, number, words = begin_part(11)
+    """Compile the tally of a run of a vector.
+
+    With ``even``, arithmetic finds each bin. Only a value within ``margin`` bins of an edge is compared with
+    it.
+    """
+    code, number, words = begin_part(12)
     tallies, weights, x, edges = map(pointer, words[:4])
     size, run, bins, pitch, weight_step = words[4:9]
-    origin, density = (word.view("float64") for word in words[9:])
+    origin, density, margin = (word.view("float64") for word in words[9:])
     tally, item = tallies + number * pitch, BITS[dtype] // 8
 
     def edge(place: Value | int) -> Value:
@@ -51,27 +55,51 @@ def _compile(weight_dtype: str, dtype: str, edge_dtype: str, total_dtype: str, e
             going.set(length.get() > 1)
         return [place.get() for place in places]
 
-    low, high, first = edge(0), edge(bins), number * run
+    def add(i: Value, place: Value) -> None:
+        weight = astype((weights + i * weight_step).load(weight_dtype), total_dtype)
+        (tally + place * 8).store((tally + place * 8).load(total_dtype) + weight)
+
+    def compared(i: Value, abreast: int) -> None:
+        values = [astype((x + (i + j) * item).load(dtype), edge_dtype) for j in range(abreast)]
+        places = list(map(guessed, values)) if even else searched(values)
+        for j, (value, place) in enumerate(zip(values, places, strict=True)):
+            add(i + j, code.where((value >= low) & (value <= high), code.at_most(place, bins - 1), bins))
+
+    def computed(i: Value) -> None:
+        values = astype(astype((x + i * item).load(dtype, _ABREAST), edge_dtype), "float64")
+        shares = (values - origins) * densities
+        shares = code.where((shares > -0.5) & (shares < beyond), shares, beyond)
+        floors = code.intrinsic("floor", shares)
+        doubtful = code.any(abs(shares - floors - 0.5) >= safe)
+        with code.when(doubtful), code.loop(i, i + _ABREAST) as each:
+            compared(each, 1)
+        with code.when(~doubtful):
+            places.store(code.where(floors < 0, beyond, floors).convert("fptosi", "int64"))
+            for j in range(_ABREAST):
+                add(i + j, (places + 8 * j).load())
+
+    low, high, first, places = edge(0), edge(bins), number * run, code.allocate(f"[{_ABREAST} x i64]")
+    constants = origin, density, astype(bins, "float64") + 0.5, 0.5 - margin
+    origins, densities, beyond, safe = (each.splat(_ABREAST) for each in constants)
     stop = code.at_most(first + run, size)
     whole = first + ((stop - first) & -_ABREAST)
-    for start, end, abreast in ((first, whole, _ABREAST), (whole, stop, 1)):
-        with code.loop(start, end, abreast) as i:
-            values = [astype((x + (i + j) * item).load(dtype), edge_dtype) for j in range(abreast)]
-            places = list(map(guessed, values)) if even else searched(values)
-            for j, (value, place) in enumerate(zip(values, places, strict=True)):
-                place = code.where((value >= low) & (value <= high), code.at_most(place, bins - 1), bins)
-                weight = astype((weights + (i + j) * weight_step).load(weight_dtype), total_dtype)
-                (tally + place * 8).store((tally + place * 8).load(total_dtype) + weight)
+    with code.loop(first, whole, _ABREAST) as i:
+        if even:
+            computed(i)
+        else:
+            compared(i, _ABREAST)
+    with code.loop(whole, stop) as i:
+        compared(i, 1)
     return Compiled([(code, None)])
 
 
-def _spacing(edges: Any) -> tuple[float, float] | None:
-    """Return the first edge and the bins in a unit, if no edge is far from where even ones would be."""
+def _spacing(edges: Any) -> tuple[float, float, float] | None:
+    """Return the first edge, the bins in a unit, and how far in bins edges are from even, if not far."""
     with np.errstate(all="ignore"):
         edges = edges.astype(np.float64)
         density = (len(edges) - 1) / (edges[-1] - edges[0])
         errors = abs((edges - edges[0]) * density - np.arange(len(edges)))
-    return (edges[0], density) if errors.max() < 0.25 else None
+    return (edges[0], density, errors.max() + 2.0**-20) if errors.max() < 0.25 else None
 
 
 class TallyStep(CustomKernelStep):
@@ -103,7 +131,7 @@ class TallyStep(CustomKernelStep):
         spacing = _spacing(self.backend.to_host(edges))
         words = [NUMPY.address(tallies), *map(self.target.address, (weights, x, edges))]
         words += [size, -(-size // parts), bins, tallies.strides[0], weights.itemsize if weights.ndim else 0]
-        words += np.asarray(spacing or (0, 0), np.float64).view(np.int64).tolist()
+        words += np.asarray(spacing or (0, 0, 0), np.float64).view(np.int64).tolist()
         self.launch(_compile(*dtypes, total_dtype, spacing is not None), parts, 8 * size, words, settings)
         result = new_array(self.target, self.shape, self.node.dtype)
         with np.errstate(all="ignore"):

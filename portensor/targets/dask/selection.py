@@ -43,13 +43,18 @@ def _by_comparing(x: Any, prefixes: Any, done: int, bits: int, dtype: Any) -> An
     starts = np.arange(lines, like=x) << bits
     for start in range(0, x.shape[-1], step):
         keys = _keys(x[..., start : start + step]).reshape(lines, -1) >> rest
+        if not done:
+            np.add.at(counts[0], (starts[:, None] + keys.astype(np.int64)).ravel("K"), dtype(1))
+            continue
+        # Elements are taken in their order in memory, in which searching for the matches is quickest.
+        across = keys.strides[0] < keys.strides[1]
+        keys, wanted = (keys.T, prefixes.T[:, None]) if across else (keys, prefixes.T[..., None])
+        heads = keys >> bits
         for place in range(count):
-            if done:
-                line, column = np.nonzero(keys >> bits == prefixes[:, place, None])
-                bins = starts[line] + (keys[line, column] & ((1 << bits) - 1)).astype(np.int64)
-            else:
-                bins = (starts[:, None] + keys.astype(np.int64)).ravel("K")
-            np.add.at(counts[place], bins, dtype(1))
+            found = np.flatnonzero(heads == wanted[place])
+            line = found % lines if across else found // keys.shape[1]
+            digits = (keys.take(found) & ((1 << bits) - 1)).astype(np.int64)
+            np.add.at(counts[place], (line << bits) + digits, dtype(1))
     return counts.reshape(count, lines, 1 << bits).swapaxes(0, 1)
 
 
