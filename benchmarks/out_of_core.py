@@ -104,6 +104,15 @@ def _repeated(function: Job, x: Any) -> Any:
     return _drained(x)
 
 
+def _tall(x: Any) -> Any:
+    """Read the store as a matrix of 64 columns."""
+    return x.map_blocks(lambda chunk: chunk.reshape(-1, 64), chunks=(ROWS_PER_CHUNK * COLUMNS // 64, 64))
+
+
+def _linalg(x: Any) -> Any:
+    return pt.array_namespace(x).linalg
+
+
 #: Each job as ours and by hand.
 JOBS: dict[str, tuple[Job, Job | None]] = {
     "read only": (_drained, None),
@@ -124,6 +133,9 @@ JOBS: dict[str, tuple[Job, Job | None]] = {
         lambda x: _drained(pt.take(x, _rng.permutation(len(x)))),
         lambda x: _drained(x[_rng.permutation(len(x))]),
     ),
+    "svdvals": (lambda x: _linalg(x).svdvals(_tall(x)), lambda x: da.linalg.svd(_tall(x))[1]),
+    "qr": (lambda x: _drained(_linalg(x).qr(_tall(x))[0]), lambda x: _drained(da.linalg.qr(_tall(x))[0])),
+    "lstsq": (lambda x: pt.lstsq(_tall(x)[:, 1:], _tall(x)[:, 0])[0], None),
     "outer": (
         lambda x: _drained(pt.outer(*_long_vectors(x))),
         lambda x: _drained(da.outer(*_long_vectors(x))),

@@ -10,6 +10,7 @@ from dask.callbacks import Callback
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
+from portensor.backends import lapack
 
 ROWS, COLUMNS = 32, 8
 CHUNK_BYTES = ROWS * COLUMNS * 8
@@ -55,6 +56,15 @@ def test_the_factors_are_numpys_with_their_signs(x, chunks):
         assert any(name.startswith("tsqr") for name in lazy.dask.layers)
         assert (lazy.shape, lazy.dtype) == (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert_allclose(actual, expected, atol=200 * np.finfo(x.dtype).eps * abs(expected).max(), rtol=0)
+
+
+def test_chunks_of_many_slabs_with_and_without_lapack(monkeypatch):
+    values = np.random.default_rng(2).standard_normal((2500, 70))
+    for _ in range(2):
+        x = da.from_array(values, (1100, -1), name=False)
+        for actual, expected in zip(pt.compute(linalg(x).qr(x)), np.linalg.qr(values), strict=True):
+            assert_allclose(actual, expected, rtol=0, atol=1e-13)
+        monkeypatch.setattr(lapack, "_routines", lambda char: None)
 
 
 def test_a_wide_matrix_of_integers():
@@ -154,6 +164,9 @@ def _error(x):
 JOBS = {
     **LOSSES,
     **{f"gradient of {name}": gradient_of(loss) for name, loss in LOSSES.items()},
+    "gradient beside other data": lambda x: pt.grad(lambda w, x, y: (pt.lstsq(x + w, y)[0] ** 2).sum())(
+        WEIGHTS, x, da.random.default_rng(0).random(len(x), chunks=ROWS)
+    ),
     "fused": pt.fuse(_error),
 }
 

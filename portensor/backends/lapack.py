@@ -20,7 +20,7 @@ from .numpy_internals import address_of
 _SPELLINGS = ("scipy_{}_64_", "scipy_{}_", "{}$NEWLAPACK$ILP64", "{}$NEWLAPACK", "{}_64_", "{}_")
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 #: The arguments of each routine, with the lengths that Fortran passes for its letters.
-_ARGUMENTS = {"trsm": 11 + 4, "trsv": 8 + 3, "getrf": 6}
+_ARGUMENTS = {"trsm": 11 + 4, "trsv": 8 + 3, "tpqrt": 12, "getrf": 6}
 _LIMIT = 1 << 31
 _EXTENSION: Any = getattr(np.linalg, "_umath_linalg", None)
 _GELSD = getattr(_EXTENSION, "lstsq", None)
@@ -31,6 +31,7 @@ if getattr(_GELSD, "signature", "").replace(" ", "") != "(m,n),(m,nrhs),()->(n,n
 class _Routines(NamedTuple):
     trsm: Callable[..., None]
     trsv: Callable[..., None]
+    tpqrt: Callable[..., None]
     getrf: Callable[..., None]
     one: bytes
     #: The dtype of the library's integers.
@@ -65,7 +66,8 @@ def _routines(char: str) -> _Routines | None:
         function.argtypes, function.restype = [ctypes.c_void_p] * count, None
     one, words, size = np.ones(1, char), np.full(2, -1, np.int64), _by_reference(1)
     found[-1](size, size, address_of(one), size, address_of(words), address_of(words) + 8)
-    return _Routines(found[0], found[1], found[2], one.tobytes(), np.int64 if words[0] == 1 else np.int32)
+    trsm, trsv, tpqrt, getrf = found
+    return _Routines(trsm, trsv, tpqrt, getrf, one.tobytes(), np.int64 if words[0] == 1 else np.int32)
 
 
 def _addresses(x: Any, stack: tuple[int, ...]) -> Iterable[int]:
@@ -148,6 +150,19 @@ def lu(x: Any, /) -> Any:
     lower = np.where(above[:, :rank], zero, packed.mT[..., :rank])
     lower[..., places[:rank], places[:rank]] = 1
     return permutation, lower, np.where(above[:rank], packed.mT[..., :rank, :], zero)
+
+
+def stacked_triangle(r: Any, rows: Any) -> Any:
+    """Return the ``R`` of a triangle with more rows below it. It may be made in place of ``r``."""
+    if type(r) is not np.ndarray or (found := _routines(r.dtype.char)) is None or not 0 < len(rows) < _LIMIT:
+        return None
+    r, rows, size = np.asfortranarray(r), np.array(rows, r.dtype, order="F"), len(r)
+    block, status = min(size, 8 if size <= 128 else 32), np.empty(1, np.int64)
+    factors, scratch = np.empty((2, block * size), r.dtype)
+    m, n, nb = map(_by_reference, (len(rows), size, block))
+    operands = address_of(r), n, address_of(rows), m, address_of(factors), nb, address_of(scratch)
+    found.tpqrt(m, n, _by_reference(0), nb, *operands, address_of(status))
+    return r
 
 
 def lstsq(a: Any, b: Any, rcond: float, /) -> Any:

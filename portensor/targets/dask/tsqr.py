@@ -13,6 +13,7 @@ All arithmetic is in double precision, as NumPy's own is.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from ...backends import lapack
 from ...backends.dask.chunks import (
     as_it_is,
     fits_in_memory,
@@ -28,7 +30,6 @@ from ...backends.dask.chunks import (
     meta,
     on_chunks,
     plain_chunk,
-    spans,
     whole_axes,
 )
 from ...backends.dask.linalg import REPAIRS as WHOLE
@@ -36,11 +37,11 @@ from ...backends.dask.linalg import of_stacks
 from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.types import Namespace
 from ..blas import with_one_blas_thread
-from .joins import in_one_pass
+from .joins import in_one_pass, read_after
 from .stages import end_of_pass
 
-# About how many elements are worked on together, and the bytes of triangles that one task combines.
-_SLAB, _COMBINED = 1 << 15, 1 << 22
+# About how many elements are worked on together, the fewest rows, and the bytes that one task combines.
+_SLAB, _SLAB_ROWS, _COMBINED = 1 << 15, 512, 1 << 22
 # Beside the largest singular value: the size of the noise, and the value below which it is added.
 _NOISE, _WEAK = 2.0**-50, 2.0**-36
 
@@ -53,26 +54,27 @@ def _wide(x: Any) -> Any:
 
 
 def _slabs(x: Any) -> Iterator[slice]:
-    """Cut rows into runs that stay in the cache, if those are still much taller than wide."""
-    step = max(2 * x.shape[1], _SLAB // x.shape[1])
+    """Cut rows into runs that stay in the cache. On a GPU, each run would cost a wait."""
+    step = max(_SLAB_ROWS, _SLAB // x.shape[1]) if isinstance(x, np.ndarray) else max(len(x), 1)
     return (slice(start, start + step) for start in range(0, len(x), step))
 
 
 def _triangle(pieces: Any, like: Any) -> Any:
     """Return the square ``R`` of some runs of rows."""
-    r = _wide(np.zeros_like(like, shape=(like.shape[1],) * 2))
+    r: Any = np.zeros_like(like, np.promote_types(like.dtype, np.float64), "F", shape=(like.shape[1],) * 2)
     for piece in pieces:
-        r = np.linalg.qr(np.concatenate([r, piece]), mode="r")
+        found = lapack.stacked_triangle(r, piece)
+        r = np.linalg.qr(np.concatenate([r, piece]), mode="r") if found is None else found
     return r
 
 
-def _first_triangle(x: Any, span: Any) -> Any:
+def _first_triangle(x: Any, number: int, tops: tuple[int, ...]) -> Any:
     """Return those of a chunk's rows that are in the top square of the matrix, and the ``R`` of the rest.
 
     Householder's reflections take their signs from the top square alone. So with that kept as it is until the
     end, ``R`` has the signs that LAPACK gives it.
     """
-    kept = max(0, x.shape[1] - int(span[0]))
+    kept = tops[number] if number < len(tops) else 0
     top, rest = plain_chunk(x)[:kept], x[kept:]
     r = _triangle((rest[rows] for rows in _slabs(rest)), x)
     return np.concatenate([top, r]) if len(top) else r
@@ -83,9 +85,7 @@ def _merged(parts: Any, axis: Any, keepdims: bool, last: bool = False) -> Any:
         parts = [parts]
     if not (size := parts[0].shape[1]):  # Dask is finding out what the result is like.
         return parts[0]
-    r = parts[0][-size:]
-    if len(parts) > 1:
-        r = np.linalg.qr(np.concatenate([each[-size:] for each in parts]), mode="r")
+    r = parts[0][-size:] if len(parts) == 1 else _triangle([each[-size:] for each in parts], parts[0])
     rows = np.concatenate([*[each[:-size] for each in parts], r])
     return np.linalg.qr(rows, mode="r") if last else rows
 
@@ -104,12 +104,12 @@ def _directions(r: Any) -> Any:
     return np.concatenate([scales, values[None], u, _adjoint(vh)])
 
 
-def _rough(x: Any, start: int, directions: Any, height: int) -> Iterator[tuple[slice, Any]]:
+def _rough(x: Any, number: int, directions: Any, height: int) -> Iterator[tuple[slice, Any]]:
     """Yield runs of rows of a nearly orthonormal basis, the same in each pass."""
     scales, values, right = directions[0].real, directions[1].real, directions[2 + x.shape[1] :]
     top = max(float(values[0]), 1.0)
     weak, noise = int((values < top * _WEAK).sum()), top * _NOISE
-    sizes, rng = np.hypot(values, noise), np.random.default_rng(start)
+    sizes, rng = np.hypot(values, noise), np.random.default_rng(number)
     for rows in _slabs(x):
         basis = (_wide(x[rows]) / scales) @ right
         if weak:
@@ -119,8 +119,8 @@ def _rough(x: Any, start: int, directions: Any, height: int) -> Iterator[tuple[s
         yield rows, basis
 
 
-def _second_triangle(x: Any, span: Any, directions: Any, height: int) -> Any:
-    return _triangle((basis for _, basis in _rough(plain_chunk(x), int(span[0]), directions, height)), x)
+def _second_triangle(x: Any, number: int, directions: Any, height: int) -> Any:
+    return _triangle((basis for _, basis in _rough(plain_chunk(x), number, directions, height)), x)
 
 
 def _correction(second: Any, directions: Any) -> Any:
@@ -130,9 +130,9 @@ def _correction(second: Any, directions: Any) -> Any:
     return on_chunks("solve_triangular", 2, second, _adjoint(directions[2 : 2 + len(second)]), False, False)
 
 
-def _rows_of_q(x: Any, span: Any, directions: Any, factor: Any, height: int, kind: Any) -> Any:
+def _rows_of_q(x: Any, number: int, directions: Any, factor: Any, height: int, kind: Any) -> Any:
     q = np.empty_like(x, dtype=kind, shape=(len(x), factor.shape[1]), order="C")
-    for rows, basis in _rough(plain_chunk(x), int(span[0]), directions, height):
+    for rows, basis in _rough(plain_chunk(x), number, directions, height):
         q[rows] = basis @ factor
     return q
 
@@ -143,6 +143,10 @@ def _alone(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return with_one_blas_thread(functools.partial(function, *args, **options))
 
 
+def _numbered(function: Callable[..., Any], x: Any, *small: Any, block_id: Any = None) -> Any:
+    return _alone(function, x, block_id[0], *small)
+
+
 # The graph
 
 
@@ -150,25 +154,16 @@ def _inexact(x: Any) -> Any:
     return x.dtype if x.dtype.kind in "fc" else np.dtype(float)
 
 
-def _each_chunk(function: Callable[..., Any], name: str, x: Any, *small: Any, **layout: Any) -> Any:
-    """Call a function on each run of rows, with its span and with some arrays of one chunk."""
-    x, *shared = in_one_pass([x, *small])
-    return da.blockwise(
-        functools.partial(_alone, function),
-        "ij",
-        *(x, "ij", spans(x.chunks[0]), "i"),
-        *[item for each in shared for item in (each, "kj")],
-        align_arrays=False,
-        concatenate=True,
-        token=name,
-        **layout,
-    )
+def _each_chunk(function: Callable[..., Any], name: str, x: Any, *small: Any, chunks: Any, kind: Any) -> Any:
+    """Call a function on each run of rows, with its number and with some arrays of one chunk."""
+    task = functools.partial(_numbered, function)
+    return da.map_blocks(task, *in_one_pass([x, *small]), chunks=chunks, meta=meta(x, 2, kind), token=name)
 
 
 def _reduced(function: Callable[..., Any], x: Any, *small: Any) -> Any:
     """Combine the triangles that a function makes of the chunks."""
     size, kind = x.shape[1], meta(x, 2, np.promote_types(x.dtype, np.float64))
-    parts = _each_chunk(function, "triangle", x, *small, adjust_chunks={"i": size}, meta=kind)
+    parts = _each_chunk(function, "triangle", x, *small, chunks=(size, size), kind=kind.dtype)
     r = da.reduction(
         parts,
         as_it_is,
@@ -196,7 +191,11 @@ def _small(function: Callable[..., Any], rows: int, *arrays: Any) -> Any:
 
 
 def _r(x: Any) -> Any:
-    return _reduced(_first_triangle, whole_axes("qr", x, [1]))
+    x = whole_axes("qr", x, [1])
+    tops = [
+        x.shape[1] - start for start in itertools.accumulate(x.chunks[0], initial=0) if start < x.shape[1]
+    ]
+    return _reduced(functools.partial(_first_triangle, tops=tuple(tops)), x)
 
 
 def _q_times(x: Any, r: Any, right: Any = None) -> Any:
@@ -207,7 +206,7 @@ def _q_times(x: Any, r: Any, right: Any = None) -> Any:
     factor = _small(_correction, size, second, directions)
     factor = factor if right is None else _small(np.matmul, size, factor, right)
     last = functools.partial(_rows_of_q, height=height, kind=kind)
-    return _each_chunk(last, "q", rows, directions, factor, meta=meta(x, 2, kind))
+    return _each_chunk(last, "q", rows, directions, factor, chunks=rows.chunks, kind=kind)
 
 
 def _real(values: Any, x: Any) -> Any:
@@ -299,7 +298,10 @@ def _tall_lstsq(a: Any, b: Any, rcond: float) -> Any:
     a, b = (whole_axes("lstsq", x, [1]) for x in (a, b))
     a, b = in_one_pass([a, b.rechunk({0: a.chunks[0]})])
     layout = {"adjust_chunks": {"j": a.shape[1] + b.shape[1]}, "meta": a._meta, "token": "beside"}
-    r = _r(da.blockwise(_beside, "ij", a, "ij", b, "ij", align_arrays=False, **layout))
+    both = da.blockwise(_beside, "ij", a, "ij", b, "ij", align_arrays=False, **layout)
+    # A read of its own. If another pass over `a` ran first, Dask would keep each chunk until it had that of
+    # `b`.
+    r = _r(read_after(both, [end_of_pass(da.zeros(1, name=f"start-{both.name}"))]))
     x, residuals, rank, values = of_stacks("lstsq", r[:, : a.shape[1]], r[:, a.shape[1] :], rcond)
     return end_of_pass(x.astype(a.dtype)), _real(residuals, a), rank, _real(values, a)
 
