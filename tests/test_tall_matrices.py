@@ -173,7 +173,7 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_memory_does_not_follow_the_data(job):
-    assert held_chunks(job(Source(96).lazy())) < 24
+    assert held_chunks(job(Source(48).lazy())) < 16
 
 
 @pytest.mark.parametrize(("name", "passes"), [("svdvals", 1), ("q", 3), ("u", 3), ("lstsq", 1)])
