@@ -83,7 +83,7 @@ def test_chunks_of_one_row_are_scanned_in_turn(name):
     data = 1 + values(40).reshape(40, -1) / 10
 
     def job(x):
-        return getattr(pt.array_namespace(x), name)(centred(x), axis=0, include_initial=True)[1:] / x
+        return getattr(pt.array_namespace(x), name)(centred(x), axis=0) / x
 
     with counting() as live:
         (actual,) = drain([pt.fuse(job)(stored(data, (1, -1)))])

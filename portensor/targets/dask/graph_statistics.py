@@ -12,7 +12,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
 from .joins import READS
-from .layers import Layers, ancestors, array_bytes, first, is_data, name_of, task_objects
+from .layers import TURN, Layers, ancestors, array_bytes, first, is_data, name_of, task_objects
 from .stages import END, WAIT
 
 #: A layer's annotation for the size of a task's result, where that is not the array that it claims to be.
@@ -31,7 +31,7 @@ def reads(arrays: Sequence[Any]) -> int:
     needed = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())})
     data = {name for name in graph.layers if is_data(graph, name)}
     sources = {
-        name: (key_split(name), before & data)
+        name: (key_split(name), {each for each in before & data if not each.startswith(TURN)})
         for name, before in graph.dependencies.items()
         if name not in data and all(each.startswith(WAIT) for each in before - data)
     }

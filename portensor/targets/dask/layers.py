@@ -11,10 +11,11 @@ from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise, blockwise_token
 from dask.core import istask
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
 Key = Any
+TURN = "turn"
 _BLOCKWISE_OPTIONS = ("annotations", "concatenate", "io_deps", "new_axes", "output_blocks")
 
 
@@ -179,23 +180,42 @@ class Layers:
                 else (renamed(x), axes)
                 for x, axes in layer.indices
             ]
+            blocks = {renamed(x): counts for x, counts in layer.numblocks.items()}
             task = layer.task.substitute({}, key=new)
             if gate is not None and reads == self.dependencies[name]:
-                task = Task(new, first, layer.task, TaskRef(blockwise_token(len(indices))))
-                indices, reads = [*indices, (TaskRef(gate), None)], {*reads, gate}
-            blocks = {renamed(x): counts for x, counts in layer.numblocks.items()}
+                tokens = [TaskRef(blockwise_token(len(indices) + place)) for place in range(2)]
+                task = Task(new, first, layer.task, *tokens, _data_producer=True)
+                turns = self.turns(new, np.ndindex(*self.blocks(name)))
+                indices += [(TaskRef(gate), None), (turns, layer.output_indices)]
+                reads, blocks[turns] = {*reads, gate, turns}, self.blocks(name)
             options = {each: getattr(layer, each) for each in _BLOCKWISE_OPTIONS}
             return self.add(
                 new, Blockwise(new, layer.output_indices, task, indices, blocks, **options), reads, name
             )
-        tasks = {key: x for key, x in layer.items() if isinstance(x, TaskRef)}
+        tasks, gated = {key: x for key, x in layer.items() if isinstance(x, TaskRef)}, []
         for key, task in self.tasks(name).items():
             others = {each: other for each in task.dependencies if (other := renamed(each)) != each}
             key = renamed(key)
             tasks[key] = task = task.substitute(others, key=key)
             if gate is not None and not others:
-                tasks[key], reads = Task(key, first, task, TaskRef(gate)), {*reads, gate}
+                gated.append(key)
+        if gated:
+            turns = self.turns(new, np.ndindex(len(gated)))
+            reads |= {gate, turns}
+            for place, key in enumerate(gated):
+                tasks[key] = Task(
+                    key, first, tasks[key], TaskRef(gate), TaskRef((turns, place)), _data_producer=True
+                )
         return self.add(new, MaterializedLayer(tasks, layer.annotations), reads, name)
+
+    def turns(self, name: str, indices: Iterable[tuple[int, ...]]) -> str:
+        """Add a layer of nothing, for each of some reads to depend on its own piece of.
+
+        Dask orders a graph from its roots. Reads that all hang from one task would run in the order of their
+        names, and then the chunks that belong together are held for long.
+        """
+        name = derived_name(TURN, name)
+        return self.add(name, {(name, *index): DataNode((name, *index), None) for index in indices}, ())
 
     def operands(self, name: str) -> Iterator[tuple[str, dict[Any, int]]]:
         """Yield each array that a blockwise layer reads, with the number of chunks along each cut index."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import dask
 import dask.array as da
+import psutil
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
@@ -19,6 +20,9 @@ from ...compiler.kernel import Dims
 from ...ir.graph import Graph, Node
 from . import graph_statistics
 from .grids import Chunks
+
+# About what the first kernels and Dask's threads add to a process.
+_COMPILER = 48 << 20
 
 
 def block_bytes(shape: Shape, dims: Dims, grid: Chunks, dtype: str) -> int:
@@ -67,5 +71,9 @@ def summary(log: Log, results: Sequence[Any]) -> str:
     if projected.unknown is not None:
         return f"{start} no projected peak, as the sizes of the step {projected.unknown!r} are not known"
     peak = threads * max(log.working, 2 * projected.largest) + projected.held
-    size = format_bytes(int(peak))
-    return f"{start} a projected peak of {size} on {threads} thread(s), apart from the results"
+    line = f"{start} a projected peak of {format_bytes(int(peak))} on {threads} thread(s), apart from the results"
+    if client:
+        return line
+    return (
+        f"{line}; {format_bytes(int(peak + psutil.Process().memory_info().rss + _COMPILER))} for the process"
+    )

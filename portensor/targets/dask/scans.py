@@ -23,7 +23,8 @@ from ...base.shapes import one_axis, resized
 from ...base.slicing import span
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
 from .layers import Layers, first
-from .stages import end_of_pass, is_large
+from .stages import WAIT, end_of_pass, is_large
+from .tasks import with_kernels
 
 # How many chunks may be read ahead of the carry.
 _AHEAD = 4
@@ -61,14 +62,15 @@ def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
     if (found := self_contained(graph, scanned.name)) is None:
         return None
     (reads, outside), token, tasks = found, tokenize(scanned.name, combiner, axis), {}
-    name, local, carry, turn = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "turn-"))
+    name, local, carry, pause = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "pause-"))
+    waits = [TaskRef(each) for each in sorted(outside) if each.startswith(WAIT)]
     for (_, *index), read in reads.items():
         gates = [TaskRef((carry, *resized(index, axis, index[axis] - back))) for back in (1, _AHEAD)]
         for kind, *task in (
             # A local scheduler runs the newest task first, so the chain would leave its results behind if
-            # each read did not also need a task that has been ready from the start.
-            (turn, first, None),
-            (local, first, read, TaskRef((turn, *index)), *gates[1:] * (index[axis] >= _AHEAD)),
+            # each read did not also need a task that has been ready since the pass began.
+            (pause, first, None, *waits),
+            (local, first, read, TaskRef((pause, *index)), *gates[1:] * (index[axis] >= _AHEAD)),
             (name, _carried, combiner, gates[0] if index[axis] else None, TaskRef((local, *index))),
             (carry, _last, axis, TaskRef((name, *index))),
         ):
@@ -102,6 +104,10 @@ def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: A
     )
 
 
+def _local(name: str, axis: int, dtype: Any, chunk: Any) -> Any:
+    return with_kernels(name, 1, chunk.astype(dtype, copy=False), axis=axis).astype(dtype, copy=False)
+
+
 def _cumulative(
     name: str, x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Any:
@@ -110,7 +116,7 @@ def _cumulative(
         return ARITHMETIC[name](x, axis=axis, dtype=dtype, include_initial=include_initial)
     axis, dtype = one_axis(axis or 0, x.shape), on_chunks(name, 1, np.ones(1, x.dtype), dtype=dtype).dtype
     wide = np.dtype(np.float32) if is_half(dtype) else dtype
-    local = functools.partial(on_chunks, name, 1, axis=axis, dtype=wide)
+    local = functools.partial(_local, name, axis, wide)
     result = scan(x, local, "add" if name == "cumulative_sum" else "multiply", axis, wide).astype(dtype)
     if include_initial:
         initial = da.full_like(result[span(axis, 0, 1)], int(name == "cumulative_prod"))
@@ -119,7 +125,7 @@ def _cumulative(
 
 
 def _local_extreme(name: str, axis: int, chunk: Any) -> Any:
-    return on_chunks("cumulative_extreme", 1, chunk, name, axis)
+    return with_kernels("cumulative_extreme", 1, chunk, name, axis)
 
 
 def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:

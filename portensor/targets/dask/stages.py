@@ -21,6 +21,7 @@ from .layers import Layers, ancestors, array_bytes, derived_name, first, is_data
 END, AGAIN, WAIT, SHUFFLED = "pass-", "again-", "wait-", "shuffled-"
 # The fingerprints of a source's chunks are an end too, so that all who read it again wait alike.
 _TABLE = f"{END}fingerprints-"
+_WHOLE_TABLE = f"{_TABLE}whole-"
 # Layers that are never copied: ends of passes, and shuffles, which are too costly to repeat.
 _SHARED = (END, SHUFFLED, "rechunk-p2p")
 # Our own tasks give the same result for the same chunks.
@@ -92,25 +93,25 @@ def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots:
     """Add tables of fingerprints for the sources of some large layers, as far as ``roots`` read them too."""
     originals, earlier = _Originals(graph), set(ancestors(graph, roots))
     seeds = sorted(name.removeprefix(WAIT) for name in _starting(earlier, WAIT))
-    known = {name.partition("@")[2] for name in _starting(ends, _TABLE)}
-    read: dict[str, str] = {}
+    known = {name.partition("@")[2] for name in _starting(ends, _WHOLE_TABLE)}
+    read: dict[str, list[str]] = {}
 
     def stop(name: str) -> bool:
         if name in known or is_shared(graph, name):
             return True
         if not str(name).startswith(_REPEATABLE) and is_large_layer(graph, name):
-            forms = itertools.chain([name], (derived_name(name, seed) for seed in seeds))
-            if (form := next(filter(earlier.__contains__, forms), None)) is not None:
-                read[name] = form
-        return name in read
+            forms = [name, *[derived_name(name, seed) for seed in seeds]]
+            read[name] = [form for form in forms if form in earlier]
+        return bool(read.get(name))
 
     ancestors(originals, sorted(large), stop)
-    needed = needed_keys(graph, roots) if read else {}
-    return {
-        add_table(graph, _TABLE, name, needed[form] or graph.keys(form))
-        for name, form in read.items()
-        if form in needed
-    }
+    needed, tables = needed_keys(graph, roots) if any(read.values()) else {}, set()
+    for name, forms in read.items():
+        choices = [needed[form] or graph.keys(form) for form in forms if form in needed]
+        if keys := max(choices, key=len, default=()):
+            prefix = _WHOLE_TABLE if len(keys) == len(graph.keys(name)) else _TABLE
+            tables.add(add_table(graph, prefix, name, keys))
+    return tables
 
 
 def _read_again(graph: Layers, name: str, ends: Collection[str]) -> str:
@@ -120,6 +121,7 @@ def _read_again(graph: Layers, name: str, ends: Collection[str]) -> str:
         return name
     keys = [TaskRef(key) for end in sorted(ends) for key in sorted(graph.keys(end), key=str)]
     wait = graph.add(WAIT + seed, {WAIT + seed: Task(WAIT + seed, first, None, *keys)}, ends)
+    # A table of all of a source's chunks sorts after one of some.
     tables = {table.partition("@")[2]: table for table in sorted(_starting(ends, _TABLE))}
     names: dict[Any, Any] = {}
     for each in copied:

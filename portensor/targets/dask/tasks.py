@@ -96,15 +96,15 @@ def picked(place: int, results: Any, shape: Any) -> Any:
     return next(_chunks(results)).arrays[place]
 
 
-def with_kernels(name: str, count: int, /, *args: Any) -> Any:
+def with_kernels(name: str, count: int, /, *args: Any, **options: Any) -> Any:
     """Call a primitive on chunks, which are the first ``count`` arguments, with kernels on one thread."""
 
     def formula(*chunks: Any) -> tuple[Any, ...]:
-        result = on_chunks(name, count, *chunks, *args[count:])
+        result = on_chunks(name, count, *chunks, *args[count:], **options)
         return result if isinstance(result, tuple) else (result,)
 
     if sum(x.size for x in args[:count]) < LARGE:
-        return on_chunks(name, count, *args)
+        return on_chunks(name, count, *args, **options)
     with changed(threaded=False), without_pool():
-        results = run_fused((name, args[count:]), formula, args[:count])
+        results = run_fused((name, args[count:], *options.items()), formula, args[:count])
     return results if len(results) > 1 else results[0]
