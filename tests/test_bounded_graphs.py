@@ -80,15 +80,17 @@ def test_compute_bounds_what_it_is_given():
 
 @pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
 def test_chunks_of_one_row_are_scanned_in_turn(name):
-    data = 1 + values(40).reshape(40, -1) / 10
-
     def job(x):
         return getattr(pt.array_namespace(x), name)(centred(x), axis=0) / x
 
-    with counting() as live:
-        (actual,) = drain([pt.fuse(job)(stored(data, (1, -1)))])
-    assert_allclose(actual, job(data), atol=1e-12)
-    assert live.peak < 10 * CHUNK
+    peaks = []
+    for rows in 32, 96:
+        data = 1 + values(rows).reshape(rows, -1) / 10
+        with counting() as live:
+            (actual,) = drain([pt.fuse(job)(stored(data, (1, -1)))])
+        assert_allclose(actual, job(data), atol=1e-12)
+        peaks.append(live.peak)
+    assert peaks[1] - peaks[0] < 5 * CHUNK  # The mean's tree is one level deeper.
 
 
 def test_dasks_own_choice_is_the_same_in_each_pass_and_each_time():

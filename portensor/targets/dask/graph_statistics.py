@@ -100,15 +100,15 @@ def projection(arrays: Sequence[Any]) -> Projection:
     nodes = task_objects({key: node for x in optimised for key, node in x.dask.items()})
     # A chain of tasks is fused under a new key, and its old one is an alias of that.
     aliases = {node.target: key for key, node in nodes.items() if isinstance(node, Alias)}
-    stubs, unknown, largest = {}, None, 0.0
+    stubs, largest = {}, 0.0
+    unknown = next((key_split(name) for name, size in sizes.items() if math.isnan(size)), None)
     for key, node in nodes.items():
         size = (
             0
             if isinstance(node, DataNode)
             else sizes.get(name_of(key), sizes.get(name_of(aliases.get(key)), 0))
         )
-        if math.isnan(size):
-            size, unknown = 0, unknown or key_split(key)
+        size = 0 if math.isnan(size) else size
         largest = max(largest, size)
         reads = map(TaskRef, node.dependencies)
         stubs[key] = node if isinstance(node, Alias) else Task(key, first, size, *reads)

@@ -71,9 +71,6 @@ def summary(log: Log, results: Sequence[Any]) -> str:
     if projected.unknown is not None:
         return f"{start} no projected peak, as the sizes of the step {projected.unknown!r} are not known"
     peak = threads * max(log.working, 2 * projected.largest) + projected.held
-    line = f"{start} a projected peak of {format_bytes(int(peak))} on {threads} thread(s), apart from the results"
-    if client:
-        return line
-    return (
-        f"{line}; {format_bytes(int(peak + psutil.Process().memory_info().rss + _COMPILER))} for the process"
-    )
+    line = f"{start} a projected peak of {format_bytes(int(peak))} on {threads} thread(s)"
+    process = format_bytes(int(peak + psutil.Process().memory_info().rss + _COMPILER))
+    return f"{line}, apart from the results" + ("" if client else f"; {process} for the process")
