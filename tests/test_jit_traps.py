@@ -424,3 +424,21 @@ def test_eigenvalues_are_complex_whatever_the_values():
     for a in (mat(), mat() + mat().T):
         assert f(a).dtype == np.complex128
         np.testing.assert_allclose(f(a), np.linalg.eigvals(a))
+
+
+def test_autocast_inside_the_function_holds():
+    torch = pytest.importorskip("torch")
+
+    def square(a):
+        with torch.autocast("cpu"):
+            return a @ a
+
+    assert pt.jit(square)(torch.ones(3, 3)).dtype == torch.bfloat16
+
+
+def test_an_empty_array_may_be_written():
+    def bump(a):
+        a += 1
+        return a
+
+    assert pt.jit(bump)(np.zeros((2, 13, 0))).shape == (2, 13, 0)

@@ -30,7 +30,7 @@ def is_thin(node: Node, shapes: Sequence[Shape]) -> bool:
     if node.primitive is not CONTRACT or node.dtype in HALVES:
         return False
     least, middle, _ = sorted(extents(node, shapes))
-    return least <= 4 and middle <= WINDOW_LIMIT
+    return least <= 2 and middle <= WINDOW_LIMIT
 
 
 def is_gemm(graph: Graph, shapes: Sequence[Shape], index: int) -> bool:

@@ -16,19 +16,19 @@ from ..ir.trace import Frontend
 from ..primitives.elementwise import ASTYPE
 from ..primitives.products import CONTRACT, MATMUL, contract
 from ..primitives.reductions import SUM
+from ..targets.cpu.gemm_blocking import SMALL_MATRIX, is_narrow
 from ..targets.cpu.jit import CONVERTS_FLOAT16
 from .arithmetic import apply, reduced
 from .geometry import dense_bytes
 from .library import on_library
-from .nodes import View
+from .nodes import MAP, View
 from .shapes import with_shape
 from .trace import PARTS, JitTrace, records
 
 _FLOATS = ("float32", "float64")
-# A vector times a matrix of up to this many elements is quicker in the GEMM kernel than in an ordinary one.
-_SMALL_MATRIX = 1 << 16
 # NumPy computes only half of a.T @ a, which pays from this many multiplications.
 _SYMMETRIC_FROM = 1 << 27
+_SLENDER_FROM = 1 << 19
 
 
 def _transposed(x: View) -> View:
@@ -79,9 +79,16 @@ def _matmul(trace: JitTrace, args: Sequence[View], dtype: str) -> View:
     # The rows of the matrix must lie along the result, or the sum runs down vectors anyway.
     across = b.strides[-1] == b.item and columns > 1 if rows == 1 else a.strides[-2] == a.item
     symmetric = work >= _SYMMETRIC_FROM and a.backend is NUMPY and _transposed(a).key == b.key
-    if symmetric or (dtype in PARTS and terms > 4):
+    # BLAS has kernels of its own for a vector and a long matrix that is narrower than our vectors.
+    side, stored = min(terms, rows * columns), MAP not in (a.node.kind, b.node.kind)
+    slender = thin and not stack and stored and work >= _SLENDER_FROM and (1 if across else 4) < side <= 12
+    if symmetric or (slender and dtype in _FLOATS) or (dtype in PARTS and terms > 4):
         y = _on_blas(trace, a, b, whole)
-    elif dtype in _FLOATS and work and (not thin or (across and terms > 1 and work <= _SMALL_MATRIX)):
+    elif (
+        dtype in _FLOATS
+        and work
+        and (not thin or (across and terms > 1 and work <= SMALL_MATRIX) or is_narrow(terms, rows * columns))
+    ):
         y = trace.compute(MATMUL, [a, b], dtype, (), dense_bytes(whole, a.item))
     else:
         y = _as_sum(trace, a.stretched((*stack, *a.shape[-2:])), b.stretched((*stack, *b.shape[-2:])))

@@ -16,7 +16,7 @@ from ..calls import differs
 
 
 class RunAsWritten(BaseException):
-    """The function uses an array that a recording cannot hold, such as one that autograd follows."""
+    """The function uses what a recording cannot hold, such as autocast, or an array that autograd follows."""
 
 
 class Captures:

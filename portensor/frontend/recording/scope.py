@@ -36,7 +36,7 @@ from ..calls import (
 from ..decompositions.indexing import assignment
 from ..scope import SCOPE, Invocation, Scope
 from .calls import on_known, record_call
-from .captures import Captures
+from .captures import Captures, RunAsWritten
 from .cells import Cell, cell_of, read_only
 from .numbers import Arithmetic, Number
 from .selections import Selection
@@ -234,6 +234,8 @@ class RecordingScope(Scope):
             y = self._slice(first, call.args[1])
             if y is not None:
                 return y
+        if call.backend.autocasting():
+            raise RunAsWritten
         if type(call := restated_call(self, call)) is not Invocation:
             return call
         return record_call(self, call)
@@ -294,8 +296,10 @@ class RecordingScope(Scope):
         if cell.refusal is not None:
             raise cell.refusal()
         value: View = x.value
-        if 0 in value.strides and any(
-            n > 1 and not s for n, s in zip(value.shape, value.strides, strict=True)
+        if (
+            0 in value.strides
+            and 0 not in value.shape
+            and any(n > 1 and not s for n, s in zip(value.shape, value.strides, strict=True))
         ):
             raise read_only()
         return value

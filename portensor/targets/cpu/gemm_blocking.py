@@ -28,7 +28,15 @@ _ENOUGH_BLOCKS, _LEAST_RUNS = 32, 4
 # The cycles that it takes to start a part, and to transpose a vector.
 _PART_COST, _TRANSPOSING = 2000, 6
 
+#: A vector times a matrix of up to this many elements is quicker here than in an ordinary kernel.
+SMALL_MATRIX = 1 << 16
+
 Loops = list[int]
+
+
+def is_narrow(*sides: int) -> bool:
+    """Whether a long matrix is too narrow for an ordinary kernel to multiply a vector by it quickly."""
+    return 12 < min(sides) <= 64 and math.prod(sides) > SMALL_MATRIX
 
 
 def _parts(size: int, block: int) -> int:
@@ -159,10 +167,12 @@ class Gemm:
     @property
     def pays(self) -> bool:
         """Whether it beats an ordinary kernel, which needs no reuse but has larger fixed costs."""
-        least, middle, _ = sorted(self.counts)
+        least, middle, most = sorted(self.counts)
         direct = self.a_way.reading == self.b_way.reading == "direct" or self.counts[1] < self.width
-        small = self.counts[0] == 1 and direct and not self.dots and math.prod(self.counts) <= 1 << 16
-        return least > 1 or (middle > 1 and (small or (self.dots and self.decoding > 0)))
+        small = self.counts[0] == 1 and direct and not self.dots and math.prod(self.counts) <= SMALL_MATRIX
+        return least > 1 or (
+            middle > 1 and (small or is_narrow(middle, most) or (self.dots and self.decoding > 0))
+        )
 
     @property
     def share(self) -> int:
