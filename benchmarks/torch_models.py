@@ -1,6 +1,7 @@
 """The examples' models in plain torch, on the same parameters. The tests check ours against them too."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -112,9 +113,9 @@ def transformer_loss(p: Params, source: Any, target: Any, dropout: float) -> Any
     return F.cross_entropy(logits, target[:, 1:].flatten().long(), ignore_index=0, label_smoothing=0.1)
 
 
-def transformer_step(p: Params, optimizer: Any, source: Any, target: Any, dropout: float) -> Any:
+def step(loss: Callable[[], Any], optimizer: Any) -> Any:
     optimizer.zero_grad()
-    value = transformer_loss(p, source, target, dropout)
+    value = loss()
     value.backward()
     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
     optimizer.step()
