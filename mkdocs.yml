@@ -16,6 +16,7 @@ nav:
   - fusion.md
   - jit.md
   - dask.md
+  - xarray.md
   - recipes.md
   - gpu.md
   - systems.md

@@ -44,10 +44,10 @@ class Growth(NamedTuple):
         return grown
 
 
-def _result_size(function, arrays, growth, factor):
+def _results(function, arrays, growth, factor):
     try:
         with warnings.catch_warnings(action="ignore"):
-            return size_of(arrays_in(function(*growth.grown(arrays, factor))))
+            return arrays_in(function(*growth.grown(arrays, factor)))
     except (ValueError, IndexError):
         return None
 
@@ -59,11 +59,11 @@ def growths(function, arrays):
     together with the axis that they point into, which makes a gather or a scatter a shuffle.
     """
     axes = [(place, axis) for place, x in enumerate(arrays) for axis in range(x.ndim) if x.shape[axis] > 1]
-    first = _result_size(function, arrays, Growth(()), 1)
+    first = _results(function, arrays, Growth(()), 1)
 
     def works(growth):
-        size = _result_size(function, arrays, growth, 8)
-        return size is not None and size <= 32 * first
+        results = _results(function, arrays, growth, 8)
+        return results is not None and len(results) == len(first) and size_of(results) <= 32 * size_of(first)
 
     def operands(group):
         return {place for place, _ in group}

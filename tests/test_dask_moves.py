@@ -138,6 +138,28 @@ def test_gathers_in_memory_and_through_files(axis, hold):
             assert_array_equal(pt.take(x, stored(indices, 25), axis), np.take(VALUES, indices, axis))
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[np.arange(3, 64, 5), :],
+        np.s_[..., [0, 0, 1, 47]],
+        np.s_[[40, 41, 41, -1]],
+        np.s_[np.arange(200) % 7, ...],
+        np.ix_([5, 3, 3], [1], [-1, 0]),
+        np.ix_(range(64), [2, 0], [1, 5]),
+        np.s_[[1, 60], ::2, [3, 0]],
+        np.s_[2:9, [[1], [2]], [3, 0]],
+        np.s_[:, [1, 2], ..., [3, 0]],
+        np.s_[3, :, [3, 0]],
+    ],
+)
+def test_keys_with_arrays_of_integers(key):
+    values = VALUES if isinstance(key, list) or key[0] is ... else VALUES.reshape(64, 6, 8)
+    x, gradient = stored(values, 9), pt.grad(lambda x: (x[key] ** 3).sum())
+    assert_array_equal(pt.fuse(lambda x: x[key])(x).compute(), values[key], strict=True)
+    assert_allclose(gradient(x), gradient(values))
+
+
 def assigned(x, indices):
     y = x * 1
     y[indices] = 0.0

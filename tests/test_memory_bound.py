@@ -113,11 +113,17 @@ def run(function, arrays, chunks, chunk_bytes, folder):
     return Run(live.peak, max(x.nbytes for x in (*arrays, *results)), results)
 
 
-def check_bounded(few, many):
-    if few is not None and many is not None:
-        share = (many.peak - few.peak) / (many.data - few.data)
+def share_held(few, many):
+    """Return by what share of the data's growth the peak grows. A refusal holds nothing."""
+    return 0 if few is None or many is None else (many.peak - few.peak) / (many.data - few.data)
+
+
+def check_bounded(few, many, more):
+    """A deep graph may not reach its peak on few chunks, so one that grows gets another try on ``more()``."""
+    if share_held(few, many) > SLACK:
+        share = share_held(many, most := more())
         assert share <= SLACK, (
-            f"the peak grows by {share:.0%} of the data: {few.peak} bytes, then {many.peak}"
+            f"the peak grows by {share:.0%} of the data: {few.peak}, {many.peak}, {most.peak} bytes"
         )
 
 
@@ -125,15 +131,17 @@ def check_call(name, way, growth, folder):
     function, example = in_way(way, SUBJECTS[name].function, growth), SUBJECTS[name].arrays
     one = growth.grown(example, REPEATS)
     chunks, chunk_bytes = [x.shape for x in one], max(x.nbytes for x in one)
-    small, large = (growth.grown(example, REPEATS * count) for count in (FEW, MANY))
-    few, many = (run(function, arrays, chunks, chunk_bytes, folder) for arrays in (small, large))
-    if few is not None:
+
+    def on(count):
+        return run(function, growth.grown(example, REPEATS * count), chunks, chunk_bytes, folder)
+
+    if (few := on(FEW)) is not None:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            expected = arrays_in(function(*small))
+            expected = arrays_in(function(*growth.grown(example, REPEATS * FEW)))
         for actual, wanted in zip(few.results, expected, strict=True):
             scale = np.abs(wanted[np.isfinite(wanted)].astype(complex)).max(initial=1)
             np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-7 * scale)
-    check_bounded(few, many)
+    check_bounded(few, on(MANY), lambda: on(2 * MANY))
 
 
 def has_turn(label, one_in):
@@ -190,13 +198,15 @@ def check_program(seed, way, folder):
                 return False
             return not live.tasks
 
-    program, side, runs = OnDask(seed, np, 4, length=5), 16, []
+    program, side = OnDask(seed, np, 4, length=5), 16
     print(program)
-    for size in (4 * side, 8 * side):
-        function = in_way(way, program.of_three(size), Growth(((0, 0),)))
-        arrays = [program.array(number, size) for number in range(3)]
-        runs.append(run(pt.fuse(function), arrays, [side] * 3, 8 * side**2, folder))
-    check_bounded(*runs)
+
+    def on(count):
+        function = in_way(way, program.of_three(count * side), Growth(((0, 0),)))
+        arrays = [program.array(number, count * side) for number in range(3)]
+        return run(pt.fuse(function), arrays, [side] * 3, 8 * side**2, folder)
+
+    check_bounded(on(4), on(7), lambda: on(10))
 
 
 PROGRAMS = [("program", seed, WAYS[seed % len(WAYS)]) for seed in range(60)]
@@ -220,6 +230,8 @@ def test_a_random_program_is_bounded(kind, seed, way, tmp_path):
     ids=["a second pass", "one chunk", "computed on the way", "small views of large chunks"],
 )
 def test_the_check_notices(holding, tmp_path):
-    runs = [run(holding, [np.ones((8 * count, 4))], [(8, 4)], 256, tmp_path) for count in (FEW, MANY)]
+    def on(count):
+        return run(holding, [np.ones((8 * count, 4))], [(8, 4)], 256, tmp_path)
+
     with pytest.raises(AssertionError, match="the peak grows"):
-        check_bounded(*runs)
+        check_bounded(on(FEW), on(MANY), lambda: on(2 * MANY))

@@ -14,7 +14,7 @@ UNBOUNDED = {
         xp.cumulative_prod_axis=0_include_initial=True_3_2-backwards-a0
         xp.cumulative_prod_axis=0_include_initial=True_3_2-centred-forwards-a0
         xp.cumulative_sum_7-backwards-a0 xp.cumulative_sum_7-centred-forwards-a0
-        xp.cumulative_sum_axis=-1_2_5-backwards-a1 xp.cumulative_sum_axis=-1_2_5-centred-forwards-a1
+        xp.cumulative_sum_axis=-1_2_5-centred-forwards-a1
         xp.cumulative_sum_axis=0_include_initial=True_3_2-backwards-a0
         xp.cumulative_sum_axis=0_include_initial=True_3_2-centred-forwards-a0 xp.prod_2_3_2-backwards-a0
         xp.prod_2_3_2-backwards-a1 xp.prod_2_3_2-backwards-a2 xp.prod_axis=1_2_3_2-backwards-a1
@@ -61,6 +61,7 @@ UNBOUNDED = {
         pt.median-forwards-a1
     """,
     "the order of the tasks holds chunks": """
+        xp.linalg.matrix_norm_-inf_2_3_2-backwards-a1 xp.linalg.matrix_norm_-inf_2_3_2-backwards-a2
         pt.adaptive_avg_pool2d-forwards-a2 pt.adaptive_avg_pool3d-forwards-a2
         pt.adaptive_avg_pool3d-forwards-a3 pt.avg_pool1d-backwards-a2 pt.avg_pool3d-backwards-a4
         pt.conv2d-forwards-a2+b2 pt.conv3d-backwards-a4 pt.conv3d-forwards-a2+b2 pt.conv3d-forwards-a3+b3

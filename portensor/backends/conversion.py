@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..base.trees import flattened
+from ..base.labelled import is_labelled, labelled_kinds
+from ..base.trees import flattened, tree_map
 from .base import Backend
 from .numpy_dtypes import Dtypes, ml_dtype
 from .registry import Proxy, backend_of, is_array
@@ -104,7 +105,8 @@ def to_numpy(tree: Any, /) -> Any:
 def compute(tree: Tree, /) -> Tree:
     """Compute all the Dask arrays in a nested structure together, so that they share their work.
 
-    The results are arrays of the library of the chunks. Everything else is returned as it is.
+    The results are arrays of the library of the chunks. xarray's objects keep their labels. Everything
+    else is returned as it is.
 
     Examples
     --------
@@ -114,4 +116,7 @@ def compute(tree: Tree, /) -> Tree:
     {'total': array(6.), 'squares': array([0., 1., 4., 9.])}
     """
     result: Tree = _each("compute", tree, lambda x: not x.backend.lazy, lambda x: x, lazy=False)
+    if labelled_kinds() and any(map(is_labelled, flattened(result, is_labelled)[0])):
+        # Their coordinates, and data that are not numbers, may still be lazy.
+        result = tree_map(lambda x: x.compute() if is_labelled(x) else x, result)
     return result

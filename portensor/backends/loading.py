@@ -6,6 +6,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from ..base.labelled import refuse_labelled
 from ..base.locks import NO_FORK
 from ..base.types import name_of
 from .base import Backend
@@ -38,6 +39,7 @@ def _adapter(x: Any) -> Backend | None:
 
         return cupy.BACKEND
     if not hasattr(x, "__array_namespace__"):
+        refuse_labelled("an operand", x)
         raise TypeError(f"expected an array, got {type(x).__name__}; convert it with np.asarray or the like")
     if name_of(x.__array_namespace__()) == "jax.numpy":
         from . import jax

@@ -1,4 +1,4 @@
-"""Nested lists, tuples, dicts, dataclasses and containers.
+"""Nested lists, tuples, dicts, dataclasses, containers and xarray's objects.
 
 optree is slow to import, so it is loaded on first use.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .containers import KINDS, Container
+from .labelled import Labels, is_labelled, labelled_kinds, taken_apart
 from .locks import NO_FORK
 
 #: The two ways to see a container: as all its arrays, or as those that have gradients.
@@ -24,6 +25,7 @@ WHOLE = "portensor.whole"
 
 _registered: set[type] = set()
 _dataclasses: set[type] = set()
+_labelled: set[type] = set()
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,16 @@ def _add_dataclass(kind: Any) -> None:
             _dataclasses.add(kind)
 
 
+def _add_labelled(kind: type) -> None:
+    """Have optree take apart one of xarray's classes. To `WHOLE` it stays a leaf."""
+    with NO_FORK:
+        if kind not in _labelled:
+            for namespace in (ARRAYS, VARYING):
+                flatten = partial(taken_apart, coordinates=namespace == ARRAYS)
+                _library().register_pytree_node(kind, flatten, Labels.on, namespace=namespace)
+            _labelled.add(kind)
+
+
 def flattened(
     tree: Any, is_leaf: Callable[[Any], bool] | None = None, namespace: str = ARRAYS
 ) -> tuple[list[Any], Any]:
@@ -137,8 +149,11 @@ def flattened(
         found = [kind for kind in kinds if is_nested_dataclass(kind)]
         if is_leaf is not None and found:
             found = list({type(x) for x in leaves if type(x) in found and not is_leaf(x)})
-        if not found:
+        labelled = [kind for kind in kinds if issubclass(kind, labelled_kinds()) and kind not in _labelled]
+        if not found and not labelled:
             return leaves, structure
+        for kind in labelled:
+            _add_labelled(kind)
         for kind in found:
             _add_dataclass(kind)
 
@@ -161,7 +176,9 @@ def children_of(node: Any) -> tuple[dict[Any, Any], Any]:
     depth = itertools.count()
     if is_nested_dataclass(type(node)) and type(node) not in _dataclasses:
         _add_dataclass(type(node))
-    children, structure = _library().tree_flatten(node, lambda _: next(depth) > 0, namespace=ARRAYS)
+    children, structure = _library().tree_flatten(
+        node, lambda x: next(depth) > 0 or is_labelled(x), namespace=ARRAYS
+    )
     return dict(zip(structure.entries(), children, strict=True)), structure
 
 
@@ -171,7 +188,8 @@ def tree_map(
     """Apply a function to each leaf of nested lists, tuples, dicts and dataclasses.
 
     With ``others``, which must be nested as ``tree`` is, it gets the matching leaf of each too. None holds no
-    leaves. A dataclass's field with ``metadata={"static": True}`` is kept as it is.
+    leaves. A dataclass's field with ``metadata={"static": True}`` is kept as it is. A ``DataArray`` or a
+    ``Dataset`` of xarray's is one leaf.
 
     Examples
     --------
@@ -179,7 +197,8 @@ def tree_map(
     >>> pt.tree_map(lambda p, g: p - 0.5 * g, params, gradients)
     {'w': array([0.75, 0.75]), 'b': [0.0]}
     """
-    leaves, structure = flattened(tree, is_leaf)
+    whole = (lambda x: is_labelled(x) or bool(is_leaf and is_leaf(x))) if labelled_kinds() else is_leaf
+    leaves, structure = flattened(tree, whole)
     try:
         matching = [structure.flatten_up_to(other) for other in others]
     except ValueError as error:

@@ -10,6 +10,7 @@ from ..backends.numpy_dtypes import kind_of
 from ..backends.registry import RunTimeNumber, is_array
 from ..base.containers import Container
 from ..base.dtypes import KIND, RANK, SCALAR_KINDS, integer_range, promote
+from ..base.labelled import refuse_labelled
 
 #: What an op does with its operands. `op` describes each.
 Domain: TypeAlias = Literal["any", "ordered", "arithmetic", "floating", "real"]
@@ -60,6 +61,7 @@ def _literal(name: str, value: Any) -> Any:
     inner = value
     while isinstance(inner, (list, tuple)) and inner:
         inner = inner[0]
+    refuse_labelled(name, inner)
     if not isinstance(inner, LITERALS) and (is_array(inner) or isinstance(inner, Proxy)):
         raise TypeError(f"{name} is a list of arrays; stack them into one first")
     try:
@@ -98,6 +100,7 @@ def resolve(
         elif isinstance(x, Container):
             x.refuse(name)
         else:
+            refuse_labelled(name, x)
             raise TypeError(f"{name} must be an array, got {type(x).__name__}; convert it with asarray")
     if not arrays:
         scalars = {name: np.asarray(x) for name, x in operands.items() if isinstance(x, np.generic)}

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..backends import Proxy
 from ..backends.registry import is_array
-from ..base.trees import assembled, children_of, flattened, is_nested_dataclass, tree_map
+from ..base.labelled import description, is_labelled, labelled_kinds
+from ..base.trees import assembled, children_of, flattened, is_nested_dataclass
 
 SIMPLE = (str, int, float, type(None))
 
@@ -29,7 +30,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to each leaf of a nested structure."""
     if isinstance(tree, Proxy) or is_array(tree):
         return function(tree)
-    return tree_map(function, tree)
+    leaves, structure = flattened(tree)
+    return structure.unflatten(map(function, leaves))
 
 
 def _is_object(x: Any) -> bool:
@@ -62,6 +64,8 @@ class Copies:
     def __init__(self, transform: str, function: Any) -> None:
         self.transform, self.function = transform, function
         self.made: list[tuple[Any, list[Any], Any]] = []
+        #: Each of xarray's objects among them, and what its labels were.
+        self.labelled: list[tuple[Any, list[Any]]] = []
         #: By the id of a dataclass: it, its copy, and the copy's attributes at first.
         self.objects: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
 
@@ -74,6 +78,9 @@ class Copies:
         leaves, structure = flattened(value, _is_object)
         leaves = [self._object(x, trace) if _is_object(x) else trace(x) for x in leaves]
         self.made.append((copy := structure.unflatten(leaves), leaves, structure))
+        if labelled_kinds():
+            nodes = flattened(copy, lambda x: is_labelled(x) or _is_object(x))[0]
+            self.labelled += [(x, description(x)) for x in nodes if is_labelled(x)]
         return copy
 
     def _object(self, x: Any, trace: Callable[[Any], Any]) -> Any:
@@ -108,11 +115,18 @@ class Copies:
                     object.__setattr__(original, name, self.restored(value, convert))
 
     def check_unchanged(self) -> None:
-        """Raise if the function has changed a list or a dict."""
+        """Raise if the function has changed a list, a dict, or one of xarray's objects."""
+        changed = [x for x, before in self.labelled if not _are_same(before, description(x))]
         for container, leaves, structure in self.made:
             now, structure_now = flattened(container, _is_object)
-            if structure_now != structure or any(a is not b for a, b in zip(leaves, now, strict=True)):
-                raise TypeError(
-                    f"{self.transform}: the function changed a {type(container).__name__} of arrays that it "
-                    f"was given, which is a copy under {self.transform}; return the new value instead"
-                )
+            if structure_now != structure or not _are_same(leaves, now):
+                changed.append(container)
+        if changed:
+            raise TypeError(
+                f"{self.transform}: the function changed a {type(changed[0]).__name__} of arrays that it "
+                f"was given, which is a copy under {self.transform}; return the new value instead"
+            )
+
+
+def _are_same(before: list[Any], now: list[Any]) -> bool:
+    return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))

@@ -18,6 +18,7 @@ from ..base.dtypes import SCALAR_KINDS
 from ..ir.primitive import Primitive
 from ..ir.trace import Frontend, NotRecordable, Tracer, bind, same_sequence, sample
 from .aliases import numpy_call
+from .for_xarray import NAMESPACE, caller_in_xarray, hides_chunks
 from .namespace import DIRECT, namespace_for
 from .scope import SEQUENCES, Invocation, Scope, dispatch, enclosing, traced_in
 
@@ -101,7 +102,15 @@ class TracedArray(Proxy):
     def __hash__(self) -> int:
         return int(self._home.convert(hash, self)) if self.scalar else object.__hash__(self)
 
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+    @property
+    def __array_namespace__(self) -> Callable[..., Any]:
+        if (module := caller_in_xarray()) and self.backend.name in ("numpy", "dask"):
+            if module == "xarray.core.indexing":  # It picks no points from an array that has a namespace.
+                raise AttributeError("__array_namespace__")
+            return lambda: NAMESPACE
+        return self._namespace
+
+    def _namespace(self, /, *, api_version: str | None = None) -> Any:
         if self.scope is None:
             return namespace_for(self.backend)
         # NumPy parameters beside Dask data have Dask's namespace.
@@ -148,17 +157,17 @@ class TracedArray(Proxy):
     imag = property(lambda x: x._attribute("imag"), lambda x, value: operator.setitem(x.imag, ..., value))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
-        return self.__array_namespace__().astype(self, self.dtype, copy=False, device=device)
+        return self._namespace().astype(self, self.dtype, copy=False, device=device)
 
     @property
     def T(self) -> Any:
         if self.plain is not None:
             return self.plain.T
-        return self.__array_namespace__().permute_dims(self, tuple(reversed(range(self.ndim))))
+        return self._namespace().permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Any:
-        return self.__array_namespace__().matrix_transpose(self)
+        return self._namespace().matrix_transpose(self)
 
     def __divmod__(self: Any, other: Any) -> Any:
         return self // other, self % other
@@ -197,14 +206,16 @@ class TracedArray(Proxy):
         self._home.set_item(self, key, value)
 
     def __bool__(self) -> bool:
-        if self.backend.lazy:  # array-api-compat's is_lazy_array probes with bool()
+        if (
+            self.backend.lazy and not caller_in_xarray()
+        ):  # array-api-compat's is_lazy_array probes with bool()
             raise TypeError(
                 "the truth of a traced lazy array is not known; use xp.where, or compute it first"
             )
         return bool(self._home.convert(bool, self))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or hasattr(TracedArray, name):
+        if name.startswith("__") or hasattr(TracedArray, name) or (name == "chunks" and hides_chunks()):
             raise AttributeError(name)
         return self._attribute(name) if self.plain is None else getattr(self.plain, name)
 
@@ -220,7 +231,7 @@ class TracedArray(Proxy):
         return lambda *args, **kwargs: _native(f".{name}", host, (self, *args), kwargs)
 
     def __copy__(self, memo: Any = None) -> Any:
-        return self.__array_namespace__().astype(self, self.dtype)
+        return self._namespace().astype(self, self.dtype)
 
     __deepcopy__ = __copy__
 

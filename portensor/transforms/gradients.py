@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backends.staging import uncompiled
+from ..base.labelled import unlabelled
 from ..base.shapes import integer
 from ..ir.errors import GradientError
 from .linearization import Linearization, matching, nested, value_from_outside
@@ -55,7 +56,7 @@ def transformed(
 
 
 def _gradients(session: Session, run: Linearization) -> list[list[Any]]:
-    y = run.output_structure.unflatten(run.outputs)
+    y = unlabelled(run.output_structure.unflatten(run.outputs))
     if dtype_kind(y) != "f" or getattr(y, "shape", ()) != ():
         several = isinstance(y, (tuple, list))
         advice = "Pass has_aux=True, or use vjp" if several else "Sum it, or use vjp or jacobian"
@@ -111,7 +112,8 @@ def value_and_grad(function: Function, /, argnums: Argnums = 0, has_aux: bool = 
     """
 
     def assemble(structure: Any, outputs: Any, derivatives: Any, aux: Any) -> Any:
-        return (outputs[0], aux) if has_aux else outputs[0], derivatives[0]
+        value = structure.unflatten(outputs)
+        return (value, aux) if has_aux else value, derivatives[0]
 
     return transformed("value_and_grad", function, argnums, has_aux, _gradients, assemble)
 

@@ -12,7 +12,7 @@ from ...base.slicing import items_of
 from ...ir.batching import with_shape
 from ...ir.trace import NotRecordable, bind, is_differentiated, layers
 from ...primitives.gather_scatter import CHECK_INDICES, GATHER
-from ...primitives.items import GETITEM, WITH_ITEM, Key, emptied
+from ...primitives.items import ARRAY, GETITEM, WITH_ITEM, Key, emptied
 from ..array import TracedArray, apply, lift
 from ..namespace import namespace_for
 from ..promotion import as_array, cast
@@ -20,6 +20,7 @@ from ..scope import SEQUENCES
 from .table import Function, decomposes, index_dtype
 
 _PLAIN = frozenset((int, bool, type(None), type(...)))
+_FEW_REPEATS = 4
 
 
 def _bound(number: Any) -> int | None:
@@ -54,9 +55,25 @@ def _key(x: TracedArray, key: Any) -> tuple[Key, list[Any]]:
     return emptied(tuple([item if type(item) in _PLAIN else _item(x, item) for item in items]))
 
 
+def _only_axis(x: TracedArray, key: Key, arrays: list[Any]) -> int | None:
+    """Return the axis along which a key takes whole slices with one array of integers, if it does."""
+    if len(arrays) != 1 or KIND[arrays[0].dtype_name] not in "iu" or 0 in (*x.shape, *arrays[0].shape):
+        return None
+    items = [item for item in key if item is not ...]
+    if (
+        len(items) > x.ndim
+        or len(key) > len(items) + 1
+        or any(i is not ARRAY and i != slice(None) for i in items)
+    ):
+        return None
+    return items.index(ARRAY) + (x.ndim - len(items) if ... in key[: key.index(ARRAY)] else 0)
+
+
 @decomposes("getitem", views=True)
 def _getitem(host: Function, x: Any, key: Any, /) -> Any:
     template, arrays = _key(x, key)
+    if x.backend.lazy and (axis := _only_axis(x, template, arrays)) is not None:
+        return _take(host, x, arrays[0], axis)  # which Dask's planner sees through
     values = (x.value, *[each.value for each in arrays]) if arrays else (x.value,)
     return TracedArray(bind(GETITEM, values, x.dtype_name, template))
 
@@ -115,7 +132,8 @@ def _take_along_axis(host: Any, x: Any, indices: Any, /, axis: int = -1) -> Any:
 def _repeat(host: Any, x: Any, repeats: Any, /, axis: int | None = None) -> Any:
     xp = namespace_for(x.backend)
     x, axis = (xp.reshape(x, (-1,)), 0) if axis is None else (x, one_axis(axis, x.shape))
-    if type(repeats) is int and repeats >= 0 and not x.backend.lazy:  # A kernel then needs no indices.
+    # A kernel then needs no indices. A lazy array's chunks grow, so that is for a few repeats only.
+    if type(repeats) is int and repeats >= 0 and not (x.backend.lazy and repeats > _FEW_REPEATS):
         spread = xp.broadcast_to(
             xp.expand_dims(x, axis=axis + 1), (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
         )

@@ -23,7 +23,9 @@ def _arrange(x: TracedArray, order: Sequence[int | None]) -> TracedArray:
 
 
 def _as_tuple(value: Any, name: str) -> Shape:
-    return tuple([integer(each, name) for each in (value if isinstance(value, SEQUENCES) else [value])])
+    return tuple(
+        [integer(each, name) for each in (value if isinstance(value, (*SEQUENCES, range)) else [value])]
+    )
 
 
 @decomposes("permute_dims", views=True)
@@ -43,7 +45,8 @@ def _moveaxis(host: Function, x: Any, source: Any, destination: Any, /) -> Any:
     if not x.ndim and x.backend.element_views and {source, destination} <= {0, -1}:
         return x
     sources, places = (
-        [one_axis(a, x.shape) for a in _as_tuple(each, "axis")] for each in (source, destination)
+        [one_axis(a, x.shape) for a in _as_tuple(list(each) if getattr(each, "ndim", 0) else each, "axis")]
+        for each in (source, destination)
     )
     order = [axis for axis in range(x.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources, strict=True)):

@@ -28,6 +28,8 @@ from ...primitives.order import TOP_K
 from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, SLICE
 from ...primitives.windows import PAD
 from . import joins, report, stages
+from .ascending import scatter_ascending
+from .gather import is_table
 from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .hoisting import hoisted
@@ -161,7 +163,7 @@ class Builder:
             # A task takes a view as it is, and bounds any copy of it by working in tiles.
             if materialised and arg not in self.arrays and self.graph.nodes[arg].primitive.kind != "view":
                 self.chunks[arg] = self._sized(arg, self.chunks[arg])
-            for axis, sizes in zip(indexing_map, self.chunks[arg], strict=True):
+            for axis, sizes in zip(indexing_map, self._as_operand(arg, index), strict=True):
                 if axis is not None:
                     choices.setdefault(axis, []).append(sizes)
         extents = [*shape, *[1] * (max(choices, default=-1) + 1 - len(shape))]
@@ -171,6 +173,17 @@ class Builder:
         if node.primitive is SCATTER and too_large(grid[: len(shape)], self._room(index)):
             return None  # It is the scattered axis that should be cut.
         return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if materialised else grid
+
+    def _as_operand(self, arg: int, index: int) -> Chunks:
+        """Return the chunks in which a node reads an operand. A gather has a small table in each task."""
+        node, chunks = self.graph.nodes[index], self.chunks[arg]
+        if node.primitive is not GATHER or arg == node.args[1] or len(chunks[axis := node.params[0]]) == 1:
+            return chunks
+        if not is_table(chunks, BITS[node.dtype] // 8, axis, self.shapes[index][axis]):
+            return chunks
+        if arg not in self.arrays:
+            self._materialise(arg, self.array(arg))
+        return (*self.chunks[arg][:axis], (self.shapes[arg][axis],), *self.chunks[arg][axis + 1 :])
 
     def _across_chunks(self, index: int) -> Any:
         """Lower a node that crosses chunks, with Dask's own functions or our replacements."""
@@ -198,6 +211,8 @@ class Builder:
         if node.primitive is TOP_K:
             k, axis, largest = node.params
             self.best[(args[0], index), axis], result = top_k(operands[0], k, axis, largest, with_kernels)
+        elif node.primitive is SCATTER and (result := self._spread(index, operands[0])) is not None:
+            pass
         elif node.primitive in _SCATTERS:
             result = _SCATTERS[node.primitive](*operands, *node.params, local=with_kernels)
         else:
@@ -205,6 +220,14 @@ class Builder:
             result = self.graph.run_node(index, self.backend, values, self.scalars, self.like)
         report.across_chunks(self.settings, node, operands, result)
         return result
+
+    def _spread(self, index: int, values: Any) -> Any:
+        """Scatter within the chunks of the data, if the result is like it and the indices ascend."""
+        node = self.graph.nodes[index]
+        if self.shapes[index] != self.like.shape or not values.size or len(self.shapes[node.args[1]]) > 1:
+            return None
+        _, axis, reduce = node.params
+        return scatter_ascending(values, self._known(node.args[1]), self.like.chunks[axis], axis, reduce)
 
     def _known(self, index: int) -> Any:
         """Return a node's value if it follows from arrays in memory, since Dask can plan by known indices."""

@@ -23,6 +23,9 @@ from ...backends.dask.chunks import (
 from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.shapes import broadcast, one_axis, resized
 from ...base.types import Shape
+from .ascending import take_ascending
+from .grids import Chunks
+from .mosaics import rechunked
 from .shuffle import Spilled, collect, shuffle, spill, uses_files
 from .stages import is_large
 
@@ -40,6 +43,14 @@ def check_indices(indices: Any, size: int, negative: bool = True, /) -> Any:
     )
 
 
+def is_table(chunks: Chunks, itemsize: int, axis: int, count: int) -> bool:
+    """Whether an array is short enough along an axis to be one chunk there, and gives more than it has."""
+    size = sum(chunks[axis])
+    return (
+        size < count and math.prod(resized(tuple(map(max, chunks)), axis, size)) * itemsize <= chunk_bytes()
+    )
+
+
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     x = lazy(x)
     x, axis = (_reshape(x, (-1,)), 0) if axis is None else (x, one_axis(axis, x.shape))
@@ -51,8 +62,12 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
             raise IndexError("every index is out of range for an axis of size 0")
         return filled(x, shape, x.dtype, 0)
     flat = indices if indices.ndim == 1 else _reshape(indices, (-1,))
-    direct = not isinstance(flat, da.Array) and x.numblocks[axis] > 1 and _streams(x, flat, axis)
-    picked = x[(*[slice(None)] * axis, flat)] if direct else _gather(x, flat, axis)
+    if is_table(x.chunks, x.itemsize, axis, flat.shape[0]):
+        x = x.rechunk({axis: -1})
+    if isinstance(flat, da.Array) or x.numblocks[axis] == 1:
+        picked = _gather(x, flat, axis)
+    elif (picked := take_ascending(x, flat, axis)) is None:
+        picked = x[(*[slice(None)] * axis, flat)] if _streams(x, flat, axis) else _gather(x, flat, axis)
     return picked if indices.ndim == 1 else _reshape(picked, shape)
 
 
@@ -181,9 +196,10 @@ def _aligned(x: Any, indices: Any, axis: int) -> tuple[Any, Any]:
     """Give two arrays the same sizes and chunks on every axis but one."""
     shapes = [[max(pair) for pair in zip(x.shape, indices.shape, strict=True)] for _ in range(2)]
     shapes[0][axis], shapes[1][axis] = x.shape[axis], indices.shape[axis]
-    chunks = {i: (x if x.shape[i] > 1 else indices).chunks[i] for i in range(x.ndim) if i != axis}
+    chunks = [(x if x.shape[i] > 1 else indices).chunks[i] for i in range(x.ndim)]
     first, second = (
-        da.broadcast_to(each, shape).rechunk(chunks) for each, shape in zip((x, indices), shapes, strict=True)
+        rechunked(da.broadcast_to(each, shape), (*chunks[:axis], each.chunks[axis], *chunks[axis + 1 :]))
+        for each, shape in zip((x, indices), shapes, strict=True)
     )
     return first, second
 

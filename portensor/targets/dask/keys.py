@@ -83,9 +83,47 @@ def _opened(x: Any, items: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[int, 
     return (key, scalars) if slicing.is_basic(key) else (tuple(checked), {})
 
 
+def _by_axes(x: Any, items: tuple[Any, ...]) -> Any:
+    """Index with several arrays of integers that are apart, beside slices, or an open mesh, or give None."""
+    if (
+        any(item is None for item in items)
+        or "b" in map(_kind, items)
+        or sum(i is not ... for i in items) > x.ndim
+    ):
+        return None
+    at = next((place for place, item in enumerate(items) if item is ...), len(items))
+    whole = [slice(None)] * (x.ndim - sum(item is not ... for item in items))
+    full = (*items[:at], *whole, *items[at + 1 :])
+    arrays = {axis: item for axis, item in enumerate(full) if type(item) is not slice}
+    ranks = [item.ndim if _kind(item) else 0 for item in arrays.values()]
+    if (
+        len(arrays) < 2
+        or not any(ranks)
+        or not all(_kind(i) or slicing.is_basic((i,)) for i in arrays.values())
+    ):
+        return None
+    x = x[tuple([slice(None) if axis in arrays else item for axis, item in enumerate(full)])]
+    places = [place for place, item in enumerate(items) if type(item) is not slice and item is not ...]
+    first = min(arrays) if places[-1] - places[0] < len(places) else 0
+    x = da.moveaxis(x, list(arrays), range(first, first + len(arrays)))
+    indices = list(enumerate(arrays.values()))
+    if not all(
+        rank == len(arrays) and item.size == item.shape[i]
+        for rank, (i, item) in zip(ranks, indices, strict=True)
+    ):
+        merged, flat, axis = _on_one_axis(x, (*[slice(None)] * first, *arrays.values()))  # type: ignore[misc]
+        return take(merged, flat, axis=axis)
+    for axis, item in indices:  # This is what np.ix_ gives.
+        if type(item) is not np.ndarray or not np.array_equal(item.ravel(), np.arange(x.shape[first + axis])):
+            x = take(x, _reshape(item, (-1,)), axis=first + axis)
+    return x
+
+
 def _get_item(x: Any, key: Any, /) -> Any:
     """Index with several arrays of integers, or with one of any rank, which Dask's own operator cannot."""
     x, items = lazy(x), _items(key)
+    if known(x) and (picked := _by_axes(x, items)) is not None:
+        return picked
     if found := _on_one_axis(x, items):
         x, flat, axis = found
         return x[flat] if _kind(flat) == "b" else take(x, flat, axis=axis)

@@ -214,7 +214,7 @@ def _halos(keys: Sequence[Key], chunk: Any) -> Results:
     return Results([chunk[key].copy() for key in keys])
 
 
-def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], *sources: Any) -> Any:
+def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], views: bool, *sources: Any) -> Any:
     """Make one chunk of each mosaic. A step of a plan is ``(source, key, target)``, as `_assembled` says."""
     chunks = []
     for plan, meta in zip(plans, metas, strict=True):
@@ -224,7 +224,7 @@ def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], *sources
         ]
         at, key, _ = plan[0]
         # A thin view would keep all of its chunk alive.
-        if len(plan) == 1 and type(key) is tuple and 2 * values[0].size >= sources[at].size:
+        if len(plan) == 1 and type(key) is tuple and (views or 2 * values[0].size >= sources[at].size):
             chunks.append(values[0])
             continue
         chunks.append(np.empty_like(meta, shape=shape, order="C"))
@@ -253,6 +253,8 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
                 blocks.setdefault(target, [[] for _ in mosaics])[number].append(piece)
     token = tokenize(described, chunks, [(type(each).__module__, each.dtype.str) for each in metas])
     name, halo_name, tasks = f"assemble-{token}", f"halos-{token}", {}
+    # If most of each source is used, views hold no more than copies. Those of a broadcast hold nothing.
+    views = 2 * math.prod(mosaics[0].shape) >= sum(x.size for x in arrays.values())
     # The thin pieces of each chunk, and the key of the task that cuts them out.
     halos: dict[Any, tuple[Any, list[Key]]] = {}
     for block, parts in blocks.items():
@@ -277,7 +279,7 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
         shape = tuple([sizes[each] for sizes, each in zip(chunks, block, strict=True)])
         sources = [TaskRef(halos[each][0] if each in thin else each) for each in shares]
         tasks[name, *block] = Task(
-            (name, *block), functools.partial(_assemble, plans, shape, metas), *sources
+            (name, *block), functools.partial(_assemble, plans, shape, metas, views), *sources
         )
     graph = HighLevelGraph.merge(*[x.dask for x in arrays.values()])
     layers, names = dict(graph.layers), {x.name for x in arrays.values()}
@@ -303,12 +305,11 @@ def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
     results, groups = list(operands), dict[Chunks, dict[int, Mosaic]]()
     for place, (x, chunks) in enumerate(zip(operands, wanted, strict=True)):
         pairs = list(zip(x.chunks, chunks, strict=True))
-        # Dask's own does well at splitting chunks, and at merging many.
-        splits = all(set(_bounds(own)) <= set(_bounds(sizes)) for own, sizes in pairs if own != sizes)
+        # Dask's own plans how to merge many chunks.
         merges = any(max(sizes) > 2 * max(own) for own, sizes in pairs)
         if isinstance(x, Mosaic) and merges:
             results[place] = x.array().rechunk(chunks)
-        elif isinstance(x, Mosaic) or not (splits or merges or not can_assemble(x)):
+        elif isinstance(x, Mosaic) or (x.chunks != chunks and not merges and can_assemble(x)):
             mosaic = x if isinstance(x, Mosaic) else Mosaic.of(x)
             groups.setdefault(chunks, {})[place] = mosaic._replace(chunks=chunks)
         elif x.chunks != chunks:
@@ -317,3 +318,8 @@ def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
         for place, x in zip(group, _assembled(list(group.values())), strict=True):
             results[place] = x
     return results
+
+
+def rechunked(x: Any, chunks: Chunks) -> Any:
+    """Do as Dask's ``rechunk``, which would copy every part of a large broadcast at once."""
+    return in_chunks([x], [chunks])[0]

@@ -27,6 +27,7 @@ from ...base.indices import COMBINERS, identity
 from ...base.shapes import resized
 from ...primitives.gather_scatter import flat_indices, through_reductions
 from .joins import read_after
+from .mosaics import rechunked
 from .shuffle import shuffle
 from .stages import is_large
 
@@ -39,7 +40,7 @@ def _sources(values: Any, indices: Any, axes: tuple[str, ...], axis: int) -> tup
     labels = (*axes[:axis], "source", *axes[axis + 1 :])
     if indices.ndim == 1:
         return values, labels, indices.rechunk((values.chunks[axis],)), ("source",)
-    return values, labels, indices.rechunk(values.chunks), labels
+    return values, labels, rechunked(indices, values.chunks), labels
 
 
 def _part(values: Any, indices: Any, span: Any, axis: int, reduce: str, local: Local) -> Any:
@@ -117,7 +118,7 @@ def scatter_into(
     many = values.shape[axis] > 2 * x.shape[axis]  # Such values are combined before they move.
     if 0 in (*x.shape, *values.shape) or (many and x.numblocks[axis] == 1):
         return chunk_like(through_reductions(array_namespace(x), x, indices, values, axis, reduce), x)
-    values = values.rechunk({each: sizes for each, sizes in enumerate(x.chunks) if each != axis})
+    values = rechunked(values, (*x.chunks[:axis], values.chunks[axis], *x.chunks[axis + 1 :]))
     axes = tuple(map(str, range(x.ndim)))
     sources, piece = _sources(values, indices, axes, axis), functools.partial(_bound_here, axis=axis)
     found = shuffle(piece, spans(x.chunks[axis]), sources, axis, is_large(values))
