@@ -175,10 +175,15 @@ def _work() -> tuple[Function, Value]:
 
 
 def _member() -> Function:
-    """``member(job)`` is one thread of an OpenMP team. The job's next two words note success and arrivals."""
+    """``member(job)`` is one thread of an OpenMP team. The job's next word notes success.
+
+    A thread takes the share that has its number, as in the library's own loops. It then meets the same data
+    on each call, which matters where cores do not share a cache.
+    """
     code = Function("member", ["ptr"])
     (job,) = code.args
-    thread = _atomic("add", job + 16, 1)
+    number = (field(job.load("ptr"), Call.OPENMP, "ptr") + 8).load("ptr")
+    thread = code.emit(f"call i32 {number.ref}()", "int32").convert("sext", "int64")
     with code.when(thread < field(job.load("ptr"), Call.THREADS)):
         _atomic("or", job + 8, code.call("work", [job, thread], "int64"))
     return code
@@ -199,8 +204,8 @@ def _launch() -> tuple[Function, Value]:
     team, offered = field(call, Call.OPENMP), Variable(code.constant(False, "bool"))
     (job + 8).store(code.constant(0))
     with code.when(team.differs(0)):
-        (job + 16).store(code.constant(0))
-        entry, count = team.convert("inttoptr", "ptr"), field(call, Call.TEAM).convert("trunc", "int32")
+        entry = team.convert("inttoptr", "ptr").load("ptr")
+        count = field(call, Call.TEAM).convert("trunc", "int32")
         code.emit(f"call i64 {entry.ref}(ptr @member, {job}, {count}, i32 0)", "int64")
     # A caller that finds the pool taken works alone.
     with (
