@@ -13,6 +13,8 @@ from .target import Launch, Target
 
 # The most instructions in an unrolled window, which bounds the time to compile.
 _MAX_UNROLLED = 400
+# The longest window along one axis that is unrolled.
+_SLIDING = 7
 
 
 def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
@@ -44,15 +46,27 @@ def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: st
     return dense_strides(_shape(kernel, dims), order, dtype)
 
 
+def _slides(nest: Nest) -> bool:
+    """Whether the one reduced loop is a window that another loop moves, and not a dense array's row."""
+    (dim,) = nest.reduced
+    for x in nest.loads:
+        step, others = x.strides[dim], [each for d, each in enumerate(x.strides) if d != dim and each > 0]
+        span = step * nest.sizes[dim]
+        if step > 0 and any(each % step == 0 and each < span + (min(others) < step) for each in others):
+            return True
+    return False
+
+
 def _worth_unrolling(nest: Nest) -> bool:
-    """Whether the reductions run over a small window of several axes, which one block cannot reduce."""
+    """Whether the reductions run over a small window, which one block cannot reduce, or only slowly."""
     taps = math.prod([nest.sizes[dim] for dim in nest.reduced])
     cost = sum(
         1 if expr.op in REDUCTIONS else cost_of(expr.op, expr.dtype)
         for expr in nest.exprs
         if expr.op != "load"
     )
-    return 1 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
+    small = 0 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
+    return small and (len(nest.reduced) > 1 or (taps <= _SLIDING and _slides(nest)))
 
 
 class Schedule:

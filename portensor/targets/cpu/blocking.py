@@ -52,7 +52,10 @@ def _cost(nest: Nest, stages: int, lanes: int, rows: int | None, flat: bool) -> 
     width, height = sizes[lanes], 1 if rows is None else sizes[rows]
     cost = 200 / min(_BLOCK, width * height)
     if not flat:
-        cost += (12 + 24 * bool(width % 8) + 28 * stages * (lanes in nest.reduced)) / width
+        per_row = 12 + 24 * bool(width % 8) + 28 * stages * (lanes in nest.reduced)
+        if nest.reduced == (rows,) and height >= _SHORT:  # Totals stay in registers all down a column.
+            per_row = min(per_row, 4 * -(-width // 8))
+        cost += per_row / width
     if len(nest.reduced) > 1:
         cost += 4 / (width if lanes in nest.reduced else height)
     elif rows in nest.reduced and height > _ROW_REDUCTION:
