@@ -79,6 +79,17 @@ def strides_of(backend: Backend, term: Term) -> Shape:
     return term.strides or ()
 
 
+def is_copy(backend: Backend, term: Term) -> bool:
+    """Whether a term is a reshape that the library would make by copying."""
+    if term.primitive is not RESHAPE or len(term.args[0].shape) < 2:
+        return False
+    try:
+        phantom(1, term.args[0].shape, strides_of(backend, term.args[0])).reshape(term.shape, copy=False)
+    except ValueError:
+        return True
+    return False
+
+
 def may_be_permuted(backend: Any, terms: Sequence[Term]) -> bool:
     """Whether any of some terms starts a layout that is not row-major."""
     for term in terms:

@@ -23,7 +23,7 @@ from ..primitives.items import GETITEM, WITH_ITEM
 from ..primitives.order import ARGMAX, ARGMIN
 from ..primitives.shapes import IOTA, ROLL
 from .compile import Runner, plan_for, runner_for
-from .layouts import laid_out, may_be_permuted, strides_of
+from .layouts import is_copy, laid_out, may_be_permuted, strides_of
 from .payoff import Ledger, traffic
 
 #: An array up to this many elements is cheap to copy or to hold.
@@ -279,6 +279,8 @@ class LazyTrace(Trace):
         for term in terms:
             chain = []
             while term.args and term.primitive.kind == "view" and not self.backend.lazy and term not in views:
+                if self.executor == "cpu" and is_copy(self.backend, term):
+                    break  # A kernel makes that copy, in the pass that computes its values.
                 chain.append(term)
                 term = term.args[0]
             if term.args and term not in views:
