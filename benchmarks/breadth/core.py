@@ -167,6 +167,12 @@ def indexing(d: Data) -> Jobs:
         "embedding",
         Job([m, rows], lambda x, ids: pt.nn.embedding(ids, x), lambda xp, x, ids: xp.take(x, ids, axis=0)),
     )
+
+    def bags(xp: Any, x: Any, ids: Any) -> Any:
+        return xp.mean(xp.reshape(xp.take(x, xp.reshape(ids, (-1,)), axis=0), (*ids.shape, -1)), axis=1)
+
+    in_bags = d.rng.integers(len(m), size=(len(m) // 5, 5))
+    yield "embedding_bag", Job([m, in_bags], lambda x, ids: pt.nn.embedding_bag(ids, x), bags)
     yield "gather_nd", Job([m, rows[:, None]], pt.gather_nd, lambda xp, x, ids: xp.take(x, ids[:, 0], axis=0))
     yield (
         "take_along_axis",

@@ -102,6 +102,11 @@ def norms(d: Data) -> Jobs:
 
     yield "layer_norm", Job([x, v, v], partial(pt.nn.layer_norm, axis=axis), layer)
     yield "rms_norm", Job([x, v], partial(pt.nn.rms_norm, axis=axis, eps=1e-5), rms)
+
+    def instance(xp: Any, x: Any) -> Any:
+        return xp.reshape(_standardized(xp, xp.reshape(x, (*x.shape[:2], -1)), -1), x.shape)
+
+    yield "instance_norm", Job([image], pt.nn.instance_norm, instance)
     yield "group_norm", Job([image], lambda x: pt.nn.group_norm(x, 3), group)
     yield (
         "batch_norm",
@@ -118,6 +123,7 @@ def losses(d: Data) -> Jobs:
         "mse_loss": lambda xp, x, y: (x - y) ** 2,
         "l1_loss": lambda xp, x, y: abs(x - y),
         "huber_loss": lambda xp, x, y: xp.where((gap := abs(x - y)) < 1, gap * gap / 2, gap - 0.5),
+        "smooth_l1_loss": lambda xp, x, y: xp.where((gap := abs(x - y)) < 1, gap * gap / 2, gap - 0.5),
         "binary_cross_entropy_with_logits": lambda xp, x, y: _softplus(xp, x) - x * y,
         "kl_div": lambda xp, x, y: y * (xp.log(y) - x),
     }
@@ -127,6 +133,11 @@ def losses(d: Data) -> Jobs:
             name,
             Job([d.x, chances], getattr(pt.nn, name), lambda xp, *xs, term=term: xp.mean(term(xp, *xs))),
         )
+
+    def binary(xp: Any, x: Any, y: Any) -> Any:
+        return -xp.mean(y * xp.log(x) + (1 - y) * xp.log1p(-x))
+
+    yield "binary_cross_entropy", Job([_sigmoid(np, d.x), chances], pt.nn.binary_cross_entropy, binary)
 
     def picked(xp: Any, x: Any, ids: Any) -> Any:
         return -xp.mean(along(xp, x, ids[:, None], 1))
@@ -177,6 +188,8 @@ def convolutions(d: Data) -> Jobs:
 def spatial(d: Data) -> Jobs:
     for rank in (1, 2, 3):
         x = d.image(rank)
+        # The formula would share the gradient of a maximum between ties, so there are none.
+        x[...] = d.rng.permutation(x.size).reshape(x.shape) / 2**20
         for name in ("max", "avg"):
             op = f"{name}_pool{rank}d"
             yield (
@@ -262,6 +275,22 @@ def resampling(d: Data) -> Jobs:
         "interpolate_bilinear",
         Job([x[:, :6]], partial(pt.nn.interpolate, size=sizes, mode="bilinear"), partial(_resized, sizes)),
     )
+
+    def shuffled(xp: Any, x: Any) -> Any:
+        blocks = xp.permute_dims(xp.reshape(x, (batch, -1, 2, 2, height, width)), (0, 1, 4, 2, 5, 3))
+        return xp.reshape(blocks, (batch, -1, 2 * height, 2 * width))
+
+    def unshuffled(xp: Any, x: Any) -> Any:
+        blocks = xp.permute_dims(xp.reshape(x, (batch, -1, height, 2, width, 2)), (0, 1, 3, 5, 2, 4))
+        return xp.reshape(blocks, (batch, -1, height, width))
+
+    channels = x.shape[1] // 3
+    packed, spread = (
+        d.draw(batch, 4 * channels, height, width),
+        d.draw(batch, channels, 2 * height, 2 * width),
+    )
+    yield "pixel_shuffle", Job([packed], lambda x: pt.nn.pixel_shuffle(x, 2), shuffled)
+    yield "pixel_unshuffle", Job([spread], lambda x: pt.nn.pixel_unshuffle(x, 2), unshuffled)
     # Points between pixels, where the slope does not depend on how a coordinate is rounded.
     pixels = d.rng.integers([width - 1, height - 1], size=(batch, height, width, 2))
     pixels = pixels + d.rng.uniform(0.1, 0.9, pixels.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..backends import Array, array_namespace
 from ..base.shapes import integer, one_axis
-from ..dispatch import NEVER, op
+from ..dispatch import op
 
 
 @op("ordered", fuse_from=1 << 9)
@@ -34,7 +34,7 @@ def _cumulative_extreme(name: str, x: Array, axis: int | None) -> Array:
     return xp.cumulative_extreme(x, name, axis)
 
 
-@op("ordered", fuse_from=NEVER)
+@op("ordered")
 def cumulative_max(x: Array, axis: int | None = None) -> Array:
     """Return the largest value so far along an axis. From a NaN on, the result is NaN.
 
@@ -49,7 +49,7 @@ def cumulative_max(x: Array, axis: int | None = None) -> Array:
     return _cumulative_extreme("maximum", x, axis)
 
 
-@op("ordered", fuse_from=NEVER)
+@op("ordered")
 def cumulative_min(x: Array, axis: int | None = None) -> Array:
     """Return the smallest value so far along an axis, as `cumulative_max` does the largest.
 

@@ -5,13 +5,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..backends.registry import array_namespace, backend_of
 from ..base.scaling import rescaled, root
 from ..base.shapes import broadcast
 from ..base.types import Shape
-from ..ir.batching import broadcasting
+from ..ir.batching import broadcasting, stretched
 from ..ir.indexing_maps import aligned
 from ..ir.primitive import IndexingMap, Primitive
 from .linalg import may_hold
@@ -83,37 +84,87 @@ def distances(a: Any, b: Any, /, fused: Runner | None = None) -> Any:
 
 def _with_pairs(xp: Any, total: Any, chosen: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
     """Add the terms of some pairs, each from its own difference."""
-    (*batch, n, m), columns = y.shape, rows.shape[-1]
-    chosen, g, y = (xp.reshape(xp.broadcast_to(x, y.shape), (-1,)) for x in (chosen, g, y))
-    flat, rows, others = (
-        xp.reshape(xp.broadcast_to(x, (*batch, *x.shape[-2:])), (-1, columns)) for x in (total, rows, others)
-    )
-    (pairs,), step = xp.nonzero(chosen), max(1 << 20, math.prod(flat.shape)) // columns
-    for start in range(0, pairs.shape[0], step):
-        some = pairs[start : min(start + step, pairs.shape[0])]
-        gaps = xp.gather(rows, some // m, 0) - xp.gather(others, some // (n * m) * m + some % m, 0)
-        terms = xp.divide(gaps, xp.gather(y, some, 0)[:, None])
-        flat = xp.scatter_into(flat, some // m, xp.multiply(terms, xp.gather(g, some, 0)[:, None]), 0, "add")
+    batch, columns = y.shape[:-2], rows.shape[-1]
+    g, flat = xp.broadcast_to(g, y.shape), xp.reshape(total, (-1, columns))
+    rows, others = (xp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (rows, others))
+    pairs, step = xp.nonzero(chosen), max(1 << 20, math.prod(flat.shape)) // columns
+    count = pairs[0].shape[0]
+    for start in range(0, count, step):
+        *leading, i, j = some = tuple([each[start : min(start + step, count)] for each in pairs])
+        targets = xp.zeros_like(i)
+        for place, size in zip(some[:-1], y.shape, strict=False):
+            targets = targets * size + place
+        features = xp.iota(i, columns)
+        a, b = (
+            x[(*[each[:, None] for each in (*leading, k)], features)] for x, k in ((rows, i), (others, j))
+        )
+        terms = xp.multiply(xp.divide(a - b, y[some][:, None]), g[some][:, None])
+        flat = xp.scatter_into(flat, targets, terms, 0, "add")
     return xp.reshape(flat, total.shape)
 
 
-def _away_from(xp: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
-    """Add up the unit vectors from ``others`` to each row, weighted. Rows that coincide add nothing."""
-    if 0 in (*g.shape, *rows.shape):
-        return None
+def _by_product(wide: bool, recorded: bool, g: Any, y: Any, rows: Any, others: Any) -> tuple[Any, Any]:
+    """Return the sums of `away_from`, and the close pairs that they leave out, or None if they have all.
+
+    Unless it is being ``recorded``, it leaves pairs out only if it can see some now.
+    """
+    xp = array_namespace(g, y, rows, others)
     coarse = float(xp.finfo(y.dtype).eps)
-    g, y, rows, others = (xp.widened(x) for x in (g, y, rows, others))
+    g, y, rows, others = (xp.widened(x) if wide else x for x in (g, y, rows, others))
     centre = xp.stop_gradient(others)[..., :1, :]
     moved, apart = rows - centre, y != 0
     # The product below cancels for a pair that is far closer than it is to the centre.
     reach = xp.max(xp.abs(xp.stop_gradient(moved)), axis=-1, keepdims=True)
-    close = apart & (y < reach * (float(xp.finfo(y.dtype).eps) / coarse / 256))
-    direct = backend_of(close).data_dependent_shapes and may_hold(xp, close)
+    close = apart & (y < reach * (float(xp.finfo(y.dtype).eps) / coarse / 256 if wide else _TRUSTED))
+    direct = recorded or (backend_of(close).data_dependent_shapes and may_hold(xp, close))
     apart = apart & ~close if direct else apart
     weights = xp.where(apart, g, 0) / xp.where(apart, y, 1)
     total = xp.multiply(moved, xp.sum(weights, axis=-1, keepdims=True))
-    total = total - xp.matmul(weights, others - centre)
-    return _with_pairs(xp, total, close, g, y, rows, others) if direct else total
+    return total - xp.matmul(weights, others - centre), close if direct else None
+
+
+def _counted(wide: bool, *arrays: Any) -> tuple[Any, Any, Any]:
+    total, close = _by_product(wide, True, *arrays)
+    xp = array_namespace(close)
+    return total, close, xp.sum(xp.sum(xp.astype(close, total.dtype), axis=-1))
+
+
+def _by_differences(g: Any, y: Any, rows: Any, others: Any) -> tuple[Any]:
+    xp, apart = array_namespace(g, y, rows, others), y != 0
+    g, lengths = xp.where(apart, g, 0), xp.where(apart, y, 1)
+    sums = [
+        xp.sum((rows[..., :, None, k] - others[..., None, :, k]) / lengths * g, axis=-1)
+        for k in range(rows.shape[-1])
+    ]
+    return (xp.stack(sums, axis=-1),)
+
+
+_IN_OWN_DTYPE, _WIDENED = partial(_counted, False), partial(_counted, True)
+
+
+def away_from(g: Any, y: Any, rows: Any, others: Any, /, fused: Runner | None = None) -> Any:
+    """Add up the unit vectors from ``others`` to each row, weighted. Rows that coincide add nothing."""
+    xp, arrays = array_namespace(g, y, rows, others), (g, y, rows, others)
+    if not fused:
+        total, close = _by_product(True, False, *arrays)
+    elif rows.shape[-1] <= _FEW_COLUMNS:
+        return fused(_by_differences, *arrays)[0]
+    else:
+        total, close, count = fused(_IN_OWN_DTYPE, *arrays)
+        if 256 * float(count) > math.prod(close.shape):
+            total, close, count = fused(_WIDENED, *arrays)  # which is slower, but leaves far fewer pairs out
+        close = close if float(count) else None
+    if close is not None:
+        arrays = arrays if total.dtype == y.dtype else tuple(map(xp.widened, arrays))
+        total = _with_pairs(xp, total, close, *arrays)
+    return xp.astype(total, y.dtype, copy=False)
+
+
+def _rows_vjp(xp: Any, g: Any, y: Any, rows: Any, others: Any) -> Any:
+    if 0 in (*g.shape, *rows.shape):
+        return None
+    # As a primitive it can read values in the midst of compiled code. Dask needs to see the product.
+    return (away_from if backend_of(y).lazy else xp.away_from)(g, y, rows, others)
 
 
 def _distances_shape(shapes: Sequence[Shape]) -> Shape:
@@ -135,8 +186,17 @@ DISTANCES = Primitive(
     shape=_distances_shape,
     indexing=_distances_maps,
     vjp=[
-        lambda xp, g, y, a, b: _away_from(xp, g, y, a, b),
-        lambda xp, g, y, a, b: _away_from(xp, xp.matrix_transpose(g), xp.matrix_transpose(y), b, a),
+        lambda xp, g, y, a, b: _rows_vjp(xp, g, y, a, b),
+        lambda xp, g, y, a, b: _rows_vjp(xp, xp.matrix_transpose(g), xp.matrix_transpose(y), b, a),
     ],
     batch=broadcasting,
+)
+#: The VJP of `DISTANCES` for its first operand.
+AWAY_FROM = Primitive(
+    "away_from",
+    "other",
+    "g y rows others",
+    portable=lambda xp, *arrays: away_from(*arrays),
+    shape=lambda shapes: (*broadcast(shapes[0], shapes[1])[:-1], shapes[2][-1]),
+    batch=lambda call: call.again([stretched(x, (call.size, *x.shape[1:])) for x in call.aligned()]),
 )

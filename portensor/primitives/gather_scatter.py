@@ -11,11 +11,13 @@ from typing import Any
 from ..backends.base import Backend
 from ..backends.registry import Proxy, backend_of
 from ..base.indices import COMBINERS, identity, laid_along
+from ..base.settings import LARGE
 from ..base.shapes import broadcast, resized
 from ..base.types import Shape
 from ..ir.batching import BatchedCall, arranged, broadcasting, moved, stretched, with_shape
 from ..ir.indexing_maps import broadcast_maps, whole_along
 from ..ir.primitive import IndexingMap, Primitive
+from ..ir.trace import Frontend, backend_among, bind, dtype_of
 from .formulas import nonzero
 
 #: Indices counted from the front, in the default dtype.
@@ -118,15 +120,25 @@ def _by_sorting(backend: Backend, values: Any, indices: Any, size: int, axis: in
     return xp.moveaxis(totals, -1, axis)
 
 
+def _last_writers(xp: Any, indices: Any, size: int, axis: int, narrow: bool = False) -> tuple[Any, Any]:
+    """Number the indices along the axis. Return that, and the last number to go to each place, or below 0."""
+    axis = axis if indices.ndim > 1 else 0
+    order = xp.iota(indices, indices.shape[axis])
+    order = xp.astype(order, xp.int32) if narrow and order.shape[0] < 1 << 31 else order
+    if indices.ndim > 1:
+        order = laid_along(xp, order, axis, indices.ndim)
+        if backend_of(indices).lazy:  # A sum has the chunks of the indices.
+            order = order + xp.zeros_like(indices, dtype=order.dtype)
+        order = xp.broadcast_to(order, indices.shape)
+    return order, xp.scatter_reduce(order, indices, size, axis, "max")
+
+
 def through_reductions(xp: Any, x: Any, indices: Any, values: Any, axis: int, reduce: str, /) -> Any:
     """Restate `SCATTER_INTO` in terms of `SCATTER`."""
-    size, count = x.shape[axis], values.shape[axis]
+    size = x.shape[axis]
     if 0 in values.shape:
         return xp.astype(x, x.dtype)
-    order = xp.iota(values, count)
-    if indices.ndim > 1:
-        order = laid_along(xp, order, axis, x.ndim) + xp.zeros_like(indices)
-    last = xp.scatter_reduce(order, indices, size, axis if indices.ndim > 1 else 0, "max")
+    _, last = _last_writers(xp, indices, size, axis)
     touched = last >= 0
     if reduce == "set":
         new = xp.gather(values, xp.where(touched, last, 0), axis)
@@ -146,6 +158,14 @@ def _scatter(xp: Any, start: Any, values: Any, indices: Any, size: int, axis: in
     if start is None:
         return _by_sorting(backend, values, indices, size, axis, reduce)
     return through_reductions(xp, start, indices, values, axis, reduce)
+
+
+def _scatter_into(xp: Any, x: Any, indices: Any, values: Any, axis: int, reduce: str) -> Any:
+    if not isinstance(x, Proxy):
+        return _scatter(xp, x, values, indices, x.shape[axis], axis, reduce)
+    if reduce in ("add", "set") and 0 not in values.shape:
+        return xp.linear_scatter(x, indices, values, axis, reduce)
+    return through_reductions(xp, x, indices, values, axis, reduce)
 
 
 def _scatter_vjp(xp: Any, g: Any, indices: Any, axis: int, reduce: str, values: Any, y: Any) -> Any:
@@ -203,14 +223,76 @@ SCATTER_INTO = Primitive(
     "scatter_into",
     "other",
     "x indices values; axis reduce",
-    portable=lambda xp, x, indices, values, axis, reduce: (
-        through_reductions(xp, x, indices, values, axis, reduce)
-        if isinstance(x, Proxy)
-        else _scatter(xp, x, values, indices, x.shape[axis], axis, reduce)
-    ),
+    portable=_scatter_into,
     shape=lambda shapes, axis, reduce: shapes[0],
     indexing=lambda shapes, result, axis, reduce: [
         _of_indices(each, axis, len(result) + bool(place)) for place, each in enumerate(shapes)
     ],
     batch=_batched_scatter_into,
+)
+
+
+def _kept_vjp(xp: Any, g: Any, indices: Any, axis: int, reduce: str) -> Any:
+    if reduce == "add":
+        return g
+    if backend_of(indices).lazy or indices.ndim == 1:
+        touched = _last_writers(xp, indices, g.shape[axis], axis, True)[1] >= 0
+        return xp.where(touched if indices.ndim > 1 else laid_along(xp, touched, axis, g.ndim), 0, g)
+    zero = xp.astype(xp.iota(indices, 1), g.dtype)
+    return xp.scatter_into(g, indices, xp.broadcast_to(zero, indices.shape), axis, "set")
+
+
+def _written_vjp(xp: Any, g: Any, indices: Any, axis: int, reduce: str) -> Any:
+    if reduce == "add":
+        return xp.gather(g, indices, axis)
+    order, last = _last_writers(xp, indices, g.shape[axis], axis, True)
+    wins = xp.gather(last, indices, axis if indices.ndim > 1 else 0) == order
+    return xp.where(
+        wins if indices.ndim > 1 else laid_along(xp, wins, axis, g.ndim), xp.gather(g, indices, axis), 0
+    )
+
+
+def _linear_scatter_jvp(
+    xp: Any, tangents: Any, x: Any, indices: Any, values: Any, axis: int, reduce: str
+) -> Any:
+    start, updates = (
+        xp.zeros_like(a) if t is None else t for a, t in ((x, tangents[0]), (values, tangents[2]))
+    )
+    return xp.scatter_into(start, indices, updates, axis, reduce)
+
+
+#: `SCATTER_INTO` with ``"add"`` or ``"set"``, for the sake of derivatives that need none of the values.
+LINEAR_SCATTER = Primitive(
+    "linear_scatter",
+    "library",
+    "x indices values; axis reduce",
+    portable=lambda xp, *args: xp.scatter_into(*args),
+    vjp=[_kept_vjp, None, _written_vjp],
+    jvp=_linear_scatter_jvp,
+    expand=lambda args, dtype, *params: bind(SCATTER_INTO, args, dtype_of(args[0]), *params),
+)
+
+
+def _scaled_sums(xp: Any, values: Any, indices: Any, size: int, axis: int, scale: float, /) -> Any:
+    return xp.scatter_reduce(values * scale, indices, size, axis, "add")
+
+
+def _unless_large(args: Sequence[Any], dtype: str, *params: Any) -> Any:
+    """Keep the primitive only for real arrays in memory whose scaled copy would be costly."""
+    backend = backend_among(args)
+    kept = not backend.lazy and dtype in ("float32", "float64") and math.prod(args[0].shape) >= LARGE
+    return None if kept else Frontend.with_namespace(backend, _scaled_sums, *args, *params)
+
+
+#: The sums of `SCATTER`, with each term scaled first, which can keep a sum from overflowing.
+SCALED_SUMS = Primitive(
+    "scaled_sums",
+    "other",
+    "values indices; size axis scale",
+    portable=_scaled_sums,
+    shape=SCATTER.shape,
+    indexing=SCATTER.indexing,
+    vjp=[lambda xp, g, indices, axis, scale: xp.gather(g * scale, indices, axis)],
+    linear=(0,),
+    expand=_unless_large,
 )

@@ -17,6 +17,7 @@ from ..backends.layout import shares_memory
 from ..backends.numpy import BACKEND as NUMPY
 from ..base.cache import BoundedCache
 from ..base.dtypes import KIND
+from ..base.settings import SETTINGS
 from ..compiler.compile import is_large, plan_for, run_call
 from ..compiler.product_fusion import is_prologue
 from ..ir.errors import JitError, needs_value
@@ -27,7 +28,7 @@ from ..primitives.products import PRODUCTS
 from ..targets.cpu.target import CpuTarget
 from .geometry import ITEM, extent, packed
 from .nodes import View
-from .trace import FALLBACK, RULES, JitTrace, records
+from .trace import FALLBACK, LARGE, RULES, JitTrace, records
 
 # An op with a product and a temporary of this many elements, well over its operands and results, keeps its
 # own plan, whose tiles bound its memory.
@@ -60,6 +61,19 @@ def on_library(
 
     run = function if into else copying
     return trace.step(lambda table, args, results: table.python(run, [*args, *results]), args, results, pure)
+
+
+def _compiled(trace: JitTrace, call: Call, args: Sequence[View], blanks: Sequence[View]) -> list[View]:
+    """Record a call that has its own plan. A large result is computed straight into its buffer."""
+    if len(blanks) == 1 and math.prod(blanks[0].shape) >= LARGE and is_large(call, args):
+        runner = plan_for(call, args[0].backend, "cpu", args).runner
+        if runner is not None:
+
+            def assign(*arrays: Any) -> None:
+                runner.assign(arrays[:-1], SETTINGS.get(), arrays[-1])
+
+            return on_library(trace, call.name, assign, args, blanks, into=True)
+    return on_library(trace, call.name, lambda *arrays: run_call(call, arrays), args, blanks)
 
 
 def _made_up(x: View, attempt: int) -> Any:
@@ -241,9 +255,7 @@ def _primitive(trace: JitTrace, primitive: Primitive, args: Sequence[Any], dtype
             call = Call(
                 primitive.name, lambda *values: bind(primitive, operands(values), dtype, *params), key
             )
-            return on_library(trace, primitive.name, lambda *arrays: run_call(call, arrays), views, [blank])[
-                0
-            ]
+            return _compiled(trace, call, views, [blank])[0]
         return on_library(trace, primitive.name, function, views, [blank])[0]
     trial = _trials.get(key) or _trials.keep(key, _tried(primitive.name, function, views, False, False))
 
@@ -282,4 +294,4 @@ def _call(trace: JitTrace, args: Sequence[View], dtype: str, call: Call) -> Any:
     if not tiled and used <= RULES.keys():
         return call.function(*args)
     blanks = [trace.empty(shapes[index], graph.nodes[index].dtype, backend) for index in graph.outputs]
-    return plan.results(on_library(trace, call.name, lambda *arrays: run_call(call, arrays), args, blanks))
+    return plan.results(_compiled(trace, call, args, blanks))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -49,6 +50,14 @@ def _sizes(old: Sequence[int], size: Any, scale_factor: Any) -> tuple[Sequence[i
 def _nearest(x: Any, axis: int, count: int, spacing: Fraction, centred: bool) -> Any:
     step, unit = spacing.numerator, spacing.denominator
     return picked(x, axis, places(x, count, 2 * step, step * centred, 2 * unit)[0])
+
+
+def _repeated(x: Any, factors: Sequence[int]) -> Any:
+    """Repeat each element a whole number of times along each spatial axis, in one pass."""
+    xp, pairs = array_namespace(x), list(zip(x.shape[2:], factors, strict=True))
+    spaced = x[(slice(None), slice(None), *[slice(None), None] * len(pairs))]
+    blocks = xp.broadcast_to(spaced, (*x.shape[:2], *itertools.chain(*pairs)))
+    return xp.reshape(xp.astype(blocks, x.dtype), (*x.shape[:2], *map(math.prod, pairs)))
 
 
 def _filter(gaps: Any, width: int, reach: int, sharpness: float, dtype: Any) -> Any:
@@ -139,9 +148,15 @@ def _interpolate(
     if mode == "area":
         means: Array = area_means(x, new[2:])
         return means
+    ratios = map(Fraction, old[2:], sizes)
+    spacings = list(map(_spacing, factors) if factors and not recompute else ratios)
+    if mode in _NEAREST and all(
+        n * each == m and each.numerator == 1 for n, each, m in zip(sizes, spacings, old[2:], strict=True)
+    ):
+        repeated: Array = _repeated(x, [each.denominator for each in spacings])
+        return repeated
     for axis in cheapest_first(range(2, len(old)), old, new):
-        count = new[axis]
-        spacing = _spacing(factors[axis - 2]) if factors and not recompute else Fraction(old[axis], count)
+        count, spacing = new[axis], spacings[axis - 2]
         if count == old[axis] and (spacing == 1 or corners or smooth or _REACH.get(mode) == 1):
             continue
         if mode in _NEAREST:

@@ -48,7 +48,7 @@ def _sampled(x: Any, places: Sequence[Any], mode: str) -> Any:
     """Read ``(..., channels, *spatial)`` at places in pixels, ``(..., 1, points)`` for each axis."""
     xp, sizes = array_namespace(x, *places), tuple(x.shape[-len(places) :])
     flat = xp.reshape(x, (*x.shape[: -len(places)], math.prod(sizes)))
-    return xp.sampled(flat, *places, sizes, _TAPS[mode])
+    return xp.sampled(flat, *places, sizes, _TAPS[mode], (0,) * len(sizes))
 
 
 def _check_image(x: Any, ranks: Sequence[int]) -> None:
@@ -102,8 +102,9 @@ def grid_sample(
             f"{rank} coordinates (x is {tuple(x.shape)})"
         )
     points, places = xp.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), rank)), []
+    points = xp.matrix_transpose(points)  # whose slices have gradients that are whole rows
     for axis, size in enumerate(x.shape[2:]):
-        given = points[:, None, :, rank - 1 - axis]
+        given = points[:, rank - 1 - axis : rank - axis, :]
         if padding_mode == "reflection":
             given = _mirrored(xp.where(xp.isfinite(given), given, -1.0), 1.0)
         else:

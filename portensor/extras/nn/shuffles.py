@@ -22,9 +22,7 @@ def _rearranged(x: Any, split: Shape, order: Shape, merged: Shape) -> Any:
     xp, leading = array_namespace(x), x.shape[:-3]
     parts = xp.reshape(x, (*leading, *split))
     parts = xp.permute_dims(parts, (*range(len(leading)), *[len(leading) + axis for axis in order]))
-    result = xp.reshape(parts, (*leading, *merged))
-    # Only where some part has one element, or x is laid out as the result, can the reshapes be views.
-    return xp.astype(result, x.dtype)
+    return xp.reshape(xp.astype(parts, x.dtype), (*leading, *merged))
 
 
 @op("any", fuse_from=1 << 12)

@@ -1,4 +1,4 @@
-"""A custom kernel for cumulative sums and products. It takes the terms in order, so it has NumPy's bits."""
+"""A custom kernel for cumulative operations. It takes the terms in order, so it has NumPy's bits."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ from ...base.dtypes import BITS
 from ...base.settings import Settings
 from ...compiler.llvm.builder import Variable
 from ...compiler.llvm.expressions import emit
-from ...compiler.steps import LibraryCallStep, Scalars, new_array
+from ...compiler.steps import LibraryCallStep, Scalars
+from ...primitives.order import CUMULATIVE_EXTREME
 from ...primitives.reductions import CUMULATIVE_PROD, CUMULATIVE_SUM
 from .custom_kernels import begin_part, pointer
 from .gather_scatter import CustomKernelStep
@@ -34,7 +35,11 @@ def _compile(combiner: str, dtype: str, one_column: bool) -> Compiled:
             total = Variable(source.load(dtype))
             dest.store(total.get())
             with code.loop(1, size) as j:
-                total.set(emit(combiner, dtype, [total.get(), (source + j * step).load(dtype)]))
+                term, changes = (source + j * step).load(dtype), code.constant(True, "bool")
+                if combiner in ("maximum", "minimum"):  # A branch is quicker than their chain of selects.
+                    changes = ~(total.get() > term if combiner == "maximum" else total.get() < term)
+                with code.when(changes):
+                    total.set(emit(combiner, dtype, [total.get(), term]))
                 (dest + j * item).store(total.get())
         else:
             code.call("memcpy", [dest, source, count * item], "ptr")
@@ -48,18 +53,20 @@ def _compile(combiner: str, dtype: str, one_column: bool) -> Compiled:
 
 
 class CumulativeStep(CustomKernelStep):
+    writes_into = True
+
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        if self.backend is not NUMPY:  # torch accumulates in a wider dtype.
+        (*named, axis), shape, dtype = self.node.params, self.shape, self.node.dtype
+        if self.backend is not NUMPY and not named:  # torch accumulates in a wider dtype.
             return super().compute(values, scalars, settings)
-        (axis,), shape, dtype = self.node.params, self.shape, self.node.dtype
         outer, size, width = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         x = self.in_rows(values[self.reads[0]], (outer, size, width), scalars, settings)
-        result, address = new_array(self.target, shape, dtype), self.target.address
+        result, address = self.new_result(values), self.target.address
         run, blocks = max(1, _PART // (size * width)), -(-width // _COLUMNS)
-        words = [address(result), address(x), outer, size, width, *x.strides[:2], run, blocks]
-        kernel = _compile(_COMBINERS[self.node.primitive], dtype, width == 1)
+        words = [address(result), address(x), outer, size, width, *self.target.strides(x)[:2], run, blocks]
+        kernel = _compile(named[0] if named else _COMBINERS[self.node.primitive], dtype, width == 1)
         self.launch(kernel, -(-outer // run) * blocks, 4 * math.prod(shape), words, settings)
         return result
 
 
-STEPS: dict[Any, type[LibraryCallStep]] = dict.fromkeys(_COMBINERS, CumulativeStep)
+STEPS: dict[Any, type[LibraryCallStep]] = dict.fromkeys((*_COMBINERS, CUMULATIVE_EXTREME), CumulativeStep)

@@ -12,15 +12,20 @@ from typing import Literal
 
 from ...base.dtypes import BITS, KIND, integer_range
 from ...base.indices import COMBINERS
-from ...compiler.llvm.builder import Function, Value, Variable
+from ...compiler.llvm.builder import Function, Value, Variable, suffix_of
 from ...compiler.llvm.expressions import astype, emit
 from .jit import VECTOR_BYTES, Compiled
 
 #: What lies along the last of the three axes: one element, a contiguous row with one index, or anything.
 Inner = Literal["one", "row", "any"]
 
+
 # The prefetch distance in rows, and how many indices a scatter filters at once.
 _AHEAD, _SIFTED = 8, 512
+# The longest line, in bytes, that is fetched whole before its elements are read in any order.
+_FETCHED = 1 << 16
+# How many elements of a row give top-k its floor.
+_SAMPLED = 2048
 
 
 def begin_part(words: int) -> tuple[Function, Value, list[Value]]:
@@ -46,6 +51,21 @@ def _prefetch(row: Value, size: Value) -> None:
     code = row.code
     with code.loop(0, code.at_most(size, 512), 64) as offset:
         prefetch(row + offset)
+
+
+def _vectors(count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+    """Yield the start and the lanes of each vector of a run of elements, and then of each that is left."""
+    for begin, end, run in ((0, count & -lanes, lanes), (count & -lanes, count, 0)):
+        with count.code.loop(begin, end, run or 1) as place:
+            yield place, run
+
+
+def _copy(target: Value, source: Value, size: Value) -> None:
+    """Copy at least a vector of bytes. ``memcpy`` is slower for rows of a few kilobytes."""
+    code = target.code
+    with code.loop(0, size, VECTOR_BYTES) as start:
+        start = code.at_most(start, size - VECTOR_BYTES)
+        (target + start).store((source + start).load("uint8", VECTOR_BYTES))
 
 
 def _line(start: Value, steps: Sequence[Value], o: Value) -> Value:
@@ -82,11 +102,20 @@ def compile_gather(item: int, inner: Inner) -> Compiled:
     with code.loop(first / count, (stop + count - 1) / count) as o:
         line, index_line = _line(x, steps, o), _line(indices, index_steps, o)
         end = code.at_most(stop - o * count, count)
-        with code.loop(code.at_least(first - o * count, 0), end) as j:
+        begin = code.at_least(first - o * count, 0)
+        if inner == "one":
+            dense = steps[1].equals(item) & (size * item <= code.at_most((end - begin) * 64, _FETCHED))
+            with code.when(dense), code.loop(0, size * item, 64) as offset:
+                prefetch(line + offset)
+        with code.loop(begin, end) as j:
             row = result + (o * count + j) * (width * item)
             if inner == "row":
                 _prefetch(source(code.at_most(j + _AHEAD, end - 1), 0), width * item)
-                code.call("memcpy", [row, source(j, 0), width * item], "ptr")
+                long = width * item >= VECTOR_BYTES
+                with code.when(long):
+                    _copy(row, source(j, 0), width * item)
+                with code.when(~long):
+                    code.call("memcpy", [row, source(j, 0), width * item], "ptr")
             else:
                 with _elements(code, inner, width) as i:
                     (row + i * item).store(source(j, i).load(f"uint{8 * item}"))
@@ -94,58 +123,82 @@ def compile_gather(item: int, inner: Inner) -> Compiled:
 
 
 @cache
-def compile_scatter(dtype: str, total_dtype: str, reduce: str, inner: Inner) -> Compiled:
+def compile_scatter(
+    dtype: str, total_dtype: str, reduce: str, inner: Inner, scaled: bool = False
+) -> Compiled:
     """Compile ``total[o, indices[o, j, i], i] += values[o, j, i]``, or another way of combining.
 
-    A part owns a run of the first axis and a run of the indices, and takes its values in their order.
+    A part owns a run of the first axis and a run of the indices, and takes its values in their order. It
+    first copies its totals from ``start``, or without one fills them, which leaves them in the cache. Totals
+    of a wider dtype are kept in scratch memory.
     """
-    code, number, words = begin_part(20)
-    total, values, indices = map(pointer, words[:3])
-    outer, count, width, size, outer_run, owners, share = words[3:10]
-    steps, index_steps = words[10:15], words[15:]
+    code, number, words = begin_part(23)
+    result, values, indices, start = map(pointer, words[:4])
+    outer, count, width, size, outer_run, owners, share, fill, scale = words[4:13]
+    steps, index_steps = words[13:18], words[18:]
     first, low = number / owners * outer_run, number % owners * share
     owned = code.at_least(code.at_most(size - low, share), 0).view("uint64")
     item, total_item = BITS[dtype] // 8, BITS[total_dtype] // 8
 
+    lanes, wide = 2 * VECTOR_BYTES // total_item, dtype != total_dtype
+    length = owned.view("int64") * width
+
+    def move(target: Value, to: str, source: Value, given: str) -> None:
+        for i, run in _vectors(length, lanes):
+            (target + i * (BITS[to] // 8)).store(
+                astype((source + i * (BITS[given] // 8)).load(given, run), to)
+            )
+
     def index_at(j: Value, i: Value | int) -> tuple[Value, Value]:
         index = (index_line + j * index_steps[1] + index_steps[2] * i).load()
-        return index, (index - low).view("uint64") < owned
+        return index - low, (index - low).view("uint64") < owned
 
     def combine(target: Value, source: Value, lanes: int) -> None:
         new = astype(source.load(dtype, lanes), total_dtype)
+        if scaled:
+            new = new * astype(scale.view("float64"), total_dtype)
         if reduce != "set":
             new = emit(COMBINERS[reduce], total_dtype, [target.load(total_dtype, lanes), new])
         target.store(new)
 
-    def rows(o: Value) -> None:
+    def rows() -> None:
         """Filter the owned rows without branching, so that the next ones can be prefetched."""
-        kept, lanes = code.allocate(f"[{2 * _SIFTED} x i64]"), 2 * VECTOR_BYTES // total_item
-        with code.loop(0, count, _SIFTED) as start:
+        kept = code.allocate(f"[{2 * _SIFTED} x i64]")
+        with code.loop(0, count, _SIFTED) as batch:
             found = Variable(code.constant(0))
-            with code.loop(start, code.at_most(start + _SIFTED, count)) as j:
+            with code.loop(batch, code.at_most(batch + _SIFTED, count)) as j:
                 index, mine = index_at(j, 0)
                 (kept + found.get() * 16).store(line + j * steps[1])
-                (kept + found.get() * 16 + 8).store(total + (o * size + index) * (width * total_item))
+                (kept + found.get() * 16 + 8).store(total + index * (width * total_item))
                 found.set(found.get() + mine.convert("zext", "int64"))
             with code.loop(0, found.get()) as place:
                 _prefetch(
                     (kept + code.at_most(place + _AHEAD, found.get() - 1) * 16).load("ptr"), width * item
                 )
                 source, target = ((kept + place * 16 + offset).load("ptr") for offset in (0, 8))
-                for begin, end, run in ((0, width & -lanes, lanes), (width & -lanes, width, 0)):
-                    with code.loop(begin, end, run or 1) as i:
-                        combine(target + i * total_item, source + i * item, run)
+                for i, run in _vectors(width, lanes):
+                    combine(target + i * total_item, source + i * item, run)
 
     with code.loop(first, code.at_most(first + outer_run, outer)) as o:
         line, index_line = _line(values, steps, o), _line(indices, index_steps, o)
+        offset = (o * size + low) * width * item
+        total = code.args[0] + 64 if wide else result + offset
+        with code.when(words[3].equals(0)):
+            bits = fill if total_item == 8 else fill.convert("trunc", f"int{8 * total_item}")
+            for i, run in _vectors(length, lanes):
+                (total + i * total_item).store(bits.splat(run))
+        with code.when(words[3].differs(0) & (words[3].differs(words[0]) | wide)):
+            move(total, total_dtype, start + offset, dtype)
         if inner == "row":
-            rows(o)
+            rows()
         else:
             with code.loop(0, count) as j, _elements(code, inner, width) as i:
                 index, mine = index_at(j, i)
                 with code.when(mine):
-                    target = total + ((o * size + index) * width + i) * total_item
+                    target = total + (index * width + i) * total_item
                     combine(target, line + j * steps[1] + i * steps[2], 0)
+        if wide:
+            move(result + offset, dtype, total, total_dtype)
     return Compiled([(code, None)])
 
 
@@ -190,38 +243,63 @@ def _sift() -> Function:
     return code
 
 
+def _lanes_as_bits(mask: Value) -> Value:
+    """Return an int64 with a bit for each of 8, 16 or 32 lanes, the first lowest."""
+    bits = mask.code.emit(f"bitcast {mask} to i{mask.lanes}", f"uint{mask.lanes}")
+    return bits.convert("zext", "int64")
+
+
+def _kth_greatest(keys: Variable, k: Value) -> Value:
+    """Return a key that at least ``k`` lanes reach. It uses the vector up."""
+    code, least = k.code, integer_range(keys.dtype)[0]
+    name = f"llvm.vector.reduce.smax.{suffix_of(keys.dtype, keys.lanes)}"
+    with code.loop(1, k):
+        keys.set(code.where(keys.get().equals(code.call(name, [keys.get()], keys.dtype)), least, keys.get()))
+    return code.call(name, [keys.get()], keys.dtype)
+
+
 @cache
 def compile_top_k(dtype: str, largest: bool) -> Compiled:
     """Compile the indices of the ``k`` best of each contiguous row. A part is a run of rows.
 
-    A heap holds the best so far, and whole vectors that cannot enter it are passed over.
+    A heap holds the best so far, and only those elements of a vector that can enter it are visited.
+    For a small ``k``, the best of each lane over the start of the row first gives a floor that few reach.
     """
     code, number, words = begin_part(8)
     result, scratch, x = map(pointer, words[:3])
     rows, size, k, run, row_step = words[3:]
     item, keys = BITS[dtype] // 8, scratch + number * k * 8
-    lanes = min(32, 4 * VECTOR_BYTES // item)
+    lanes, signed = min(32, 4 * VECTOR_BYTES // item), f"int{8 * item}"
 
     with code.loop(number * run, code.at_most((number + 1) * run, rows)) as row:
         start, ids = x + row * row_step, result + row * k * 8
 
-        def offer(first: Value | int, stop: Value, always: bool = False) -> None:
-            with code.loop(first, stop) as j:
-                key = astype(_key((start + j * item).load(dtype), largest), "int64")
-                with code.when(code.constant(True, "bool") if always else key > keys.load()):
-                    code.call("sift", [keys, ids, k, key, j], "int64")
+        def offer(j: Value, always: bool = False) -> None:
+            key = astype(_key((start + j * item).load(dtype), largest), "int64")
+            with code.when(code.constant(True, "bool") if always else key > keys.load()):
+                code.call("sift", [keys, ids, k, key, j], "int64")
 
         with code.loop(0, k) as place:
             for array, worst in zip((keys, ids), integer_range("int64"), strict=True):
                 (array + place * 8).store(code.constant(worst))
-        offer(0, k, always=True)
+        with code.loop(0, k) as j:
+            offer(j, always=True)
         whole = k + ((size - k) & -lanes)
+        tops = Variable(code.constant(integer_range(signed)[0], signed, lanes))
+        with code.loop(k, code.where(k <= lanes // 4, code.at_most(whole, _SAMPLED), 0), lanes) as at:
+            tops.set(code.at_least(tops.get(), _key((start + at * item).load(dtype, lanes), largest)))
+        floor = _kth_greatest(tops, code.at_most(k, lanes // 4))
         with code.loop(k, whole, lanes) as at:
             vector = _key((start + at * item).load(dtype, lanes), largest)
-            better = vector > astype(keys.load(), vector.dtype)
-            with code.when(code.call(f"llvm.vector.reduce.or.v{lanes}i1", [better], "bool")):
-                offer(at, at + lanes)
-        offer(whole, size)
+            marks = _lanes_as_bits((vector >= floor) & (vector > astype(keys.load(), signed)))
+            left, more = Variable(marks), Variable(marks.differs(0))
+            with code.repeat(more):
+                offer(at + code.call("llvm.cttz.i64", [left.get(), code.constant(True, "bool")], "int64"))
+                marks = _lanes_as_bits(vector > astype(keys.load(), signed))
+                left.set(left.get() & (left.get() - 1) & marks)
+                more.set(left.get().differs(0))
+        with code.loop(whole, size) as j:
+            offer(j)
         with code.loop(1, k) as turn:  # The worst goes to the end, again and again.
             last, worst_id = (k - turn) * 8, ids.load()
             code.call("sift", [keys, ids, k - turn, (keys + last).load(), (ids + last).load()], "int64")

@@ -4,6 +4,7 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from ...base.indices import identity
 from ...base.settings import Settings, changed
 from ...base.shapes import resized
 from ...compiler.compile import run_fused
+from ...compiler.loop_nest import dense_strides
 from ...compiler.steps import LibraryCallStep, Scalars, dense_copy, new_array, reshaped
 from ...compiler.target import Target
 from ...ir.graph import Graph, Node
-from ...primitives.distances import DISTANCES, distances
-from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
+from ...primitives.distances import AWAY_FROM, DISTANCES, away_from, distances
+from ...primitives.gather_scatter import GATHER, SCALED_SUMS, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
 from .custom_kernels import Inner, compile_gather, compile_scatter, compile_top_k
 from .jit import Compiled
@@ -29,14 +31,33 @@ from .pool import thread_count
 
 # About how many bytes one part moves, and how long a row must be to be moved as one.
 _PART_BYTES, _ROW_BYTES = 1 << 18, 32
+# From this many elements, zeros are left to the system, which clears only the pages that are touched.
+_LAZY_ZEROS = 1 << 23
 
 
-def _one_step(shape: Shape, strides: Shape) -> int | None:
+def one_step(shape: Shape, strides: Shape) -> int | None:
     """Return the stride of some axes merged into one, or None if they cannot be merged."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
         return None
     return axes[-1][1] if axes else 0
+
+
+@lru_cache(maxsize=1024)
+def _steps(own: Shape, strides: Shape, shape: Shape, axis: int) -> Shape | None:
+    if len(own) == 1:
+        return 0, strides[0], 0, 1, 0
+    strides = tuple([0 if size == 1 else stride for size, stride in zip(own, strides, strict=True)])
+    after = one_step(shape[axis + 1 :], strides[axis + 1 :])
+    for split in range(axis + 1):
+        slow, fast = (one_step(shape[each], strides[each]) for each in (slice(split), slice(split, axis)))
+        if slow is not None and fast is not None and after is not None:
+            return fast, strides[axis], after, math.prod(shape[split:axis]), slow
+    return None
+
+
+# A grid holds only numbers, so any kernel at that address may use it.
+_grid = lru_cache(maxsize=256)(custom_grid)
 
 
 def new_zeros(target: Target, shape: Shape, dtype: str) -> Any:
@@ -55,20 +76,24 @@ class CustomKernelStep(LibraryCallStep):
     def covers(graph: Graph, node: Node) -> bool:
         return graph.nodes[node.args[0]].dtype not in ("bool", *HALVES)
 
-    def steps(self, x: Any, shape: Shape, axis: int) -> list[int] | None:
+    def run(self, values: dict[int, Any], scalars: Scalars, settings: Settings, into: Any = None) -> None:
+        if into is not None and self.target.strides(into) == dense_strides(
+            self.shape, range(into.ndim), self.node.dtype
+        ):
+            values[self.results[0]] = into  # for `new_result` to find
+        super().run(values, scalars, settings)
+        if into is not None and values[self.results[0]] is not into:
+            self.backend.write(into, values[self.results[0]])
+            values[self.results[0]] = into
+
+    def new_result(self, values: dict[int, Any]) -> Any:
+        """Return an array to fill, in row-major order: the one that the step writes into, or a new one."""
+        given = values.get(self.results[0])
+        return new_array(self.target, self.shape, self.node.dtype) if given is None else given
+
+    def steps(self, x: Any, shape: Shape, axis: int) -> Shape | None:
         """Return a custom kernel's strides for ``x`` broadcast to ``shape``. A vector lies along ``axis``."""
-        strides = self.target.strides(x)
-        if x.ndim == 1:
-            return [0, strides[0], 0, 1, 0]
-        strides = tuple([0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)])
-        after = _one_step(shape[axis + 1 :], strides[axis + 1 :])
-        for split in range(axis + 1):
-            slow, fast = (
-                _one_step(shape[each], strides[each]) for each in (slice(split), slice(split, axis))
-            )
-            if slow is not None and fast is not None and after is not None:
-                return [fast, strides[axis], after, math.prod(shape[split:axis]), slow]
-        return None
+        return _steps(tuple(x.shape), self.target.strides(x), shape, axis)
 
     def in_rows(self, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:
         """Reshape an array, and copy it unless its last axis is contiguous."""
@@ -77,12 +102,18 @@ class CustomKernelStep(LibraryCallStep):
         return x if contiguous else dense_copy(self.target, x, scalars, settings)
 
     def launch(
-        self, kernel: Compiled, parts: int, work: int, words: Sequence[int], settings: Settings
+        self,
+        kernel: Compiled,
+        parts: int,
+        work: int,
+        words: Sequence[int],
+        settings: Settings,
+        scratch: int = 0,
     ) -> None:
         if settings.log is not None:
             settings.note(f"kernel: {self.node.primitive} -> {self.node.dtype}{list(self.shape)}")
             settings.note(f"  pass in {parts} part(s)")
-        custom_grid(kernel.addresses["part"], parts, work // parts, self.backend.openmp).run(
+        _grid(kernel.addresses["part"], parts, work // parts, self.backend.openmp, scratch).run(
             struct.pack(f"{len(words)}q", *words), settings.threaded
         )
 
@@ -93,6 +124,8 @@ def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[in
 
 
 class GatherStep(CustomKernelStep):
+    writes_into = True
+
     @staticmethod
     def covers(graph: Graph, node: Node) -> bool:
         return True
@@ -105,7 +138,11 @@ class GatherStep(CustomKernelStep):
         if steps is None or index_steps is None or indices.itemsize != 8:
             return super().compute(values, scalars, settings)
         outer, width, item = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), x.itemsize
-        result, run = new_array(self.target, shape, self.node.dtype), max(1, _PART_BYTES // (width * item))
+        if shape[axis] == width == 1 and outer == steps[3] == index_steps[3]:
+            # With one element of each line, the loop over the lines goes inside.
+            steps, index_steps = ((0, each[1], each[0], 1, 0) for each in (steps, index_steps))
+            outer, width = 1, outer
+        result, run = self.new_result(values), max(1, _PART_BYTES // (width * item))
         words = [*map(self.target.address, (result, x, indices))]
         words += [outer, shape[axis], width, x.shape[axis], run]
         kernel = compile_gather(item, _inner(width, item, steps, index_steps))
@@ -115,52 +152,61 @@ class GatherStep(CustomKernelStep):
 
 
 class ScatterStep(CustomKernelStep):
+    writes_into = True
+
     def __init__(self, target: Target, graph: Graph, shapes: Sequence[Shape], index: int) -> None:
         super().__init__(target, graph, shapes, index)
-        self.axis, self.reduce = self.node.params[-2:]
+        self.axis, last = self.node.params[-2:]
+        self.reduce: str = "add" if self.node.primitive is SCALED_SUMS else last
+        self.scale: float = last if self.node.primitive is SCALED_SUMS else 1.0
         #: Where the values are among the operands.
-        self.place = 0 if self.node.primitive is SCATTER else 2
+        self.place = 2 if self.node.primitive is SCATTER_INTO else 0
 
-    def _operand(
-        self, place: int, values: dict[int, Any], shape: Shape, *context: Any
-    ) -> tuple[Any, list[int]]:
+    def _operand(self, place: int, values: dict[int, Any], shape: Shape, *context: Any) -> tuple[Any, Shape]:
         x = values[self.reads[place]]
         if self.steps(x, shape, self.axis) is None:
             x = dense_copy(self.target, x, *context)
-        return x, self.steps(x, shape, self.axis) or []
+        return x, self.steps(x, shape, self.axis) or ()
 
-    def _start(self, values: dict[int, Any], dtype: str, scalars: Scalars, settings: Settings) -> Any:
-        if self.place and dtype == self.node.dtype:
-            return dense_copy(self.target, values[self.reads[0]], scalars, settings)
-        if not self.place and self.reduce == "add":
-            return new_zeros(self.target, self.shape, dtype)
-        total = new_array(self.target, self.shape, dtype)
-        total[...] = (
-            values[self.reads[0]] if self.place else identity(self.backend.xp, self.reduce, total.dtype)
-        )
-        return total
+    def _start(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> tuple[Any, Any]:
+        """Return the result, and the array that its totals start as, or None for the identity."""
+        shape, dtype = self.shape, self.node.dtype
+        if self.place:
+            x = values[self.reads[0]]
+            if self.target.strides(x) == dense_strides(shape, range(len(shape)), dtype):
+                return self.new_result(values), x
+            return (dense_copy(self.target, x, scalars, settings),) * 2
+        if self.reduce == "add" and self.backend is NUMPY and math.prod(shape) > _LAZY_ZEROS:
+            return (np.zeros(shape, dtype),) * 2
+        return self.new_result(values), None
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         shape, axis, dtype = tuple(values[self.reads[self.place]].shape), self.axis, self.node.dtype
-        if values[self.reads[1]].itemsize != 8 or (dtype == "uint64" and self.reduce == "min"):
+        if values[self.reads[1]].itemsize != 8:
             return super().compute(values, scalars, settings)
         (updates, steps), (indices, index_steps) = (
             self._operand(place, values, shape, scalars, settings) for place in (self.place, 1)
         )
         outer, width, size = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), self.shape[axis]
         wide = (self.reduce, dtype) == ("add", "float32") and (
-            piles_up(self.backend.to_host(indices), size) if indices.ndim == 1 else shape[axis] > BLOCK
+            piles_up(self.target.tile_view(indices), size) if indices.ndim == 1 else shape[axis] > BLOCK
         )
-        total = self._start(values, total_dtype := "float64" if wide else dtype, scalars, settings)
-        inner = _inner(width, updates.itemsize, steps, index_steps)
+        row, inner = width * updates.itemsize, _inner(width, updates.itemsize, steps, index_steps)
         threads = thread_count(self.backend.openmp) if settings.threaded else 1
-        owners = min(threads, size) if inner == "row" and outer < threads else 1
-        run = max(1, _PART_BYTES // (shape[axis] * width * updates.itemsize))
-        words = [*map(self.target.address, (total, updates, indices)), outer, shape[axis], width, size]
-        words += [run, owners, -(-size // owners), *steps, *index_steps]
-        kernel = compile_scatter(dtype, total_dtype, self.reduce, inner)
-        self.launch(kernel, -(-outer // run) * owners, 4 * math.prod(shape), words, settings)
-        return self.backend.without_warnings(self.backend.astype, total, dtype)
+        # Owners keep their totals in the cache. Each reads every index, so that must be little of the work.
+        reads = shape[axis] * (1 if inner == "row" else width)
+        owners = min(size * row // (2 * _PART_BYTES), max(size, shape[axis]) * row // (128 * reads))
+        owners = min(size, max(owners, threads if inner == "row" and outer < threads else 1))
+        run, share = max(1, _PART_BYTES // (max(shape[axis], size) * row)), -(-size // owners)
+        result, start = self._start(values, scalars, settings)
+        fill = np.asarray(0 if self.place else identity(NUMPY.xp, self.reduce, np.dtype(dtype)), dtype)
+        words = [0 if x is None else self.target.address(x) for x in (result, updates, indices, start)]
+        words += [outer, shape[axis], width, size, run, owners, share]
+        words += [int(x.view(f"i{x.itemsize}")) for x in (fill, np.float64(self.scale))]
+        kernel = compile_scatter(dtype, "float64" if wide else dtype, self.reduce, inner, self.scale != 1)
+        parts, work = -(-outer // run) * owners, 4 * math.prod(shape) + math.prod(self.shape)
+        self.launch(kernel, parts, work, [*words, *steps, *index_steps], settings, 8 * share * width * wide)
+        return result
 
 
 class TopKStep(CustomKernelStep):
@@ -170,7 +216,7 @@ class TopKStep(CustomKernelStep):
 
         def row_step(x: Any) -> int | None:
             strides = self.target.strides(x)
-            step = _one_step(tuple(x.shape[each] for each in others), tuple(strides[each] for each in others))
+            step = one_step(tuple(x.shape[each] for each in others), tuple(strides[each] for each in others))
             return step if strides[axis] == x.itemsize else None
 
         if row_step(x) is None:
@@ -193,14 +239,16 @@ class DistancesStep(CustomKernelStep):
             return run_fused(function, function, arrays)
 
         with changed(**settings._asdict()):
-            a, b = [values[node] for node in self.reads]
-            return distances(a, b, fused)
+            function: Any = distances if self.node.primitive is DISTANCES else away_from
+            return function(*[values[node] for node in self.reads], fused)
 
 
 #: The lowering of each primitive.
 STEPS: dict[Any, type[LibraryCallStep]] = {
+    AWAY_FROM: DistancesStep,
     DISTANCES: DistancesStep,
     GATHER: GatherStep,
+    SCALED_SUMS: ScatterStep,
     SCATTER: ScatterStep,
     SCATTER_INTO: ScatterStep,
     TOP_K: TopKStep,

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...backends import Shape
 from ...backends.numpy import BACKEND as NUMPY
+from ...backends.numpy_internals import array_at
 from ...base.dtypes import BITS, KIND
 from ...base.settings import Settings
 from ...compiler.llvm.builder import Function, Value, Variable
@@ -32,6 +33,8 @@ from .jit import Compiled
 _LANES, _AHEAD = 32, 12
 # About how many products make a part, and the most sets of totals that unsorted entries are added into.
 _PART, _GROUPS = 1 << 16, 8
+# About how many totals take as long to clear and collect as one entry takes to sort.
+_SORTING = 32
 
 
 def _wide(dtype: str) -> str:
@@ -219,6 +222,18 @@ class SparseProductStep(_EntriesStep):
         result = new_zeros(self.target, self.shape, dtype)
         if self.succeeds(_sorted, -(-count // self.run_length), result, [*words, self.run_length], settings):
             return result
+        if size * width > _SORTING * count:  # Sorting the entries costs less than so many totals would.
+            values, sources, targets = (
+                array_at(operands[place], (count,), (BITS[each] // 8,), each, None)
+                for place, each in ((0, dtype), (2, self.variant[1]), (3, self.variant[1]))
+            )
+            order = np.argsort(targets, kind="stable")
+            in_order = [each[order] for each in (values, sources, targets)]
+            words[0], words[2], words[3] = map(NUMPY.address, in_order)
+            done = self.succeeds(
+                _sorted, -(-count // self.run_length), result, [*words, self.run_length], settings
+            )
+            return result if done else None
         # More sets of totals let more threads work, but together they stay smaller than the entries.
         strips = -(-width // _LANES)
         groups = max(1, min(_GROUPS // strips, count // (size * width), count // self.run_length))
@@ -226,7 +241,7 @@ class SparseProductStep(_EntriesStep):
         totals = np.zeros((groups, width * size), _wide(dtype))
         if not self.succeeds(_unsorted, groups * strips, totals, [*words, -(-count // groups)], settings):
             return None
-        NUMPY.without_warnings(_collect, totals, self.backend.to_host(result).reshape(size, width))
+        NUMPY.without_warnings(_collect, totals, self.target.tile_view(result).reshape(size, width))
         return result
 
 

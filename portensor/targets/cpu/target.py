@@ -82,7 +82,11 @@ class CpuTarget(Target):
         return not self.is_checked(node)
 
     def tile_view(self, x: Any) -> Any:
-        return self.backend.to_host(x)
+        dtype = self.backend.names[x.dtype]
+        if self.backend is NUMPY or dtype == "bfloat16" or 0 in x.shape:
+            return self.backend.to_host(x)
+        # torch's own conversion would fix the size of the storage for good, and so keep it out of the pool.
+        return NUMPY.at(self.address(x), tuple(x.shape), self.strides(x), dtype, x)
 
     def run_tiles(self, run: Callable[[int, bool], None], count: int, settings: Settings) -> None:
         """Run tiles in parallel on the thread pool. Within a tile, kernels and BLAS use one thread."""

@@ -12,10 +12,10 @@ import numpy as np
 from ...base.dtypes import BITS
 from ...base.settings import Settings
 from ...compiler.llvm.builder import Value
-from ...compiler.steps import LibraryCallStep, Scalars, new_array, reshaped
+from ...compiler.steps import LibraryCallStep, Scalars, reshaped
 from ...primitives.windows import COL2IM, PAD
 from .custom_kernels import begin_part, pointer
-from .gather_scatter import CustomKernelStep
+from .gather_scatter import CustomKernelStep, one_step
 from .jit import VECTOR_BYTES, Compiled
 
 _PART_ELEMENTS = 1 << 16
@@ -53,8 +53,16 @@ def _compile_pad_or_col2im(dtype: str, adds: bool, loops: int, spacing: int | No
         for size, source_stride, result_stride in middle:
             index = nest.enter_context(code.loop(0, size))
             source, result = source + index * source_stride, result + index * result_stride
+        done = code.constant(0)
+        if spacing and not adds:  # A copy can end with a vector that overlaps the one before.
+            for lanes in widths:
+                with code.when(done.equals(0) & (width >= lanes)), code.loop(0, width, lanes) as index:
+                    offset = code.at_most(index, width - lanes) * item
+                    (result + offset).store((source + offset).load(dtype, lanes))
+                done = code.where(width >= lanes, width, done)
+            width -= done
         # With gaps, a vector covers the one after its last element too, so the final element goes alone.
-        for index, lanes in in_vectors(width, width - (spacing == 2), widths if spacing else []):
+        for index, lanes in in_vectors(width, width - (spacing == 2), widths if spacing and adds else []):
             terms, target = (source + index * step).load(dtype, lanes), result + index * result_step
             if lanes and spacing == 2:
                 terms = terms.shuffle(
@@ -65,14 +73,23 @@ def _compile_pad_or_col2im(dtype: str, adds: bool, loops: int, spacing: int | No
 
 
 class _Placing(CustomKernelStep):
+    writes_into = True
+
     def placed(
-        self, x: Any, steps: Sequence[int], inner: Sequence[int], start: int, fill: Any, *context: Any
+        self,
+        values: dict[int, Any],
+        steps: Sequence[int],
+        inner: Sequence[int],
+        start: int,
+        fill: Any,
+        *context: Any,
     ) -> Any:
-        """Put the last axes of ``x`` into the result's planes, where they take these steps in elements.
+        """Put the last axes of the operand into the result's planes, where they take these steps in elements.
 
         The innermost loop is one of the ``inner`` axes: a contiguous one, unless it is short.
         """
-        item, dtype = x.itemsize, self.node.dtype
+        x, dtype = values[self.reads[0]], self.node.dtype
+        item = x.itemsize
         planes = math.prod(x.shape[: -len(steps)])
         x = reshaped(self.target, x, (planes, *x.shape[-len(steps) :]), *context)
         targets = [step * item for step in (math.prod(self.shape) // planes, *steps)]
@@ -82,7 +99,7 @@ class _Placing(CustomKernelStep):
         )
         adds = self.node.primitive is COL2IM
         spacing = loops[-1][2] // item if loops[-1][1] == item and loops[-1][2] <= (1 + adds) * item else None
-        result = new_array(self.target, self.shape, dtype)
+        result = self.new_result(values)
         run = max(1, _PART_ELEMENTS // math.prod(x.shape[1:]))
         bits = int(np.asarray(fill, dtype).view(f"i{item}"))
         words = [*map(self.target.address, (x, result)), run, start * item, bits, *itertools.chain(*loops)]
@@ -97,18 +114,24 @@ def _steps_along(lengths: Sequence[int]) -> list[int]:
 
 class PadStep(_Placing):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        margins, fill = self.node.params
+        x, (margins, fill) = values[self.reads[0]], self.node.params
         first = min([axis for axis, widths in enumerate(margins) if any(widths)], default=0)
+        # Short rows are copied down their columns, so a plane takes in the axis before them.
+        short = len(self.shape) > 1 and self.shape[-1] < 8
+        first = min(first, len(self.shape) - 2) if short else first
+        strides = self.target.strides(x)
+        while first > 1 and strides[-1] == x.itemsize and one_step(x.shape[:first], strides[:first]) is None:
+            first -= 1  # since merging the planes would copy them
         steps = _steps_along(self.shape[first:])
         start = sum(before * step for (before, _), step in zip(margins[first:], steps, strict=True))
-        return self.placed(values[self.reads[0]], steps, [-1], start, fill, scalars, settings)
+        return self.placed(values, steps, [-1, -2] if short else [-1], start, fill, scalars, settings)
 
 
 class Col2imStep(_Placing):
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         lengths, strides, dilations = self.node.params
         steps = [a * b for a, b in zip((*dilations, *strides), _steps_along(lengths) * 2, strict=True)]
-        return self.placed(values[self.reads[0]], steps, [-1, -1 - len(lengths)], 0, 0, scalars, settings)
+        return self.placed(values, steps, [-1, -1 - len(lengths)], 0, 0, scalars, settings)
 
 
 STEPS: dict[Any, type[LibraryCallStep]] = {COL2IM: Col2imStep, PAD: PadStep}
