@@ -103,12 +103,12 @@ def segment_sum(
 
 
 def _mean(segments: _Segments, values: Any, counts: Any) -> Any:
-    xp = array_namespace(values)
+    xp = array_namespace(values, segments.ids)
     sizes = xp.astype(xp.where(counts > 0, counts, xp.ones_like(counts)), values.dtype)
-    scale = (
-        2.0 ** -values.shape[segments.axis].bit_length()
-    )  # which is exact, and keeps the sum from overflowing
-    return segments.reduced("add", values * scale) / (sizes * scale)
+    # A power of two is exact, and keeps the sum from overflowing.
+    scale = 2.0 ** -values.shape[segments.axis].bit_length()
+    values = values if segments.missing is None else xp.where(segments.missing, 0.0, values)
+    return xp.scaled_sums(values, segments.ids, segments.size, segments.axis, scale) / (sizes * scale)
 
 
 @op("floating", fuse_from=NATIVE_SIZE)
