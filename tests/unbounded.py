@@ -48,7 +48,7 @@ UNBOUNDED = {
         pt.deform_conv2d-centred-forwards-a1+c1 pt.deform_conv2d-centred-forwards-c0+d0
         pt.embedding-centred-backwards-a0 pt.gather_nd-centred-backwards-a0 pt.gather_nd-centred-backwards-a1
         pt.glu-centred-backwards-a1 pt.glu-centred-forwards-a1 pt.group_norm-centred-backwards-a1+b0+c0
-        pt.istft-centred-forwards-a2 pt.matrix_mul-centred-backwards-a2+b2 pt.max_pool1d-centred-backwards-a2
+        pt.istft-centred-forwards-a2 pt.matrix_mul-centred-backwards-a2+b2
         pt.max_pool1d-centred-forwards-a2 pt.max_pool2d-centred-forwards-a2 pt.max_pool2d-centred-forwards-a3
         pt.max_pool3d-centred-forwards-a2 pt.max_pool3d-centred-forwards-a3 pt.max_pool3d-centred-forwards-a4
         pt.nll_loss-centred-backwards-a1+c0 pt.take-centred-backwards-a1 pt.take-centred-backwards-a1+b0
@@ -61,7 +61,6 @@ UNBOUNDED = {
         pt.median-forwards-a1
     """,
     "the order of the tasks holds chunks": """
-        xp.linalg.matrix_norm_-inf_2_3_2-backwards-a1 xp.linalg.matrix_norm_-inf_2_3_2-backwards-a2
         pt.adaptive_avg_pool2d-forwards-a2 pt.adaptive_avg_pool3d-forwards-a2
         pt.adaptive_avg_pool3d-forwards-a3 pt.avg_pool1d-backwards-a2 pt.avg_pool3d-backwards-a4
         pt.conv2d-forwards-a2+b2 pt.conv3d-backwards-a4 pt.conv3d-forwards-a2+b2 pt.conv3d-forwards-a3+b3
