@@ -62,7 +62,7 @@ def test_the_limits_of_a_container(monkeypatch, tmp_path, groups, files, process
     monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(system, "PROC_CGROUP", tmp_path / "groups")
     monkeypatch.setattr(system, "cpu_quota", system.cpu_quota.__wrapped__)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert (system.processors(), system.memory_bytes()) == (processors, memory or physical)
 

@@ -8,7 +8,7 @@ import os
 import platform
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -61,6 +61,23 @@ def processors() -> int:
     """Return how many processors this thread may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(count, cpu_quota() or count)
+
+
+@functools.cache
+def _current_processor() -> Callable[[], int] | None:
+    return getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+
+
+def keep_away(threads: Iterable[int]) -> None:
+    """Let some threads, by their native ids, run on any of this thread's processors but the one it is on.
+
+    In a virtual machine Linux often wakes a thread beside its waker, and leaves it there for tens of
+    milliseconds while another processor is idle.
+    """
+    if (current := _current_processor()) and (others := os.sched_getaffinity(0) - {current()}):
+        with suppress(OSError):  # A sandbox may refuse.
+            for thread in threads:
+                os.sched_setaffinity(thread, others)
 
 
 def memory_bytes() -> int:

@@ -12,6 +12,7 @@ from .runtime import MAX_THREADS, Pool, runtime
 # Read once, as OpenMP reads it. It may be a list, whose first entry is for the outermost level.
 _ASKED = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
 _LIMIT = min(MAX_THREADS, (int(_ASKED) if _ASKED.isdecimal() else 0) or MAX_THREADS)
+_AWAKE = int(Pool.AWAKE)
 
 
 def thread_count(openmp: OpenMp | None = None) -> int:
@@ -24,6 +25,7 @@ class _Workers:
         self.shared = (ctypes.c_int64 * len(Pool))()
         self.address = ctypes.addressof(self.shared)
         self.wake_queues: list[SimpleQueue[None]] = []
+        self.native_ids: list[int] = []
         self.lock = threading.Lock()
 
     def serve(self, wake_queue: SimpleQueue[None], thread: int) -> None:
@@ -37,12 +39,14 @@ class _Workers:
             while len(self.wake_queues) < count:
                 wake_queue: SimpleQueue[None] = SimpleQueue()
                 number = len(self.wake_queues) + 1
+                thread = threading.Thread(
+                    None, self.serve, f"portensor-{number}", (wake_queue, number), daemon=True
+                )
                 try:
-                    threading.Thread(
-                        None, self.serve, f"portensor-{number}", (wake_queue, number), daemon=True
-                    ).start()
+                    thread.start()
                 except RuntimeError:  # No more threads may start. The caller does their share.
                     return
+                self.native_ids += filter(None, [thread.native_id])
                 self.wake_queues.append(wake_queue)
 
 
@@ -62,6 +66,8 @@ def wake(helpers: int) -> int:
     workers = _workers
     if len(workers.wake_queues) < helpers:
         workers.grow(helpers)
+    if workers.shared[_AWAKE] < helpers:
+        system.keep_away(workers.native_ids[:helpers])
     # Wake a worker that is still polling too, as it may be about to sleep.
     for wake_queue in workers.wake_queues[:helpers]:
         if wake_queue.empty():
