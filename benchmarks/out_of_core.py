@@ -106,7 +106,8 @@ def _repeated(function: Job, x: Any) -> Any:
 
 def _tall(x: Any) -> Any:
     """Read the store as a matrix of 64 columns."""
-    return x.map_blocks(lambda chunk: chunk.reshape(-1, 64), chunks=(ROWS_PER_CHUNK * COLUMNS // 64, 64))
+    chunks = (ROWS_PER_CHUNK * COLUMNS // 64, 64)
+    return x.map_blocks(lambda chunk: chunk.reshape(-1, 64), chunks=chunks, meta=x._meta)
 
 
 def _linalg(x: Any) -> Any:

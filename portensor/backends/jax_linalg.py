@@ -20,7 +20,9 @@ def _lu(x: Any, /) -> Any:
     # It multiplies by the reciprocal of each pivot, which XLA flushes to 0 for the largest numbers.
     top = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axis=(-2, -1), keepdims=True)
     scale = jnp.where(top > jnp.finfo(x.dtype).max * 2.0**-16, 2.0**-16, 1.0).astype(x.dtype)
-    permutation, lower, upper = jax.scipy.linalg.lu(x * scale)
+    permutation, lower, upper = jnp.vectorize(jax.scipy.linalg.lu, signature="(m,n)->(m,m),(m,k),(k,n)")(
+        x * scale
+    )
     return permutation, lower, upper / scale
 
 
