@@ -23,6 +23,7 @@ nav:
   - nn.md
   - training.md
   - special.md
+  - linalg.md
   - signal.md
   - compressed.md
   - random.md
