@@ -38,6 +38,10 @@ JOBS = {
         pt.grad(lambda x: (pt.rolling_mean(x, 5, min_count=1, skipna=True) ** 2)[4:].sum()),
         1,
     ),
+    "rolling_mean after a pass": (
+        lambda x: pt.rolling_mean(pt.standardize(x, skipna=True), 9, center=True),
+        2,
+    ),
     "pad": (lambda x: pt.pad(x, ((3, 5), (0, 0)), "symmetric"), 1),
 }
 

@@ -1,6 +1,7 @@
 """Rolling sums and means along a chunked axis. Each chunk gets halos from the chunks on either side."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -9,27 +10,31 @@ import numpy as np
 
 from ...backends.dask.chunks import lazy, plain_chunk
 from ...backends.dask.memory import chunk_bytes
+from ...base.shapes import resized
 from ...base.slicing import span
 from ...primitives.rolling import clipped_reach
 from .grids import within
+from .mosaics import Mosaic, Tile
 from .tasks import with_kernels
 
 
-def _end(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
-    return plain_chunk(x)[span(axis, start, stop)].copy()  # A view would keep the whole chunk.
-
-
 def _halos(x: Any, axis: int, width: int, side: int) -> Any:
-    """Return, for each chunk, the nearest slices of its neighbour on one side, or its own if it has none."""
-    count, bounds = x.numblocks[axis], (-width, None) if side < 0 and width else (0, width)
-    chunks = (*x.chunks[:axis], (width,) * count, *x.chunks[axis + 1 :])
-    ends = da.map_blocks(_end, x, axis, *bounds, chunks=chunks, meta=x._meta, token="halo")
-    sources = [min(max(place + side, 0), count - 1) for place in range(count)]
-    return ends.blocks[(*[slice(None)] * axis, sources)] if width else ends
+    """Return, for each chunk, the nearest slices of its neighbour on one side, or zeros if it has none."""
+    if not width:
+        return None
+    bounds, tiles = list(itertools.accumulate(x.chunks[axis], initial=0)), []
+    for place, start in enumerate([each - width for each in bounds[:-1]] if side < 0 else bounds[1:]):
+        box = (*map(range, x.shape[:axis]), range(start, start + width), *map(range, x.shape[axis + 1 :]))
+        starts = resized((0,) * x.ndim, axis, place * width)
+        inside = 0 <= start < x.shape[axis]
+        tiles.append(Tile(x, box, starts) if inside else Tile(0, tuple([range(len(n)) for n in box]), starts))
+    return Mosaic(
+        tuple(tiles), (*x.chunks[:axis], (width,) * len(tiles), *x.chunks[axis + 1 :]), x._meta
+    ).array()
 
 
 def _rolled_here(x: Any, earlier: Any, later: Any, params: Any, count: int, block_id: Any = None) -> Any:
-    axis, before, after = params[:3]
+    x, (axis, before, after) = plain_chunk(x), params[:3]
     earlier = [earlier] if block_id[axis] > 0 and before else []
     later = [later] if block_id[axis] < count - 1 and after else []
 

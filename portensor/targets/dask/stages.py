@@ -25,7 +25,7 @@ _WHOLE_TABLE = f"{_TABLE}whole-"
 # Layers that are never copied: ends of passes, and shuffles, which are too costly to repeat.
 _SHARED = (END, SHUFFLED, "rechunk-p2p")
 # Our own tasks give the same result for the same chunks.
-_REPEATABLE = ("fused-", "plain-", "result-", "scan-", "unchanged-", AGAIN)
+_REPEATABLE = ("fused-", "plain-", "result-", "rolling-", "scan-", "unchanged-", AGAIN)
 
 
 def end_of_pass(x: Any) -> Any:
