@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import math
 import types
 
 import numpy as np
@@ -442,3 +443,49 @@ def test_an_empty_array_may_be_written():
         return a
 
     assert pt.jit(bump)(np.zeros((2, 13, 0))).shape == (2, 13, 0)
+
+
+def _first_of(values):
+    return values[0].item()
+
+
+def _through_a_name(x, w):
+    scale = w.sum()
+    return x * w * int(scale)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w: lambda x: x * w * float(w[0]),
+        lambda w: lambda x: x * w * math.exp(w.mean()),
+        lambda w: lambda x: x * w if w[0] > 2 else x + w,
+        lambda w: lambda x: x * w * _first_of(w),
+        lambda w: lambda x: _through_a_name(x, w),
+        lambda w: lambda x: x * w * sum([float(each) for each in w]),
+    ],
+)
+def test_a_number_from_a_captured_array_is_not_stale(make):
+    function = make(w := np.ones(3))
+    jitted, x = pt.jit(function), np.ones(3)
+    jitted(x)
+    w[0] = 3
+    np.testing.assert_allclose(jitted(x), function(x))
+
+
+def test_the_shape_of_a_captured_array_does_not_tie_a_recording_to_its_values():
+    layers, runs = [np.eye(3), np.eye(3)], []
+
+    @pt.jit
+    def model(x):
+        runs.append(0)
+        for number, w in enumerate(layers):
+            x = x @ w / float(w.shape[0])
+            if number < len(layers) - 1 and w is not None:
+                x = np.tanh(x)
+        return x
+
+    before = model(np.ones(3))
+    layers[1] *= 2
+    np.testing.assert_allclose(model(np.ones(3)), 2 * before)
+    assert len(runs) == 1

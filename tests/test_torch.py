@@ -195,3 +195,9 @@ def test_the_second_derivative_of_a_remainder_is_finite():
     y = pt.fmod(torch.full((2, 2), 2.5), b)
     (slope,) = torch.autograd.grad((y * y).sum(), b, create_graph=True)
     assert torch.autograd.grad(slope.sum(), b)[0].tolist() == [16, 16]
+
+
+def test_the_adapter_may_first_load_inside_a_transform_of_torchs():
+    code = "import torch, portensor as pt\n"
+    code += "torch.func.grad(lambda x: pt.erf(x).sum())(torch.ones(3)); pt.erf(torch.ones(1 << 20))"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,6 +9,7 @@ import functools
 import operator
 import pickle
 import random
+import re
 import sys
 import sysconfig
 import threading
@@ -23,6 +24,7 @@ from ..backends import Proxy, backend_of
 from ..backends.layout import owner_of
 from ..backends.registry import RunTimeNumber, RunTimeState, is_array
 from ..ir.errors import JitError
+from .conversions import converted_names
 from .names import MISSING, VALUES, Name, cell_contents, contents, items_of, same, uses_of, watched
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -45,6 +47,7 @@ class Reach:
         self.arrays: list[tuple[Any, Name]] = []
         #: Whether any of the arrays is lazy.
         self.has_lazy = False
+        self._codes: list[types.CodeType] = []
         self._generators: list[Callable[[], Any]] = []
         self._reads: Counter[str] = Counter(_IMPLIED)
         #: Every object on the way, by id.
@@ -122,6 +125,7 @@ class Reach:
             self._pending += [(name, x) for name, cell in cells.items() if callable(x := cell_contents(cell))]
             return
         uses = uses_of(code)
+        self._codes.append(code)
         self._reads.update(uses.reads)
         for name in uses.globals & function.__globals__.keys():
             self._entry(name, function.__globals__, name)
@@ -223,7 +227,8 @@ class Reach:
     def guards(self, followed: set[int]) -> list[Name]:
         """Return what must hold for a recording that has just been made.
 
-        The contents of an array must, unless the id of its owner is among those that it has ``followed``.
+        The contents of an array must, unless the id of its owner is among those that it has ``followed``,
+        and no code may have taken a Python number from it.
         State that the function both reads and changes never holds again, so it is recorded on each call, and
         is right. A count or a log of its calls, which it has no other use for, does not matter.
         """
@@ -235,7 +240,12 @@ class Reach:
                 each.held
             ):  # a cache or a default
                 guards.append(watched(each.label, each.get))
-        return guards + [each for x, each in self.arrays if id(owner_of(x)) not in followed]
+        converted = converted_names(self._codes) if followed else set()
+        return guards + [
+            each
+            for x, each in self.arrays
+            if id(owner_of(x)) not in followed or re.split("[ .]", each.label)[-1] in converted
+        ]
 
     def _reads_changed(self, container: Any, items: Sequence[Any]) -> bool:
         pairs = zip(items, items[len(items) // 2 :], strict=False) if isinstance(container, Mapping) else ()

@@ -1,5 +1,6 @@
 """Large tensors over storages from the buffer pool."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,14 +24,15 @@ class _Storage:
     def is_free(self) -> bool:
         """Whether nothing else can reach its memory, and it is as it was made."""
         return (
-            self.users() == _UNUSED
+            self.users() == _unused()
             and self.storage.resizable()  # Lending it to NumPy ends that for good.
             and self.storage.nbytes() == self.size
             and not self.storage.is_shared()
         )
 
 
-def _find_unused() -> tuple[int, int] | None:
+@functools.cache  # on first use, as the import may come inside one of torch's transforms
+def _unused() -> tuple[int, int] | None:
     """Return the counts of a storage that only the pool has, if each kind of user changes them."""
     x = torch.empty(1, device="cpu")
     held = _Storage(x)
@@ -42,12 +44,9 @@ def _find_unused() -> tuple[int, int] | None:
     return unused if unused[0] == 1 and with_tensor[0] > 1 and with_storage != unused else None
 
 
-_UNUSED = _find_unused()
-
-
 def pooled(size: int, fresh: Callable[[], Any], dtype: torch.dtype, shape: Any, steps: Any) -> Any:
     """Return a dense tensor of ``size`` bytes. Sizes must match, as ``torch.save`` writes a whole storage."""
-    if _UNUSED is None or not POOL.is_open():
+    if _unused() is None or not POOL.is_open():
         return fresh()
     if (held := POOL.reuse(size)) is None:
         held = _Storage(x := fresh())

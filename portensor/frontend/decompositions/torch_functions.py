@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 
 from ...base.dtypes import KIND
 from ...ir.trace import layers
-from ...replay.nodes import View
 from ..array import TracedArray
 from ..scope import Invocation, traced_in
 from ..views import in_order
@@ -94,7 +93,7 @@ def _suits(entry: TorchFunction, arrays: list[TracedArray]) -> bool:
         return False
     if KIND[arrays[0].dtype_name] != "f" and "embedding" not in entry.name:  # whose ids come first
         return False
-    traces = [each.trace for x in arrays for each in layers(x.value) if type(each) is not View]
+    traces = [each.trace for x in arrays for each in layers(x.value) if not each.trace.writes_in_place]
     if entry.runner == "torch":
         return any(trace.level and not trace.batches for trace in traces)
     return entry.runner != "batched" or any(trace.level for trace in traces)
