@@ -59,7 +59,9 @@ _NUMPY_OPS.update(
 
 sys.modules.update(
     {
+        f"{__name__}.io": io,
         f"{__name__}.nn": nn,
+        f"{__name__}.optim": optim,
         f"{__name__}.random": random,
         f"{__name__}.signal": signal,
         f"{__name__}.sparse": sparse,

@@ -95,8 +95,11 @@ def test_options_that_compare_equal_are_told_apart():
 
 
 def test_ops_are_ordinary_functions():
+    from portensor.io import save
     from portensor.nn import softmax
+    from portensor.optim import adam
 
+    assert (save, adam) == (pt.io.save, pt.optim.adam)
     assert pickle.loads(pickle.dumps(softmax)) is softmax
     assert list(inspect.signature(pt.outer).parameters) == ["a", "b", "out"]
     with pytest.raises(TypeError, match=r"outer\(\) missing 1 required positional argument: 'b'"):
