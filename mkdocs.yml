@@ -9,27 +9,32 @@ theme:
   name: readthedocs
   highlightjs: false
 nav:
-  - index.md
-  - guide.md
-  - gradients.md
-  - numpy.md
-  - fusion.md
-  - jit.md
-  - dask.md
-  - xarray.md
-  - recipes.md
-  - gpu.md
-  - systems.md
-  - nn.md
-  - training.md
-  - special.md
-  - linalg.md
-  - signal.md
-  - compressed.md
-  - random.md
-  - namespace.md
-  - coming-from.md
-  - conformance.md
-  - performance.md
-  - architecture.md
-  - reference.md
+  - Overview: index.md
+  - Basics:
+      - guide.md
+      - gradients.md
+      - fusion.md
+      - jit.md
+      - numpy.md
+  - Large data:
+      - dask.md
+      - xarray.md
+      - recipes.md
+  - Ops:
+      - linalg.md
+      - special.md
+      - nn.md
+      - training.md
+      - signal.md
+      - compressed.md
+      - random.md
+  - Backends:
+      - namespace.md
+      - coming-from.md
+      - systems.md
+      - gpu.md
+  - The project:
+      - performance.md
+      - conformance.md
+      - architecture.md
+      - reference.md
