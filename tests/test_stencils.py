@@ -274,4 +274,5 @@ def test_equal_nodes_are_computed_once_and_dead_ones_never():
 
 def test_a_repeated_product_runs_once():
     x = np.ones((520, 520))
-    assert pt.explain(lambda x: (x @ x) * (x @ x), x).count("matmul") == 1
+    text = pt.explain(lambda x: (x @ x) * (x @ x), x)
+    assert text.count("matmul") + text.count("GEMM") == 1

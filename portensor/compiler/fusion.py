@@ -16,6 +16,7 @@ from ..base.labels import groups_of
 from ..base.shapes import resized
 from ..ir.graph import Graph, Node
 from ..ir.primitive import INPUT, SCALAR
+from ..primitives.elementwise import ASTYPE
 from ..primitives.products import CONTRACT, MATMUL, PRODUCTS
 from ..primitives.shapes import ARRANGE, CONCAT
 from .kernel import Dims, Expr, Kernel, fuse_horizontally
@@ -161,11 +162,12 @@ class _Nest:
         planner = self.planner
         node = planner.graph.nodes[index]
         if node.primitive.kind != "reduction" and node.primitive not in PRODUCTS:
-            if self.product is not None:  # The kernel takes each operand and each sum once or a few times.
-                repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(planner.shapes[self.product])
-                return (
-                    None if repeated and planner.costs[index] >= COSTLY and index not in self.inline else ()
-                )
+            if self.product is not None:
+                # The kernel computes each operand about once, but any work on a bias again for each tile.
+                size, beside = math.prod(planner.shapes[index]), not set(dims) & set(self.reduced)
+                repeated = beside and 1 < size <= math.prod(planner.shapes[self.product]) // 8
+                work = node.primitive.kind == "elementwise" and node.primitive is not ASTYPE
+                return None if repeated and work and index not in self.inline else ()
             # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
             repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
             costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]

@@ -42,7 +42,7 @@ def _names(instruction: dis.Instruction, action: str) -> list[str]:
 def flows_of(code: types.CodeType) -> tuple[Flows, ...]:
     """Read a function's instructions, and those of the functions that it defines."""
     steps = list(dis.get_instructions(code))
-    loads: dict[tuple[Any, Any], list[tuple[Any, str]]] = {}
+    loads: dict[int, list[tuple[Any, str]]] = {}
     for before, step, after in zip([steps[0], *steps], steps, [*steps[1:], steps[-1]], strict=False):
         if after.argval not in tuple(_METADATA) and before.argval != "len":
             loads.setdefault(_span(step)[0][0], []).extend((_span(step), x) for x in _names(step, "LOAD"))

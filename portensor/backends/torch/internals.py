@@ -37,7 +37,9 @@ is_batched = _probed(lambda: torch._C._functorch.is_batchedtensor, False, _SAMPL
 base_of = _probed(lambda: operator.attrgetter("_base"), _SAMPLE, _SAMPLE)
 #: How many tensors and storage objects share a storage. Without this, no storage is reused.
 storage_use_count = _probed(
-    lambda: lambda storage: torch._C._storage_Use_Count(storage._cdata), 0, torch.UntypedStorage(0)
+    lambda: lambda storage: torch._C._storage_Use_Count(storage._cdata),
+    0,
+    torch.UntypedStorage(0),  # type: ignore[no-untyped-call]
 )
 #: What torch's own compiler calls. The public way builds an object, which takes some microseconds.
 raw_stream: Callable[[int], int] = getattr(

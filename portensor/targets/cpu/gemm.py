@@ -123,12 +123,11 @@ class _Vectors:
             values[index] = values.get(index) or self._value(index, lines, values)
         return [values[root] for root in self.roots]
 
-    def prefetch(self, lines: Sequence[Value], ahead: Value | None, stores: Sequence[int] = ()) -> None:
-        """Prefetch the segment at an index of the other walk, or at some steps ``ahead`` of that."""
+    def prefetch(self, lines: Sequence[Value], ahead: Value, stores: Sequence[int] = ()) -> None:
+        """Prefetch the segment at some steps ``ahead`` of an index of the other walk."""
         for access in (*self.loads, *stores):
             if self.steps.get(access) and access in self.across.strides:
-                distance = 0 if ahead is None else ahead * self.across.stride(access)
-                prefetch(lines[access] + (self.offsets[access] + distance))
+                prefetch(lines[access] + (self.offsets[access] + ahead * self.across.stride(access)))
 
 
 class _Part:
@@ -197,9 +196,12 @@ class _Part:
         """Compute one segment of an operand at some indices of another walk, into vectors ``pitch`` apart."""
         code, vectors = self.code, _Vectors(self, [operand], along, segment, across)
         with code.loop(0, count) as place:
-            lines = self._lines(across, index := across.clamped(start + place))
-            later = self._lines(across, across.clamped(index + count)) if across.is_listed else None
-            vectors.prefetch(later or lines, None if later else count)
+            # A square of a transposition may reach past the end.
+            lines = self._lines(
+                across, across.clamped(start + place) if across is self.columns else start + place
+            )
+            if not across.is_listed:  # Listed offsets are mostly those of windows, which overlap.
+                vectors.prefetch(lines, count)
             (vector,), slot = vectors.at(lines), target + place * pitch
             if (
                 segment.mask is not None

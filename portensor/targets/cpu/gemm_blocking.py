@@ -25,8 +25,8 @@ _RUN_BYTES, _BLOCK_BYTES, _SUM_BYTES = 2048, 384 << 10, 512 << 10
 _FEW_TILES, _SPAN = 4, 64 << 10
 # The terms are shared out too (split-K) if there are fewer blocks than this, in shares of this many runs.
 _ENOUGH_BLOCKS, _LEAST_RUNS = 32, 4
-# The cycles that it takes to start a part, and to transpose a vector.
-_PART_COST, _TRANSPOSING = 2000, 6
+# The cycles that it takes to start a part, to transpose a vector, and to fetch an element from far memory.
+_PART_COST, _TRANSPOSING, _FETCH = 2000, 6, 0.3
 
 #: A vector times a matrix of up to this many elements is quicker here than in an ordinary kernel.
 SMALL_MATRIX = 1 << 16
@@ -162,7 +162,7 @@ class Gemm:
 
     def _packing(self, rows: int, columns: int) -> float:
         """Return the cycles of packing for each multiplication, in blocks of some size."""
-        return (self.a_way.cost + 0.1) / columns + (self.b_way.cost + 0.1) / rows
+        return (self.a_way.cost + _FETCH) / columns + (self.b_way.cost + _FETCH) / rows
 
     @property
     def pays(self) -> bool:
@@ -178,7 +178,7 @@ class Gemm:
     def share(self) -> int:
         """How many terms one part sums. It depends on sizes alone, since it changes the rounding."""
         m, n, k = self.counts
-        blocks = self._size(self.stack) * _parts(m, 192) * _parts(n, 192)
+        blocks = self._size(self.stack) * _parts(m, 96) * _parts(n, 96)
         shares = max(1, min(_ENOUGH_BLOCKS // blocks, k // (_LEAST_RUNS * self.depth)))
         return _rounded(_parts(k, shares), self.lanes)
 

@@ -154,7 +154,8 @@ class Layers:
     def mapped(self, name: str, source: str, function: Any = first, beside: Key = None) -> str:
         """Add a function of each chunk as a layer. With a key ``beside``, it also gets that and its index."""
         blocks = self.blocks(source)
-        axes, more = tuple(range(len(blocks))), ()
+        axes = tuple(range(len(blocks)))
+        more: tuple[Any, ...] = ()
         if beside is not None:
             more = (TaskRef(beside), None, da.core.ArrayBlockIdDep(tuple([(1,) * n for n in blocks])), axes)
         layer = blockwise(function, name, axes, source, axes, *more, numblocks={source: blocks})
