@@ -170,9 +170,10 @@ class _Nest:
                 return None if repeated and work and index not in self.inline else ()
             # A costly value that is broadcast is cheaper to compute once, ahead of the loops.
             repeated = math.prod(planner.shapes[index]) * 8 <= math.prod(self.sizes)
-            costly = planner.costs[index] >= COSTLY and not planner.after_reduction[index]
-            # So is any work on the vector of a large matrix-vector product, which each row would do again.
             loops, large = _loops(dims), math.prod(self.sizes) >= _LARGE_PRODUCT
+            cost = (planner.chain_costs if large and loops else planner.costs)[index]
+            costly = cost >= COSTLY and not planner.after_reduction[index]
+            # So is any work on the vector of a large matrix-vector product, which each row would do again.
             vector = node.primitive.kind == "elementwise" and loops and set(loops) <= set(self.reduced)
             return None if (costly or (vector and large)) and repeated and index not in self.inline else ()
         fits = index == self.product and not self.reduced and len(_loops(dims)) == len(self.sizes)
@@ -251,6 +252,8 @@ class _Planner:
         self.uses = Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
         self.factors = {arg for node in graph.nodes if node.primitive in PRODUCTS for arg in node.args}
         self.after_reduction: list[bool] = []
+        #: The cost of each elementwise node with all that would be fused into it.
+        self.chain_costs: list[int] = []
         self._limit_costs()
         #: The products that become kernels, and the same by each node that may be such a kernel's result.
         self.gemms: set[int] = set()
@@ -301,6 +304,10 @@ class _Planner:
                 self.materialised.add(longest)
                 fusions[longest], depths[longest] = {longest: _TEMPORARY_COST}, 0
             fusions.append(fusion)
+            inside = [
+                cost for each, cost in fusion.items() if self.fusable[each] and each not in self.materialised
+            ]
+            self.chain_costs.append(sum(inside) if node.primitive.kind == "elementwise" else 0)
             depths.append(depth if fusable else 0)
 
     def _nest(self, roots: Sequence[int], inline: Collection[int]) -> _Nest | None:

@@ -26,6 +26,18 @@ _WHOLE_TABLE = f"{_TABLE}whole-"
 _SHARED = (END, SHUFFLED, "rechunk-p2p")
 # Our own tasks give the same result for the same chunks.
 _REPEATABLE = ("fused-", "plain-", "result-", "rolling-", "scan-", "unchanged-", AGAIN)
+# So do those that only move data, but they may be the first to join many small reads into a large array.
+_MOVES: tuple[str, ...] = (
+    "assemble-",
+    "astype-",
+    "concatenate-",
+    "getitem-",
+    "halos-",
+    "rechunk-",
+    "reshape-",
+    "stack-",
+)
+_MOVES += ("broadcast_to-", "overlap_add-", "transpose-", "windows-")
 
 
 def end_of_pass(x: Any) -> Any:
@@ -89,6 +101,14 @@ class _Originals:
         return ancestors(self, names, lambda name: is_shared(self.graph, name))
 
 
+def _is_source(graph: Layers, name: str) -> bool:
+    """Whether a layer is large, and might give other chunks though its own operands stay the same."""
+    if str(name).startswith(_REPEATABLE) or not is_large_layer(graph, name):
+        return False
+    read = [each for each in graph.dependencies[name] if each in graph.layers and not is_shared(graph, each)]
+    return not (read and str(name).startswith(_MOVES) and all(is_large_layer(graph, each) for each in read))
+
+
 def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots: Collection[str]) -> set[str]:
     """Add tables of fingerprints for the sources of some large layers, as far as ``roots`` read them too."""
     originals, earlier = _Originals(graph), set(ancestors(graph, roots))
@@ -99,7 +119,7 @@ def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots:
     def stop(name: str) -> bool:
         if name in known or is_shared(graph, name):
             return True
-        if not str(name).startswith(_REPEATABLE) and is_large_layer(graph, name):
+        if _is_source(graph, name):
             forms = [name, *[derived_name(name, seed) for seed in seeds]]
             read[name] = [form for form in forms if form in earlier]
         return bool(read.get(name))
