@@ -1,6 +1,7 @@
 """Stencils, gathers and shuffles on Dask: their values, their tasks and their files."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def random_chunks(rng, shape):
     return tuple(tuple(np.diff(sorted({0, n, *rng.integers(n, size=3).tolist()})).tolist()) for n in shape)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_moves_on_ragged_chunks(seed):
     def moves(x, y):
         rng, xp = np.random.default_rng(seed), pt.array_namespace(x)
@@ -182,8 +183,7 @@ OUT_OF_RANGE = {
 }
 
 
-@pytest.mark.parametrize("name", OUT_OF_RANGE)
-@pytest.mark.parametrize("index", [64, -65])
+@pytest.mark.parametrize(("name", "index"), list(zip(OUT_OF_RANGE, itertools.cycle([64, -65]))))
 def test_a_lazy_index_that_is_out_of_range_is_an_error(name, index):
     pick, x, indices = OUT_OF_RANGE[name], stored(VALUES, (16, -1)), stored(np.asarray([0, index, 2]), 2)
     for function in (

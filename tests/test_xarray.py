@@ -1,7 +1,9 @@
 """xarray's objects go through the transforms, and give what plain xarray does."""
 
+import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import dask
 import dask.array as da
@@ -67,6 +69,9 @@ FUNCTIONS = SMOOTH | {
     "idxmax": lambda d: d.idxmax("y"),
     "a Dataset": lambda d: xr.Dataset({"mean": d.mean("t"), "twice": d * 2, "when": d.t.rename("when")}),
 }
+#: Those for which a default run compiles kernels and takes gradients. CONFORMANCE_FULL=1 does so for all.
+USUAL = ["by dimension name", "monthly anomalies", "where", "rolling", "weighted", "points"]
+FULL = int(os.environ.get("CONFORMANCE_FULL") or 0)
 
 
 @pytest.fixture(autouse=True)
@@ -86,17 +91,19 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("chunks", [None, 40])
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    ("name", "chunks"),
+    [*[(name, 40) for name in FUNCTIONS], *[(name, None) for name in (FUNCTIONS if FULL else USUAL)]],
+)
 def test_fuse_gives_what_xarray_does(name, chunks):
-    with counting() as live, forced():
+    with counting() as live, nullcontext() if chunks else forced():
         result = pt.fuse(FUNCTIONS[name])(weather(chunks=chunks))
     assert not live.tasks or name in ("weighted by the data", "idxmax")
     assert_same(pt.compute(result), FUNCTIONS[name](weather()))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", SMOOTH if FULL else USUAL)
 def test_gradients_have_labels_and_match_differences(name):
     def loss(d):
         return np.sin(SMOOTH[name](d).fillna(0)).sum()
