@@ -161,6 +161,17 @@ def test_keys_with_arrays_of_integers(key):
     assert_allclose(gradient(x), gradient(values))
 
 
+def test_assignment_with_steps():
+    def function(x):
+        y = x * 1
+        y[1::20, ::2], y[::3, 5] = x[:4, 1::2], 0.5
+        return y
+
+    x, gradient = stored(VALUES, (9, 20)), pt.grad(lambda x: (function(x) ** 2).sum())
+    assert_array_equal(pt.fuse(function)(x), function(VALUES))
+    assert_allclose(gradient(x), gradient(VALUES))
+
+
 def assigned(x, indices):
     y = x * 1
     y[indices] = 0.0

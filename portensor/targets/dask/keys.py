@@ -22,7 +22,7 @@ from ...base import slicing
 from ...base.indices import laid_along
 from .gather import check_indices, take
 from .joins import in_one_pass
-from .mosaics import Mosaic, can_assemble
+from .mosaics import Mosaic, can_assemble, with_strided_box
 
 _reshape = ARITHMETIC["reshape"]
 
@@ -201,6 +201,8 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
                 chunks = Mosaic.of(x).sliced(taken).chunks
                 value = da.broadcast_to(value, tuple(map(len, taken)), chunks)
             return Mosaic.of(x).with_box(tuple(taken), Mosaic.of(lazy(value))).array()
+        if can_assemble(x) and all(each.step > 0 for each in taken):
+            return with_strided_box(x, tuple(taken), lazy(value))
         key = tuple(map(slicing.as_slice, taken))
     result[key[0] if len(key) == 1 else key] = value  # With unknown sizes, Dask takes only a bare mask.
     return result

@@ -16,7 +16,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 
 from ...backends import backend_of
 from ...backends.dask.chunks import plain_chunk
@@ -323,3 +323,25 @@ def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
 def rechunked(x: Any, chunks: Chunks) -> Any:
     """Do as Dask's ``rechunk``, which would copy every part of a large broadcast at once."""
     return in_chunks([x], [chunks])[0]
+
+
+def _assigned(key: Key, chunk: Any, value: Any) -> Any:
+    chunk = plain_chunk(chunk).copy()
+    chunk[key] = value
+    return chunk
+
+
+def with_strided_box(x: Any, box: Box, value: Any) -> Any:
+    """Put a value, which has the box's shape or none, in place of a box whose steps are positive."""
+    axes = [list(_by_chunk(taken, _bounds(sizes))) for taken, sizes in zip(box, x.chunks, strict=True)]
+    if value.ndim:
+        value = rechunked(value, tuple([tuple([len(local) for *_, local in cuts]) for cuts in axes]))
+    x, value = in_one_pass([x, value])
+    name = f"setitem-{tokenize(x.name, repr(box), value.name)}"
+    tasks = {(name, *block): Alias((name, *block), (x.name, *block)) for block in np.ndindex(*x.numblocks)}
+    for place in np.ndindex(*map(len, axes)):
+        block, _, local = zip(*[cuts[each] for cuts, each in zip(axes, place, strict=True)], strict=True)
+        operands = TaskRef((x.name, *block)), TaskRef((value.name, *place[: value.ndim]))
+        assign = functools.partial(_assigned, tuple(map(as_slice, local)))
+        tasks[name, *block] = Task((name, *block), assign, *operands)
+    return da.Array(HighLevelGraph.from_collections(name, tasks, [x, value]), name, x.chunks, meta=x._meta)
