@@ -271,7 +271,7 @@ def into_plain_element(x):
         (lambda x: (x * np.ma.masked_array(X, [0, 1, 0])).sum(), "MaskedArray"),
         (lambda x: x.partition(1), "writes in place"),
         (into_plain, r"a = a \+ x"),
-        (into_plain_element, "would lose"),
+        (into_plain_element, r"would lose.*portensor\.numpy"),
         (lambda x: x, r"real floating scalar.*shape \(3,\).*jacobian"),
         (lambda x: (x.sum(), 1), "has_aux"),
         (lambda x: x.sum() * 1j, "real part"),

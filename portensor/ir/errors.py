@@ -69,7 +69,8 @@ def lost(what: str, advice: str = "") -> GradientError:
     advice = advice or instead_of_scipy()
     return GradientError(
         f"{what} would lose the gradient of a value that is being differentiated. {advice}Compute with the "
-        "functions of pt.array_namespace(x), and pass other arrays as arguments. To treat the value as a "
+        "functions of pt.array_namespace(x), and pass other arrays as arguments. An array to be filled "
+        "must come from those functions too, or from portensor.numpy. To treat the value as a "
         "constant, use pt.stop_gradient(x); to give other code a derivative, use pt.custom_vjp"
     )
 
