@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import portensor as pt
-from command_line import positive, run
+from command_line import needs, positive, run
 
 #: What the samples are drawn from: a scale, a length and a noise, and then coefficients and a dispersion.
 PROCESS, REGRESSION = (1.0, 0.7, 0.2), (1.0, 0.5, -0.3, 0.2, 4.0)
@@ -57,7 +57,8 @@ def loader(backend: str) -> Callable[[Any], Any]:
 
 def fit(loss: Callable[..., Any], start: Any, data: tuple[Any, ...], backend: str) -> Any:
     """Minimise a loss with SciPy, and return the parameters."""
-    from scipy.optimize import minimize
+    with needs("scipy"):
+        from scipy.optimize import minimize
 
     load, step = loader(backend), pt.jit(pt.value_and_grad(loss))
     arrays = [load(x) for x in data]

@@ -5,10 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 import portensor as pt
+from command_line import needs
+
+with needs("dask"):
+    import dask.array as da
 
 #: The standard deviations along the sample's components. Noise of 0.1 is added in every direction.
 SPREADS = (8.0, 4.0, 2.0)
