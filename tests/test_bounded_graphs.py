@@ -46,6 +46,9 @@ JOBS = {
     "a running sum, from both ends": pt.fuse(lambda x: running(x)[::-1] + x),
     "the gradient of a running sum": pt.grad(lambda x: (running(x) ** 2).sum()),
     "a running maximum": pt.fuse(lambda x: np.maximum.accumulate(centred(x))),
+    "anomalies by month": pt.fuse(
+        lambda x: x - pt.take(pt.segment_mean(x, m := np.arange(len(x)) // 30 % 12, 12), m)
+    ),
     "a pullback": pulled_back,
     "captured by grad": lambda x: pt.grad(lambda w: ((x * w) ** 2).mean() ** 0.5)(W),
     "captured and reduced before grad sees it": lambda x: pt.grad(lambda w: ((centred(x) @ w) ** 2).sum())(W),
@@ -167,3 +170,27 @@ def test_explain_sees_what_is_held():
         assert projected(centred) < 8 * CHUNK
         with dask.config.set({"portensor.hold": "1 GiB"}):
             assert 200 * CHUNK <= projected(centred) < 210 * CHUNK
+
+
+def _delayed_reads(x):
+    data = np.split(values(8), 8)
+    reads = [dask.delayed(np.copy)(each, dask_key_name=("read", n)) for n, each in enumerate(data)]
+    return da.concatenate([da.from_delayed(each, data[0].shape, float) for each in reads])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda x: x.cumsum(0),
+        lambda x: da.concatenate([centred(x), x]),
+        lambda x: da.stack([centred(x), x]).reshape(-1, 32),
+        lambda x: centred(x).rechunk((100, 7))[3::2],
+        lambda x: centred(x).map_overlap(lambda chunk: chunk[::-1], depth=1, boundary="reflect"),
+        _delayed_reads,
+    ],
+)
+def test_any_graph_of_dasks_may_be_rewritten(source):
+    x = source(stored(values(8), (ROWS, -1)))
+    for job in pt.standardize, lambda x: pt.matrix_mul(x, x[:200], transpose_b=True):
+        assert "pass(es)" in pt.explain(job, x)
+        assert_allclose(job(x).compute(), job(x.compute()), atol=1e-8)

@@ -32,7 +32,9 @@ def fingerprint(chunk: Any) -> int | None:
     )
 
 
-def _table(indices: list[tuple[int, ...]], *fingerprints: int | None) -> dict[tuple[int, ...], int | None]:
+def _table(
+    indices: list[tuple[int, ...]], after: None, *fingerprints: int | None
+) -> dict[tuple[int, ...], int | None]:
     return dict(zip(indices, fingerprints, strict=True))
 
 
@@ -51,15 +53,18 @@ class Check:
         return chunk
 
 
-def add_table(graph: Layers, prefix: str, original: str, keys: Collection[Key]) -> str:
-    """Add one task that gives the fingerprints of some chunks of a layer, which is or copies ``original``."""
+def add_table(graph: Layers, prefix: str, original: str, keys: Collection[Key], after: str) -> str:
+    """Add one task that gives the fingerprints of some chunks of a layer, which is or copies ``original``.
+
+    It comes ``after`` the pass that reads them, so that Dask orders the reads to suit that pass.
+    """
     keys = sorted(keys)
     source, token = name_of(keys[0]), tokenize(keys)
     each = graph.mapped(f"fingerprint-{token}", source, fingerprint)
     graph.layers[each].collection_annotations = None
-    name, indices = f"{prefix}{token}@{original}", [key[1:] for key in keys]
-    task = Task(name, _table, indices, *[TaskRef((each, *index)) for index in indices])
-    return graph.add(name, {name: task}, [each])
+    name, indices = f"{prefix}{tokenize(token, after)}@{original}", [key[1:] for key in keys]
+    task = Task(name, _table, indices, TaskRef(after), *[TaskRef((each, *index)) for index in indices])
+    return graph.add(name, {name: task}, [each, after])
 
 
 def needed_keys(graph: Layers, roots: Iterable[str]) -> dict[str, set[Key] | None]:

@@ -12,7 +12,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
 from .joins import READS
-from .layers import TURN, Layers, ancestors, array_bytes, first, is_data, name_of, task_objects
+from .layers import TURN, Layers, ancestors, array_bytes, first, is_data, name_of, starts, task_objects
 from .stages import END, WAIT
 
 #: A layer's annotation for the size of a task's result, where that is not the array that it claims to be.
@@ -31,13 +31,13 @@ def reads(arrays: Sequence[Any]) -> int:
     needed = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())})
     data = {name for name in graph.layers if is_data(graph, name)}
     sources = {
-        name: (key_split(name), {each for each in before & data if not each.startswith(TURN)})
+        name: (key_split(name), {each for each in before & data if not starts(each, TURN)})
         for name, before in graph.dependencies.items()
-        if name not in data and all(each.startswith(WAIT) for each in before - data)
+        if name not in data and all(starts(each, WAIT) for each in before - data)
     }
     largest = max(sources, key=lambda name: (bool(sources[name][1]), _size(graph.layers[name])), default="")
     used = {
-        name: sum(len(layer) for culled, layer in needed.layers.items() if culled.startswith(name))
+        name: sum(len(layer) for culled, layer in needed.layers.items() if culled.startswith(str(name)))
         for name, kind in sources.items()
         if kind == sources[largest]
     }
@@ -72,9 +72,9 @@ def _result_sizes(graph: Layers, roots: Sequence[str]) -> dict[Any, float]:
     for name in names:
         layer, sources = graph.layers[name], [sizes.get(each, 0) for each in graph.dependencies[name]]
         size = (layer.collection_annotations or {}).get(RESULT_BYTES, array_bytes(layer, "chunksize"))
-        if str(name).startswith(_TINY):
+        if starts(name, _TINY):
             size = 0
-        elif str(name).startswith("combine") or (size is None and sources):
+        elif starts(name, "combine") or (size is None and sources):
             size = max(sources)
         elif size is None:  # such as a delayed read, which the next layer makes a chunk of
             size = array_bytes(graph.layers[readers.get(name, name)], "chunksize")

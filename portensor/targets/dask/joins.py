@@ -12,7 +12,7 @@ import dask.array as da
 
 from ...backends.dask.memory import check_fits, held_bytes
 from ...base.cache import BoundedCache
-from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise
+from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, starts
 from .stages import WAIT, is_large_layer, is_shared, staged_together
 
 #: A layer's annotation for how many times its tasks read a chunk that is not in the graph itself.
@@ -28,7 +28,7 @@ _bounded: BoundedCache[tuple[str, int], None] = BoundedCache(1 << 14)
 
 def self_contained(graph: Layers, name: str) -> tuple[dict[Key, Any], set[str]] | None:
     """Return a task for each chunk of a layer that needs no other chunk, and the layers that those read."""
-    behind = ancestors(graph, [name], lambda each: is_shared(graph, each) or str(each).startswith(WAIT))
+    behind = ancestors(graph, [name], lambda each: is_shared(graph, each) or starts(each, WAIT))
     tasks = graph.self_contained(behind, _MOST_TASKS) if behind else None
     return None if tasks is None else (tasks, graph.outside(behind))
 
@@ -44,7 +44,7 @@ def _renamed(graph: Layers, name: str, names: dict[Any, Any]) -> str:
 
 def _comes_in_turn(graph: Layers, name: str) -> bool:
     behind = ancestors(graph, [name], lambda each: is_shared(graph, each))
-    return any(str(each).startswith(IN_TURN) for each in behind)
+    return any(starts(each, IN_TURN) for each in behind)
 
 
 def _joined(graph: Layers, name: str) -> str:

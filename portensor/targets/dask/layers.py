@@ -29,6 +29,11 @@ def name_of(key: Key) -> Any:
     return key[0] if type(key) is tuple else key
 
 
+def starts(name: Any, prefix: str | tuple[str, ...]) -> bool:
+    """Whether a layer's name, which need not be a string, has some prefix."""
+    return isinstance(name, str) and name.startswith(prefix)
+
+
 def derived_name(name: Any, seed: str) -> str:
     """Return a new name that starts as another does."""
     return f"{key_split(name)}-{tokenize(name, seed)}"
@@ -49,6 +54,14 @@ def is_data(graph: Any, name: str) -> bool:
 def task_objects(tasks: Mapping[Key, Any], keys: Collection[Key] | None = None) -> dict[Key, Any]:
     """Return tasks as objects, though some may be tuples that refer to ``keys``, by default their own."""
     return dict(convert_legacy_graph(tasks, keys))
+
+
+def _substituted(task: Any, others: Mapping[Key, Any], key: Key) -> Any:
+    """Return a task under a key. Some kinds keep their old one unless something else changes."""
+    task = task.substitute(others, key=key)
+    if task.key == key:
+        return task
+    return Alias(key, task.target) if isinstance(task, Alias) else Task(key, first, task)
 
 
 def array_bytes(layer: Any, field: str = "shape") -> float | None:
@@ -115,8 +128,9 @@ class Layers:
         return like if name == like.name else da.Array(self.graph(name), name, like.chunks, meta=like._meta)
 
     def keys(self, name: str) -> list[Key]:
-        """Return the keys that bear a layer's name."""
-        return [key for key in self.layers[name].get_output_keys() if name_of(key) == name]
+        """Return the keys of a layer's chunks, or its one key. It may have others for work on the way."""
+        keys = [key for key in self.layers[name].get_output_keys() if name_of(key) == name or key == name]
+        return [key for key in keys if key == name or not any(isinstance(each, str) for each in key[1:])]
 
     def blocks(self, name: str) -> tuple[int, ...]:
         """Return the number of an array's chunks along each axis."""
@@ -197,7 +211,7 @@ class Layers:
         for key, task in self.tasks(name).items():
             others = {each: other for each in task.dependencies if (other := renamed(each)) != each}
             key = renamed(key)
-            tasks[key] = task = task.substitute(others, key=key)
+            tasks[key] = task = _substituted(task, others, key)
             if gate is not None and not others:
                 gated.append(key)
         if gated:
@@ -246,7 +260,7 @@ class Layers:
             inside, waiting = {}, [key]
             while waiting:
                 if (each := waiting.pop()) in tasks and each not in inside:
-                    inside[each] = tasks[each].substitute({}, key=each)
+                    inside[each] = _substituted(tasks[each], {}, each)
                     waiting += tasks[each].dependencies
                 if len(inside) > most:
                     return None
@@ -263,7 +277,7 @@ class Layers:
         def draws(task: Any) -> bool:
             return any(isinstance(x, np.random.BitGenerator) for x in getattr(task, "args", ()))
 
-        if not (str(name).startswith("da.random.") and type(layer) is MaterializedLayer):
+        if not (starts(name, "da.random.") and type(layer) is MaterializedLayer):
             return name
         if not draws(next(iter(layer.values()), None)):
             return name

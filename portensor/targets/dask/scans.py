@@ -22,7 +22,7 @@ from ...backends.numpy_dtypes import is_half
 from ...base.shapes import one_axis, resized
 from ...base.slicing import span
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
-from .layers import Layers, first
+from .layers import Layers, first, starts
 from .stages import WAIT, end_of_pass, is_large
 from .tasks import with_kernels
 
@@ -57,13 +57,13 @@ def _carries(scanned: Any, combiner: str, axis: int) -> Any:
 def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
     """Return the result in one pass, with each read held back until the carry is near, or else None."""
     graph = Layers([scanned.dask])
-    if any(str(name).startswith(IN_TURN) for name in graph.layers):
+    if any(starts(name, IN_TURN) for name in graph.layers):
         return None  # Its own chunks come in turn, and perhaps from the other end.
     if (found := self_contained(graph, scanned.name)) is None:
         return None
     (reads, outside), token, tasks = found, tokenize(scanned.name, combiner, axis), {}
     name, local, carry, pause = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "pause-"))
-    waits = [TaskRef(each) for each in sorted(outside) if each.startswith(WAIT)]
+    waits = [TaskRef(each) for each in sorted(outside, key=str) if starts(each, WAIT)]
     for (_, *index), read in reads.items():
         gates = [TaskRef((carry, *resized(index, axis, index[axis] - back))) for back in (1, _AHEAD)]
         for kind, *task in (

@@ -16,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from ...backends.dask.memory import held_bytes
 from .fingerprints import Check, add_table, needed_keys
-from .layers import Layers, ancestors, array_bytes, derived_name, first, is_data
+from .layers import Layers, ancestors, array_bytes, derived_name, first, is_data, starts
 
 END, AGAIN, WAIT, SHUFFLED = "pass-", "again-", "wait-", "shuffled-"
 # The fingerprints of a source's chunks are an end too, so that all who read it again wait alike.
@@ -47,7 +47,7 @@ def end_of_pass(x: Any) -> Any:
 
 
 def _marked(graph: Layers, name: str) -> str:
-    return name if name.startswith(END) else graph.mapped(END + tokenize(name), name)
+    return name if starts(name, END) else graph.mapped(END + tokenize(name), name)
 
 
 def shuffled(x: Any) -> Any:
@@ -68,7 +68,7 @@ def is_large_layer(graph: Layers, name: str) -> bool:
 
 def is_shared(graph: Layers, name: str) -> bool:
     """Whether a layer's results are held, for every pass to use."""
-    return str(name).startswith(_SHARED) or is_data(graph, name)
+    return starts(name, _SHARED) or is_data(graph, name)
 
 
 def in_memory(x: Any) -> Any:
@@ -80,7 +80,7 @@ def in_memory(x: Any) -> Any:
 
 
 def _starting(names: Iterable[str], prefix: str) -> set[str]:
-    return {name for name in names if str(name).startswith(prefix)}
+    return {name for name in names if starts(name, prefix)}
 
 
 def _ends(graph: Layers, names: Iterable[str]) -> set[str]:
@@ -101,12 +101,19 @@ class _Originals:
         return ancestors(self, names, lambda name: is_shared(self.graph, name))
 
 
+def _wait(graph: Layers, ends: Collection[str]) -> str:
+    """Add a task that is done when some passes are."""
+    name = WAIT + tokenize(sorted(ends))
+    keys = [TaskRef(key) for end in sorted(ends) for key in sorted(graph.keys(end), key=str)]
+    return graph.add(name, {name: Task(name, first, None, *keys)}, ends)
+
+
 def _is_source(graph: Layers, name: str) -> bool:
     """Whether a layer is large, and might give other chunks though its own operands stay the same."""
-    if str(name).startswith(_REPEATABLE) or not is_large_layer(graph, name):
+    if starts(name, _REPEATABLE) or not is_large_layer(graph, name):
         return False
     read = [each for each in graph.dependencies[name] if each in graph.layers and not is_shared(graph, each)]
-    return not (read and str(name).startswith(_MOVES) and all(is_large_layer(graph, each) for each in read))
+    return not (read and starts(name, _MOVES) and all(is_large_layer(graph, each) for each in read))
 
 
 def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots: Collection[str]) -> set[str]:
@@ -130,7 +137,7 @@ def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots:
         choices = [needed[form] or graph.keys(form) for form in forms if form in needed]
         if keys := max(choices, key=len, default=()):
             prefix = _WHOLE_TABLE if len(keys) == len(graph.keys(name)) else _TABLE
-            tables.add(add_table(graph, prefix, name, keys))
+            tables.add(add_table(graph, prefix, name, keys, _wait(graph, ends)))
     return tables
 
 
@@ -139,8 +146,7 @@ def _read_again(graph: Layers, name: str, ends: Collection[str]) -> str:
     originals, seed = _Originals(graph), tokenize(sorted(ends))
     if not (copied := originals.behind([name])):
         return name
-    keys = [TaskRef(key) for end in sorted(ends) for key in sorted(graph.keys(end), key=str)]
-    wait = graph.add(WAIT + seed, {WAIT + seed: Task(WAIT + seed, first, None, *keys)}, ends)
+    wait = _wait(graph, ends)
     # A table of all of a source's chunks sorts after one of some.
     tables = {table.partition("@")[2]: table for table in sorted(_starting(ends, _TABLE))}
     names: dict[Any, Any] = {}
