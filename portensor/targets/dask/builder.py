@@ -69,6 +69,8 @@ class Builder:
         #: The nodes that only move elements between chunks. Each task that reads one assembles its part.
         self.mosaics: dict[int, Mosaic] = {}
         self.chunks: dict[int, Chunks] = {}
+        #: By node, the axes that no operand cuts. Any cuts there only bound a size, and give way to others.
+        self.free: dict[int, set[int]] = {}
         #: The values that top-k found along with its indices, which save a later gather.
         self.best: dict[Any, Any] = {}
         for index, node in enumerate(self.graph.nodes):
@@ -159,15 +161,24 @@ class Builder:
             return None
         materialised = node.primitive.kind == "other"
         choices: dict[int, list[tuple[int, ...]]] = {}
+        given: dict[int, list[tuple[int, ...]]] = {}
         for arg, indexing_map in zip(node.args, maps, strict=True):
             # A task takes a view as it is, and bounds any copy of it by working in tiles.
             if materialised and arg not in self.arrays and self.graph.nodes[arg].primitive.kind != "view":
                 self.chunks[arg] = self._sized(arg, self.chunks[arg])
-            for axis, sizes in zip(indexing_map, self._as_operand(arg, index), strict=True):
+            chunks, free = self._as_operand(arg, index), () if arg in self.arrays else self.free.get(arg, ())
+            for own, (axis, sizes) in enumerate(zip(indexing_map, chunks, strict=True)):
                 if axis is not None:
                     choices.setdefault(axis, []).append(sizes)
+                if axis is not None and len(sizes) > 1 and own not in free:
+                    given.setdefault(axis, []).append(sizes)
         extents = [*shape, *[1] * (max(choices, default=-1) + 1 - len(shape))]
-        grid = tuple([common_refinement(choices.get(axis, [(size,)])) for axis, size in enumerate(extents)])
+        grid, kept = (
+            tuple([common_refinement(each.get(axis, [(size,)])) for axis, size in enumerate(extents)])
+            for each in (choices, choices | given)
+        )
+        grid = grid if too_large(kept, max(self._room(index), largest_block(grid))) else kept
+        self.free[index] = {axis for axis in range(len(shape)) if axis not in given}
         if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
             return None  # Pieces of one chunk each stay chunks of their own.
         if node.primitive is SCATTER and too_large(grid[: len(shape)], self._room(index)):

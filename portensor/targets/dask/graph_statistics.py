@@ -35,7 +35,7 @@ def reads(arrays: Sequence[Any]) -> int:
         for name, before in graph.dependencies.items()
         if name not in data and all(starts(each, WAIT) for each in before - data)
     }
-    largest = max(sources, key=lambda name: (bool(sources[name][1]), _size(graph.layers[name])), default="")
+    largest = max(sources, key=lambda name: (_size(graph.layers[name]), bool(sources[name][1])), default="")
     used = {
         name: sum(len(layer) for culled, layer in needed.layers.items() if culled.startswith(str(name)))
         for name, kind in sources.items()

@@ -27,6 +27,7 @@ from ...base.types import Shape
 from ...base.windows import Margins
 from .grids import Chunks, common_refinement
 from .joins import in_one_pass
+from .stages import in_memory
 from .tasks import Results
 
 Box = tuple[range, ...]
@@ -300,6 +301,15 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
     ]
 
 
+def _cut_in_memory(x: Any, chunks: Chunks) -> Any:
+    """Return an array in memory as views, which are data and not tasks, so that no read can wait for them."""
+    if type(whole := in_memory(x)) is not np.ndarray or 0 in whole.strides:
+        return None
+    name = f"array-{tokenize(x.name, chunks)}"
+    places = zip(np.ndindex(*map(len, chunks)), da.core.slices_from_chunks(chunks), strict=True)
+    return da.Array({(name, *index): whole[key] for index, key in places}, name, chunks, meta=x._meta)
+
+
 def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
     """Return the operands of some tasks, which are Dask arrays or mosaics, as arrays with given chunks."""
     results, groups = list(operands), dict[Chunks, dict[int, Mosaic]]()
@@ -307,7 +317,13 @@ def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
         pairs = list(zip(x.chunks, chunks, strict=True))
         # Dask's own plans how to merge many chunks.
         merges = any(max(sizes) > 2 * max(own) for own, sizes in pairs)
-        if isinstance(x, Mosaic) and merges:
+        if (
+            not isinstance(x, Mosaic)
+            and x.chunks != chunks
+            and (cut := _cut_in_memory(x, chunks)) is not None
+        ):
+            results[place] = cut
+        elif isinstance(x, Mosaic) and merges:
             results[place] = x.array().rechunk(chunks)
         elif isinstance(x, Mosaic) or (x.chunks != chunks and not merges and can_assemble(x)):
             mosaic = x if isinstance(x, Mosaic) else Mosaic.of(x)
