@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import subprocess
+import sys
 import warnings
 
 import dask.array as da
@@ -729,3 +731,13 @@ def test_portensor_numpy_makes_arrays_that_take_traced_values(transform):
     x = normal(3)
     expected = [4 * x[0], 1, 0] if transform is pt.grad else f(x)
     assert_allclose(transform(f)(x), expected)
+
+
+def test_python_exits_quietly_after_a_call():
+    code = (
+        "import sys, numpy as np, optree, portensor as pt\n"
+        "sys.kept = optree.registry, pt.base.trees  # so that they are cleared in this order\n"
+        "print(*pt.jit(lambda tree: tree)({'b': np.ones(1), 'a': np.ones(1)}))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("b a\n", "")

@@ -159,10 +159,16 @@ def flattened(
 
 
 @cache
-def _keep_order() -> Any:
+def _keep_order() -> None:
     """Have optree keep the order of keys, for good, in the one namespace."""
-    (mode := _library().dict_insertion_ordered(True, namespace=WHOLE)).__enter__()
-    return mode
+    # It has only a context manager for that, and one that is left open fails as Python exits. So two are
+    # closed in the order that they were opened, and the second restores what the first had set.
+    modes = [_library().dict_insertion_ordered(True, namespace=WHOLE) for _ in range(2)]
+    with NO_FORK:
+        for mode in modes:
+            mode.__enter__()
+        for mode in modes:
+            mode.__exit__(None, None, None)
 
 
 def whole_tree(tree: Any) -> tuple[list[Any], Any]:
