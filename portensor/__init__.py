@@ -25,6 +25,7 @@ from .core.solvers import cho_solve, expm, lstsq, solve_triangular
 from .core.special import erf, erfc, fmod
 from .core.statistics import average, logsumexp, moments, standardize
 from .extras import io, nn, optim, quantize, random, signal, sparse, special
+from .extras import torch_scientific as _torch_scientific  # noqa: F401  It fills a table.
 from .frontend.decompositions.numpy import OPS as _NUMPY_OPS
 from .frontend.namespace import array_namespace
 from .transforms import (

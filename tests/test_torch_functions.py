@@ -188,3 +188,35 @@ def test_autocast_keeps_its_dtypes():
 def test_a_refusal_names_what_works(f, advice):
     with pytest.raises(pt.GradientError, match=advice):
         pt.grad(lambda x: f(x).sum())(drawn("x"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: torch.distributions.Normal(p, p + 1),
+        lambda p: torch.distributions.Gamma(p, 2 * p),
+        lambda p: torch.distributions.StudentT(5 * p, p, p),
+        lambda p: torch.distributions.Beta(p, 1 + p),
+        lambda p: torch.distributions.NegativeBinomial(3 * p, p, validate_args=False),
+        lambda p: torch.distributions.Poisson(p, validate_args=False),
+        lambda p: torch.distributions.MultivariateNormal(p, p.mT @ p + p[0].diag(), validate_args=False),
+    ],
+)
+def test_log_densities_of_torchs_distributions(make):
+    def f(p):
+        return make(p).log_prob(drawn("p", 1)).sum()
+
+    close(pt.grad(f)(drawn("p")), torch.func.grad(f)(drawn("p")))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pt.fuse])
+def test_the_namespace_keeps_torchs_own_forms_of_special_functions(transform):
+    def f(p, ids):
+        xp = pt.array_namespace(p)
+        return xp.logit(p, eps=0.3), xp.logit(p, 0.4), xp.digamma(ids + 1), xp.erfinv(ids // 3)
+
+    p = drawn("p")
+    with forced():
+        found = transform(f)(p, IDS)
+    expected = torch.logit(p, 0.3), torch.logit(p, 0.4), torch.digamma(IDS + 1), torch.erfinv(IDS // 3)
+    torch.testing.assert_close(found, expected)

@@ -85,6 +85,16 @@ def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> A
     return windows if dilation == 1 else windows[..., ::dilation]
 
 
+def _primitive_or_own(name: str) -> Callable[..., Any]:
+    """Where a primitive has the name of a function of torch's, torch keeps the calls that only it takes."""
+
+    def function(*args: Any, **options: Any) -> Any:
+        usual = len(args) == 1 and not options and args[0].is_floating_point()
+        return BACKEND.portable(name)(*args) if usual else getattr(torch, name)(*args, **options)
+
+    return function
+
+
 class Torch(MemoryBackend):
     """torch tensors. Only ordinary tensors outside autograd reach our kernels."""
 
@@ -103,6 +113,7 @@ class Torch(MemoryBackend):
             "cumulative_extreme": _cumulative_extreme,
             "unstack": lambda x, /, *, axis=0: x.unbind(axis),  # compat's goes through moveaxis
             "windows": _windows,
+            **{name: _primitive_or_own(name) for name in ("digamma", "erfinv", "logit")},
             **self.or_portable(linalg.REPAIRS),
         }
 

@@ -160,6 +160,7 @@ _TORCH: dict[str, Form] = {
     ".where": lambda x, condition, other: call("where", condition, *_weak(x, other)),
     "amax": _reduced("max"),
     "amin": _reduced("min"),
+    "broadcast_tensors": lambda *tensors: call("broadcast_arrays", *tensors),
     "cholesky_solve": _cholesky_solve,
     "clamp": clipped,
     "clamp_max": lambda x, max: clipped(x, max=max),

@@ -6,7 +6,6 @@ import inspect
 from ..aliases.torch import spellings
 from .torch_functions import TORCH_FUNCTIONS, TORCH_INSTEAD, TorchFunction
 
-_SPECIAL = "digamma entr erfinv gammaln i0 log_ndtr logit ndtr ndtri polygamma psi xlog1py xlogy"
 _OTHERS = {
     "topk kthvalue": "pt.top_k",
     "max min aminmax": "torch.amax or torch.amin, or pt.top_k for the indices too",
@@ -17,14 +16,22 @@ _OTHERS = {
     "scatter scatter_add scatter_reduce": "pt.scatter_along_axis",
     "index_add index_copy index_put index_reduce": "pt.scatter",
     "var_mean std_mean": "pt.moments",
-    "rsqrt": "x ** -0.5",
     "narrow select": "a slice",
     "addmm baddbmm addmv": "a + b @ c",
     "stft istft": "pt.signal.stft or pt.signal.istft",
     "linalg_lu linalg_lu_factor": "pt.lu",
     "fmod": "pt.fmod",
-    "lgamma": "pt.special.gammaln",
-    **{f"{name} special_{name}": f"pt.special.{name}" for name in _SPECIAL.split()},
+    "linalg_lstsq": "pt.lstsq",
+    "linalg_cholesky_ex": "torch.linalg.cholesky, and validate_args=False for a distribution",
+    "corrcoef": "pt.cov, divided by the roots of its diagonal",
+    "kron": "pt.einsum('ij,kl->ikjl', a, b), reshaped",
+    "lerp": "start + weight * (end - start)",
+    "nan_to_num": "torch.where with torch.isfinite",
+    "block_diag": "torch.cat, with blocks of zeros",
+    "trapezoid trapz": "(torch.diff(x) * (y[1:] + y[:-1]) / 2).sum()",
+    "logcumsumexp": "pt.scan with torch.logaddexp",
+    "sinc special_sinc": "torch.sin(pi * x) / (pi * x), away from 0",
+    "special_erfcx": "torch.exp(x * x + torch.special.log_ndtr(-x * 2**0.5)) * 2",
 }
 _INSTEAD = {name: instead for names, instead in _OTHERS.items() for name in names.split()}
 
@@ -44,7 +51,8 @@ def _spelled(name: str) -> str:
 def torch_advice(name: str) -> str:
     """Return a sentence that names the nearest thing that works, or nothing."""
     bare = name.strip("._").removesuffix("_with_indices")
-    tried = [f".{bare}", f"torch.{bare}"] if name[0] == "." else [f"F.{bare}", f"torch.{bare}"]
+    own = "torch." + bare.replace("special_", "special.")
+    tried = [f".{bare}", own] if name[0] == "." else [f"F.{bare}", own]
     if instead := TORCH_INSTEAD.get(tried[0]) or _INSTEAD.get(bare):
         return f"Use {instead.replace('`', '')} instead. "
     for entry in filter(None, map(TORCH_FUNCTIONS.get, tried)):
