@@ -10,6 +10,10 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.linalg
+import scipy.sparse
+import scipy.spatial
 import scipy.special
 from numpy.testing import assert_allclose
 
@@ -192,9 +196,20 @@ def test_the_manual_lists_the_table():
         (lambda v: np.emath.sqrt(v * v), "nearest names that work are np.sqrt"),
         (lambda v: scipy.special.beta(v * v, 2), r"Use np.exp\(pt.special.betaln"),
         (lambda v: scipy.special.zeta(2, v * v), "Use pt.special.polygamma"),
-        (lambda v: scipy.special.erfi(v), "nearest names that work are scipy.special.erf"),
+        (lambda v: scipy.special.erfi(v), "lists the functions of scipy.special that work"),
         (lambda v: scipy.special.gamma(v + 1j).real, "scipy.special.gamma works on real operands"),
-        (lambda v: scipy.special.stdtr(3, v), "docs/numpy.md lists"),
+        (lambda v: scipy.special.stdtr(3, v), "Use pt.custom_vjp, with the density"),
+        (lambda v: np.array([[v[0], 1], [0, v[1]]]), "import portensor.numpy as np"),
+        (lambda v: np.zeros(2).__setitem__(0, v[0]), "import portensor.numpy as np"),
+        (lambda v: np.r_[v, 1], "Use np.hstack"),
+        (lambda v: np.vectorize(abs)(v), r"Use pt.vmap\(function\)"),
+        (lambda v: np.poly1d(v)(2), "Use np.polyval in place of np.poly1d"),
+        (lambda v: np.polynomial.polynomial.polyval(2, v), "Use np.polyval, whose highest power"),
+        (lambda v: np.polynomial.legendre.legval(2, v), "matrix of basis functions"),
+        (lambda v: scipy.sparse.csr_array(np.eye(4)) @ v, "pt.sparse.from_scipy"),
+        (lambda v: v @ scipy.sparse.csr_array(np.eye(4)), "pt.sparse.from_scipy"),
+        (lambda v: scipy.linalg.block_diag(v, v), "Use np.block"),
+        (lambda v: scipy.spatial.distance.pdist(v[:, None]), "Use pt.cdist"),
         (lambda v: np.linalg.lstsq(np.outer(v, [1, 0]), v)[0], "full rank"),
     ],
 )
@@ -221,6 +236,31 @@ def test_an_error_is_numpys_own(f):
         f(POINT["v"])
     with pytest.raises(expected.type):
         pt.grad(f)(POINT["v"])
+
+
+def test_advice_is_not_about_the_scipy_function_that_called_the_transform():
+    gradient = pt.grad(lambda y: np.array([y[0], 1]).sum())
+    with pytest.raises(pt.GradientError, match=r"import portensor\.numpy"):
+        scipy.integrate.solve_ivp(lambda t, y: gradient(y), (0, 1), [1.0])
+
+
+@pytest.mark.parametrize("transform", [pt.vmap, pt.jit])
+def test_questions_about_dtypes_need_no_values(transform):
+    def f(x):
+        return x.astype(np.result_type(np.float32, x)) * np.can_cast(x, np.int32)
+
+    x = np.arange(4, dtype=np.int16).reshape(2, 2)
+    check([transform(f)(x)], [f(x)])
+
+
+@pytest.mark.parametrize("name", ["inv_boxcox", "inv_boxcox1p", "pseudo_huber"])
+def test_scipys_formulas_at_their_edges(name):
+    edges = np.asarray([0, 1e-200, 1e-9, 0.009, -0.011, 0.5, -0.5, 1, -1, 3, 1e100])
+    a, b = np.meshgrid(edges, edges)
+    f = getattr(scipy.special, name)
+    expected = f(a, b)
+    known = (a if name == "pseudo_huber" else b) != 1e-200  # There SciPy's own formulas fail.
+    assert_allclose(pt.vmap(f)(a, b)[known], expected[known], rtol=1e-12, atol=1e-150)
 
 
 def test_jit_takes_the_length_of_a_bincount_from_captured_bins():

@@ -297,6 +297,10 @@ class TracedArray(Proxy):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self.plain is not None and args and args[0] is self:
             return function(*map(_forwarded, args), **kwargs)
+        if function in (np.result_type, np.can_cast):  # These read only dtypes.
+            given = [x.dtype if isinstance(x, TracedArray) else x for x in args]
+            if not traced_in(tuple(kwargs.values())):
+                return function(*given, **kwargs)
         name = f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
         own = self.backend.name in _NUMPY_LIKE
         return _native(name.removeprefix("numpy.") if own else name, function, args, kwargs)

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType
 
@@ -23,7 +24,7 @@ class UnknownSizesError(GradientError, ValueError):
     """A lazy array's sizes are not known, and a derivative needs them."""
 
 
-#: For a package of SciPy's, what to use in place of its functions that convert their arguments.
+#: For a package of SciPy's or NumPy's, what to use in place of its functions that convert their arguments.
 _OURS = {
     "scipy.linalg": {
         "cho_solve expm lstsq lu solve_triangular": "pt.{}",
@@ -33,6 +34,13 @@ _OURS = {
         "expm_frechet": "pt.jvp of pt.expm",
         "cholesky": "np.linalg.cholesky, which by default gives the lower factor,",
         "det eig eigh eigvals eigvalsh inv norm pinv qr solve svd svdvals": "np.linalg.{}",
+        "pinvh": "np.linalg.pinv",
+        "solve_banded solveh_banded solve_toeplitz": "np.linalg.solve of the full matrix",
+        "block_diag": "np.block, with blocks of zeros,",
+        "toeplitz": "c[abs(i[:, None] - i)], with i = np.arange(len(c)), for a symmetric matrix",
+        "circulant": "c[i[:, None] - i], with i = np.arange(len(c)),",
+        "sqrtm logm": "v * f(w) @ v.T, with w, v = np.linalg.eigh(a), for a symmetric matrix",
+        "solve_discrete_lyapunov": "np.linalg.solve(np.eye(a.size) - np.kron(a, a), q.ravel()), reshaped,",
     },
     "scipy.special": {
         "logsumexp polygamma": "pt.special.{}",
@@ -42,31 +50,86 @@ _OURS = {
     },
     "scipy.stats": {
         "pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf": "the distribution's formula, with pt.special,",
+        "zscore": "pt.standardize",
+        "entropy": "a sum of pt.special.entr or scipy.special.rel_entr, of normalised probabilities,",
+        "pearsonr": "np.corrcoef",
+    },
+    "scipy.signal": {
+        "convolve correlate fftconvolve oaconvolve convolve2d correlate2d": (
+            "np.convolve or np.correlate for vectors, or pt.nn.conv2d, which correlates,"
+        ),
+        "lfilter sosfilt": "pt.scan over the samples",
+        "stft istft": "pt.signal.{}, which has torch's arguments,",
+    },
+    "scipy.integrate": {
+        "trapezoid": "np.trapezoid",
+        "cumulative_trapezoid": "np.cumsum(np.diff(x) * (y[1:] + y[:-1]) / 2)",
+        "solve_ivp odeint": "pt.scan over the steps of a Runge-Kutta method",
+    },
+    "scipy.fft": {"fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn": "np.fft.{}"},
+    "scipy.spatial.distance": {"cdist pdist": "pt.cdist(a, b), for Euclidean distances,"},
+    "numpy.polynomial.polynomial": {
+        "polyval polyfit": "np.{}, whose highest power comes first,",
+        "polyvander": "np.vander with increasing=True",
     },
 }
+#: The same, for all of a package's other functions and methods.
+_OTHERWISE = {
+    "scipy.sparse": "pt.sparse.from_scipy(matrix) @ x",
+    "scipy.interpolate": "np.interp, or a constant matrix of basis functions times the coefficients,",
+    "scipy.ndimage": "np.pad with np.convolve or pt.nn.conv2d, for a linear filter,",
+    "numpy.polynomial": "np.polyval, or a constant matrix of basis functions times the coefficients,",
+    "numpy.ma": "np.where, or a reduction's where argument,",
+}
+_CLASSES = {
+    "AxisConcatenator": "np.hstack or np.column_stack in place of np.r_ or np.c_",
+    "vectorize": "pt.vmap(function) in place of np.vectorize",
+    "poly1d": "np.polyval in place of np.poly1d",
+}
+_BUILDING = (
+    "To build an array, as in np.array([a, b]), or to fill one, as in np.zeros(n)[i] = a, import "
+    "portensor.numpy as np. Use np.stack on a list of values, and plain @ x in place of plain.dot(x). "
+)
+
+
+def _called() -> Iterator[tuple[str, str]]:
+    """Yield the module and the name of each function that led here, the innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("scipy._lib"):  # A decorator that loops over stacks reads the arrays first.
+            functions = [x for x in frame.f_locals.values() if isinstance(x, FunctionType)]
+            yield from [(x.__module__ or "", x.__name__) for x in functions]
+        else:
+            yield module, frame.f_code.co_qualname
 
 
 def instead_of_scipy() -> str:
-    """If one of SciPy's functions led here, return a sentence that names what works in its place."""
-    package = name = ""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        called = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name)]
-        if called[0][0].startswith(
-            "scipy._lib"
-        ):  # A decorator that loops over stacks reads the arrays first.
-            called = [
-                (x.__module__, x.__name__) for x in frame.f_locals.values() if isinstance(x, FunctionType)
-            ]
-        ours = [(each, name) for module, name in called for each in _OURS if module.startswith(each)]
-        package, name = ours[0] if ours else (package, name)
-    found = [ours.format(name) for names, ours in _OURS.get(package, {}).items() if name in names.split()]
-    theirs = f"the method {name} of {package}" if package == "scipy.stats" else f"{package}.{name}"
-    return f"Use {found[0]} in place of {theirs}. " if found else ""
+    """If a function of SciPy's or NumPy's led here, return a sentence that names what works in its place."""
+    found, inside = "", False
+    for module, qualified in _called():
+        if module.startswith("portensor."):
+            if inside:  # What is further out, such as an ODE solver, called the transform.
+                break
+            continue
+        inside = True
+        name = qualified.rpartition(".")[2]
+        for package, ours in _OTHERWISE.items():
+            if f"{module}.".startswith(f"{package}."):
+                found = f"Use {ours} in place of {package}. "
+        for package, functions in _OURS.items():
+            for names, ours in functions.items() if f"{module}.".startswith(f"{package}.") else ():
+                if name in names.split():
+                    method = package == "scipy.stats" and "." in qualified
+                    theirs = f"the method {name} of {package}" if method else f"{package}.{name}"
+                    found = f"Use {ours.format(name)} in place of {theirs}. "
+        if module.startswith("numpy.lib") and (owner := qualified.partition(".")[0]) in _CLASSES:
+            found = f"Use {_CLASSES[owner]}. "
+    return found
 
 
 def lost(what: str, advice: str = "") -> GradientError:
     """Return the error for handing a differentiated value to code that is not traced."""
-    advice = advice or instead_of_scipy()
+    advice = advice or instead_of_scipy() or (_BUILDING if what.startswith(("Conversion", "float(")) else "")
     return GradientError(
         f"{what} would lose the gradient of a value that is being differentiated. {advice}Compute with the "
         "functions of pt.array_namespace(x), and pass other arrays as arguments. An array to be filled "
@@ -87,7 +150,8 @@ def into_plain_array() -> GradientError:
     """Return the error for a write of a traced value into an array that the transform does not follow."""
     return GradientError(
         "a traced value cannot be written into an array from outside the function that is being "
-        "transformed. Write a = a + x, or make the array inside the function with pt.array_namespace(x)"
+        "transformed. Write a = a + x, or make the array inside the function with pt.array_namespace(x) or "
+        "portensor.numpy"
     )
 
 

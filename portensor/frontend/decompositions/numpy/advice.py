@@ -5,6 +5,7 @@ import inspect
 
 import numpy as np
 
+from ....ir.errors import instead_of_scipy
 from ...namespace import scipy_ufunc
 from .table import TABLE, Entry
 
@@ -23,15 +24,18 @@ _INSTEAD = {
     "subtract.reduce subtract.accumulate": "np.sum or np.cumsum of the negated terms",
     "divide.reduce divide.accumulate": "np.prod or np.cumprod of the reciprocals",
     "hypot.reduce": "np.linalg.vector_norm",
-    "special.beta": "np.exp(pt.special.betaln(a, b))",
+    "special.beta": "np.exp(pt.special.betaln(a, b)), for positive a and b",
     "special.binom": "np.exp(-pt.special.betaln(n - k + 1, k + 1)) / (n + 1)",
     "special.poch": "np.exp(pt.special.gammaln(z + m) - pt.special.gammaln(z))",
     "special.rgamma": "1 / pt.special.gamma(x)",
     "special.iv special.ive": "scipy.special.i0, i1, i0e or i1e, for orders 0 and 1",
-    "special.inv_boxcox": "np.exp(np.log1p(lmbda * y) / lmbda)",
-    "special.pseudo_huber": "delta * (np.hypot(delta, r) - delta)",
+    "special.gammainc special.gammaincc special.betainc special.betaincc special.chdtr special.chdtrc "
+    "special.fdtr special.gdtr special.stdtr": "pt.custom_vjp, with the density as the derivative in x",
+    "special.kv special.kve": "pt.custom_vjp, or the closed form of a half-integer order",
     "special.ndtri_exp": "pt.special.ndtri(np.exp(y))",
     "special.zeta": "pt.special.polygamma, for whole exponents",
+    "ascontiguousarray": "np.copy",
+    "histogram_bin_edges": "np.histogram(x, bins)[1]",
     "real_if_close": "np.real",
     "place": "x[mask] = values",
     "trim_zeros": "a slice",
@@ -65,22 +69,26 @@ def advice(name: str) -> str:
     scipys = not hasattr(np, owner) and scipy_ufunc(owner) is not None
     name = "special.zeta" if name == "zeta" else f"special.{name}" if scipys else name
     entries = {each.name: each for each in TABLE.values()}
+    if name == "trim_zeros" and (through := instead_of_scipy()):  # np.poly1d calls it
+        return through
     if name in INSTEAD:
         return f"Use {INSTEAD[name]} instead. "
     if (entry := entries.get(name)) is not None:
+        if name == "matmul":
+            return "np.matmul works on arrays. Convert a sparse matrix with pt.sparse.from_scipy. "
         if entry.parameters is None:
             return f"{spelled(name)} works with the arguments that the array API standard gives it. "
         if scipys:
             return f"{spelled(name)} works on real operands, with no keyword but out. "
         taken = ", ".join([each for each in entry.parameters.by_name if each != "out"])
         return f"{spelled(name)} works with the arguments {taken}. {limits(entry)}".rstrip() + " "
-    # The nearest to a ufunc's method is the ufunc, and SciPy's names are compared only with each other.
+    if scipys:  # A special function with a similar name is no substitute.
+        return "docs/numpy.md lists the functions of scipy.special that work. "
+    # The nearest to a ufunc's method is the ufunc.
     ufunc = name.rpartition(".")[0] if method else ""
     close = [each for each in entries if ufunc in entries and (each == ufunc or each.startswith(f"{ufunc}."))]
-    known = {
-        each.rpartition(".")[2]: each for each in sorted(entries) if each.startswith("special.") == scipys
-    }
-    known |= {} if scipys else {each: each for each in entries if "." not in each}
+    known = {each.rpartition(".")[2]: each for each in sorted(entries) if not each.startswith("special.")}
+    known |= {each: each for each in entries if "." not in each}
     close = close or [
         known[each] for each in difflib.get_close_matches(name.rpartition(".")[2], known, 3, 0.75)
     ]

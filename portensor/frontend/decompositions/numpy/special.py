@@ -102,6 +102,33 @@ _ufunc("boxcox", "p, v", "p, v - v[0]")(lambda xp, x, power: _box_cox(xp, xp.log
 _ufunc("boxcox1p", "p, v")(lambda xp, x, power: _box_cox(xp, xp.log1p(x), power))
 
 
+def _log_of_inverse_box_cox(xp: Any, y: Any, power: Any) -> Any:
+    """Return ``log1p(power * y) / power``, with its limit and its derivatives at a power of 0."""
+    product = xp.where((power == 0) & xp.isinf(y), 0, y) * power
+    near = xp.abs(product) < 0.01  # There the derivatives of the quotient would cancel.
+    small, series = xp.where(near, product, 0), 0.0
+    for k in range(10, 0, -1):
+        series = 1 / k - small * series
+    return xp.where(near, y * series, xp.log1p(product) / xp.where(near, 1, power))
+
+
+_ufunc("inv_boxcox", "p, abs(v)", "p, (v - v[0]) * 1e-3")(
+    lambda xp, y, power: xp.exp(_log_of_inverse_box_cox(xp, y, power))
+)
+_ufunc("inv_boxcox1p", "p, abs(v)", "x, 0")(
+    lambda xp, y, power: xp.expm1(_log_of_inverse_box_cox(xp, y, power))
+)
+_ufunc("cosm1", "x", "x * 1e-9")(lambda xp, x: -2 * xp.square(xp.sin(x / 2)))
+
+
+@_ufunc("pseudo_huber", "p, v", "2, x * 1e-9")
+def _pseudo_huber(xp: Any, delta: Any, r: Any) -> Any:
+    # This is delta * (hypot(delta, r) - delta), without its cancellation.
+    safe, size = xp.where(delta <= 0, 1, delta), xp.where(xp.isinf(r), 0, r)
+    loss = xp.where(xp.isinf(r), math.inf, safe * (size * (size / (xp.hypot(safe, size) + safe))))
+    return xp.where(delta < 0, math.inf, xp.where(delta == 0, 0, loss))
+
+
 @_ufunc("rel_entr", "p, abs(v) + 1", "np.floor(p), np.floor(p) * p")
 def _rel_entr(xp: Any, x: Any, y: Any) -> Any:
     outside = (x <= 0) | (y <= 0)
