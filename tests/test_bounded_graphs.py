@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import tracemalloc
 
 import dask
 import dask.array as da
@@ -72,6 +73,14 @@ def test_a_job_holds_a_few_chunks(name):
         (actual,) = drain([result])
     assert_allclose(actual, JOBS[name](data), atol=1e-9)
     assert live.peak < 12 * CHUNK  # of 20; most of that is attention's partial sums
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(10, 1), (40, 2)])
+def test_a_large_mean_is_computed_once(rows, passes):
+    data = np.random.default_rng(0).standard_normal((8 * rows, 8192))
+    x = stored(data, (rows, 32))
+    assert pt.explain(centred, x).startswith(f"{passes} pass")
+    assert_allclose(pt.fuse(centred)(x)[:, :64].compute(), centred(data)[:, :64])
 
 
 def test_compute_bounds_what_it_is_given():
@@ -194,3 +203,19 @@ def test_any_graph_of_dasks_may_be_rewritten(source):
     for job in pt.standardize, lambda x: pt.matrix_mul(x, x[:200], transpose_b=True):
         assert "pass(es)" in pt.explain(job, x)
         assert_allclose(job(x).compute(), job(x.compute()), atol=1e-8)
+
+
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
+def test_compute_spills_what_a_graph_does_hold(scheduler, tmp_path):
+    data = values(800)
+    x = stored(data, (16 * ROWS, -1))
+    settings = {"portensor.hold": "1 GiB", "portensor.memory": 320 * CHUNK, "temporary-directory": tmp_path}
+    with dask.config.set(settings, scheduler=scheduler):
+        total = abs(centred(x)).sum()
+        tracemalloc.start()
+        result = pt.compute(total)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert_allclose(result, abs(centred(data)).sum())
+    assert peak < data.nbytes / 2
+    assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any
 
 import dask
@@ -13,7 +13,8 @@ import dask.array as da
 from dask.callbacks import Callback
 
 from ...base.settings import SETTINGS, NeedsValues
-from .memory import cluster, held_bytes
+from .memory import cluster, held_bytes, memory_bytes
+from .spilling import SpillingCache
 
 # How many seconds pass before a bar appears, and between its updates.
 _PATIENCE, _INTERVAL = 2.0, 0.2
@@ -76,9 +77,13 @@ def compute(arrays: Sequence[Any]) -> Sequence[Any]:
         "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()),
         cluster(),
     )
-    if not watched or client is None:
-        with _Bar() if watched else nullcontext():
-            return list(dask.compute(*arrays))
+    if client is None:
+        # The results must fit in any case.
+        limit = memory_bytes() // 4 + sum(x.nbytes for x in arrays if getattr(x, "nbytes", 0) > 0)
+        with _Bar() if watched else nullcontext(), closing(SpillingCache(int(limit))) as cache:
+            return list(dask.compute(*arrays, cache=dask.config.get("cache", cache)))
+    if not watched:
+        return list(dask.compute(*arrays))
     import distributed
 
     futures = client.compute(list(arrays))

@@ -19,8 +19,8 @@ from .stages import WAIT, is_large_layer, is_shared, staged_together
 READS = "portensor-reads"
 #: How the name of a layer starts if its chunks can only be made in order.
 IN_TURN = "in-turn-"
-# A chunk that takes more tasks than this is held, rather than made again for each use.
-_MOST_TASKS = 64
+# A chunk that needs more of some layer's tasks than this is held, rather than made again for each use.
+_MOST_TASKS = 9
 
 # The layers that are bounded, with all that is behind them, by their names and the size that may be held.
 _bounded: BoundedCache[tuple[str, int], None] = BoundedCache(1 << 14)
@@ -58,6 +58,8 @@ def _joined(graph: Layers, name: str) -> str:
         for x, cuts in large
         if crossed.keys() - cuts
     }
+    if sum(bool(crossed.keys() - cuts) for _, cuts in large) < len(large):
+        uses = {}  # They are only broadcast to another, which sets the order.
     # Nothing can wait for chunks that come in their own order, nor make them wait.
     if len(large) > 1 and (ordered := [x for x, _ in large if _comes_in_turn(graph, x)]):
         uses = {x: uses.get(x, 1) for x, _ in large if x not in ordered}

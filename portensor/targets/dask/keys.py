@@ -172,6 +172,8 @@ def _with_item(x: Any, key: Any, value: Any, /) -> Any:
     # on a 0-d one, on None, and on a key that selects nothing.
     x, items, xp = lazy(x), _items(key), array_namespace(lazy(x))
     value = lazy(value).astype(x.dtype) if hasattr(value, "dtype") else beside(x, value, x.dtype)
+    if len(items) == 1 and _kind(mask := items[0]) == "b" and mask.shape == x.shape and not value.ndim:
+        return xp.chunk_like(da.where(lazy(mask), value, x), x)  # with no need to flatten either
     if found := _on_one_axis(x, items):
         merged, flat, axis = found
         if _kind(flat) == "b":

@@ -1,6 +1,7 @@
 """Reads and rewrites the layers of a Dask graph. All that relies on more than Dask's public API is here."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -252,18 +253,19 @@ class Layers:
     def self_contained(self, names: Sequence[str], most: int) -> dict[Key, Any] | None:
         """Return each chunk of the last of some layers as one task that does all their work for it.
 
-        Return None if some chunk would take more than ``most`` tasks.
+        Return None if some chunk would take more than ``most`` tasks of one name.
         """
         tasks = {key: task for name in names for key, task in self.tasks(name).items()}
         found = {}
         for key in self.keys(names[-1]):
-            inside, waiting = {}, [key]
+            inside, waiting, counts = {}, [key], Counter[Any]()
             while waiting:
                 if (each := waiting.pop()) in tasks and each not in inside:
                     inside[each] = _substituted(tasks[each], {}, each)
                     waiting += tasks[each].dependencies
-                if len(inside) > most:
-                    return None
+                    counts[name_of(each)] += 1
+                    if counts[name_of(each)] > most or len(inside) > most * most:
+                        return None
             found[key] = Task.fuse(*inside.values(), key=key)
         return found
 

@@ -63,7 +63,12 @@ def is_large(x: Any) -> bool:
 def is_large_layer(graph: Layers, name: str) -> bool:
     """The same for a layer."""
     size = array_bytes(graph.layers[name])
-    return size is not None and not size <= held_bytes() and len(graph.layers[name]) > 1
+    return (
+        size is not None
+        and not starts(name, END)
+        and not size <= held_bytes()
+        and len(graph.layers[name]) > 1
+    )
 
 
 def is_shared(graph: Layers, name: str) -> bool:
@@ -191,6 +196,9 @@ def staged_together(
     They also come after the passes behind ``others``. Those that are ``repeated`` are to be read many times.
     """
     large = [name for name in names if is_large_layer(graph, name)]
+    # A reduction's result is held even if it is large, or else what it reduces would be.
+    sizes = {name: array_bytes(graph.layers[name]) or 0 for name in large}
+    large = [y for y in large if not any(2 * sizes[y] <= sizes[x] and _waits_for(graph, y, x) for x in large)]
     small = [name for name in names if name not in large and not is_data(graph, name)]
     if not large or (len(names) == 1 and not others and not repeated):
         return {}
