@@ -176,7 +176,7 @@ def _waits_for(graph: Layers, small: str, large: str) -> bool:
     size = array_bytes(graph.layers[large]) or 0
     while waiting:
         name, narrow = state = waiting.pop()
-        if state in seen or name not in graph.layers or is_data(graph, name):
+        if state in seen or name not in graph.layers or is_shared(graph, name):
             continue
         seen.add(state)
         tasks = len(graph.layers[name])
