@@ -10,9 +10,9 @@ from portensor.frontend.decompositions.numpy.advice import INSTEAD, limits, spel
 INTRODUCTION = """\
 # NumPy under the transforms
 
-The functions, methods and ufunc methods on this page are broken into primitives, so they can be
-differentiated, batched and recorded. That holds for NumPy arrays, and for Dask arrays inside a transform,
-which stay lazy. `tools/write_numpy_page.py` writes this page from the table that dispatches the calls.
+You can call the functions, methods and ufunc methods on this page inside `pt.grad`, `pt.vmap`, `pt.jit`
+and the other transforms. They work on NumPy arrays, and on Dask arrays, which stay lazy. On torch or JAX
+arrays, use `pt.array_namespace` instead. `tools/write_numpy_page.py` generates this page.
 
 ```pycon
 >>> def energy(x):
@@ -26,14 +26,14 @@ array([-2. , -0.5,  2.5])
   `np.linalg.eigvals` always give complex results.
 - `out=` works by keyword, with an array that was made inside the function. So do the functions that write in
   place.
-- An argument that decides a shape, such as the places of `np.split`, must have a known value.
+- An argument that decides a shape, such as the indices of `np.split`, must have a known value.
 - NumPy itself runs any other call. `pt.vmap` then loops over the examples, and `pt.grad` raises
   `pt.GradientError` if the call would lose a derivative.
-- NumPy does not hand over a call whose traced values are all inside a list, as in `np.sum([a, b])`. Use
+- portensor cannot intercept a call whose traced values are all inside a list, as in `np.sum([a, b])`. Use
   `np.stack([a, b])` first.
-- Nor does it hand over `np.asarray(x)`, `np.r_[x, 1]` or a method of a plain array, such as `plain.dot(x)`.
+- Nor can it intercept `np.asarray(x)`, `np.r_[x, 1]` or a method of a plain array, such as `plain.dot(x)`.
   Write `np.concatenate([x, [1]])` and `np.dot(plain, x)`.
-- SciPy hands over only its ufuncs. For `logsumexp` and `polygamma`, use [`pt.special`](special.md).
+- In SciPy it can intercept only ufuncs. For `logsumexp` and `polygamma`, use [`pt.special`](special.md).
 """
 
 
