@@ -107,3 +107,11 @@ def test_a_mask_that_waits_for_a_reduction_takes_its_own_pass():
     source = Source()
     assert_allclose(pt.fuse(upper)(source.lazy()), upper(VALUES.astype(float)), rtol=1e-5)
     assert source.passes == 2
+
+
+def test_a_summary_beside_a_causal_mask():
+    values = np.random.default_rng(0).standard_normal((12, 4))
+    x, attend = da.from_array(values, (5, -1)), pt.nn.scaled_dot_product_attention
+    np.testing.assert_allclose(
+        attend(x, x, x, is_causal=True), attend(values, values, values, is_causal=True)
+    )

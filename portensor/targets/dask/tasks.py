@@ -12,7 +12,7 @@ from ...base.settings import LARGE, Settings, changed
 from ...compiler.compile import plan_for, run_fused, runner_for
 from ...ir.graph import Graph
 from ...ir.primitive import INPUT
-from ...ir.trace import Call
+from ...ir.trace import LAZY, Call
 from ...primitives.products import PRODUCTS
 from ...primitives.summaries import MERGES
 from ..blas import with_one_blas_thread
@@ -59,13 +59,19 @@ class Task:
                 results = runner.run(inputs, self.settings)
         return Results(results) if self.several else results[0]
 
+    def _traced(self, *values: Any) -> tuple[Any, ...]:
+        token = LAZY.set(values[0].trace)  # which then gets the nodes that read no array, such as an iota
+        try:
+            return tuple(self.graph.evaluate(values, self.scalars))
+        finally:
+            LAZY.reset(token)
+
     def _expanded(self, backend: Backend, inputs: Sequence[Any]) -> tuple[Graph, Sequence[Any]]:
         """Return the graph and its scalars, with any summary spelt out so that it fuses with the rest."""
         if not any(node.primitive.name in MERGES for node in self.graph.nodes):
             return self.graph, self.scalars
         key = (self.graph, repr(self.scalars))
-        call = Call("a chunk", lambda *values: tuple(self.graph.evaluate(values, self.scalars)), key)
-        plan = plan_for(call, backend, None, inputs)
+        plan = plan_for(Call("a chunk", self._traced, key), backend, None, inputs)
         return (self.graph, self.scalars) if plan.graph is None else (plan.graph, plan.scalars)
 
 
