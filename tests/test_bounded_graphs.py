@@ -144,6 +144,25 @@ def test_a_source_that_changes_is_refused_until_it_is_persisted(change, job):
     assert_allclose(READ_TWICE[job](x).compute(), READ_TWICE[job](x.compute()), atol=1e-9)
 
 
+def scan(chunk):
+    return chunk + np.random.default_rng().random(chunk.shape)
+
+
+def test_neither_a_small_source_nor_a_name_like_ours_is_trusted():
+    x = stored(values(8), (ROWS, -1))
+    for source in x.map_blocks(scan), pt.add_dim(x, stored(W).map_blocks(scan), 1):
+        with pytest.raises(RuntimeError, match="changed from one read"):
+            pt.standardize(source).compute()
+
+
+@pytest.mark.parametrize(
+    "kind", [lambda x: da.ma.masked_greater(x, 1), lambda x: x.astype(np.longdouble) * 3]
+)
+def test_masks_and_padding_are_no_change(kind):
+    x = kind(stored(values(8), (ROWS, -1)))
+    assert_allclose(pt.compute(centred(x)).astype(float), centred(x).compute().astype(float))
+
+
 def test_a_source_may_change_between_computations():
     data = values(8)
     y = pt.standardize(stored(data, (ROWS, -1)))

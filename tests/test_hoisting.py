@@ -1,6 +1,7 @@
 """On Dask, a sum that waits for another reduction is taken from a summary, in the same read."""
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal

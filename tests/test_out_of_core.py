@@ -368,6 +368,9 @@ if __name__ == "__main__":
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": sys.argv[2]}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local, local.get_client():
         results = pt.compute(jobs(x.map_blocks(fatal_once, sys.argv[2] + "/killed", meta=x._meta)))
+        moved = (x - x.mean(0)).rechunk((-1, 3), method="p2p")
+        np.testing.assert_allclose(pt.standardize(moved), pt.standardize(x.compute()), atol=1e-4)
+        assert "projected peak" in pt.explain(pt.standardize, x.persist())
         futures = distributed.get_client().scatter(np.split(x.compute(), 6))
         scattered = da.concatenate([da.from_delayed(each, x.chunksize, x.dtype) for each in futures])
         np.testing.assert_allclose(pt.nn.softmax(scattered, 0), expected[2], rtol=1e-4)

@@ -28,6 +28,10 @@ def plain_chunk(x: Any) -> Any:
     return x
 
 
+#: How the names of the layers start that give the same chunks for the same operands. No function's name can.
+OURS = "pt-"
+
+
 def chunk_namespace(*chunks: Any) -> Any:
     """Return the namespace of the chunks that a task was given."""
     return array_namespace(*map(plain_chunk, chunks))

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 from ..numpy import check_plain_array
-from .chunks import from_memory, moved, plain_chunk
+from .chunks import OURS, from_memory, moved, plain_chunk
 
 
 def together(operands: Sequence[Any]) -> list[Any]:
@@ -26,7 +26,7 @@ def together(operands: Sequence[Any]) -> list[Any]:
 
 def with_plain_chunks(x: Any) -> Any:
     """Return an array whose tasks refuse a masked chunk, which its ``meta`` need not declare."""
-    return da.map_blocks(plain_chunk, x, meta=x._meta, token="plain") if isinstance(x, da.Array) else x
+    return da.map_blocks(plain_chunk, x, meta=x._meta, token=f"{OURS}plain") if isinstance(x, da.Array) else x
 
 
 def taking_operands(

@@ -14,7 +14,7 @@ import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
 from ...backends import Backend, backend_of
-from ...backends.dask.chunks import as_it_is, chunk_like, filled, meta, without_empty_chunks
+from ...backends.dask.chunks import OURS, as_it_is, chunk_like, filled, meta, without_empty_chunks
 from ...backends.dask.memory import chunk_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Settings
@@ -356,7 +356,7 @@ class Builder:
             labels,
             *operands,
             *(ArrayChunkShapeDep(chunks), labels),
-            token=name,
+            token=OURS + name,
             align_arrays=False,
             adjust_chunks=dict(zip(labels, chunks, strict=True)),
             meta=meta(self.like, len(chunks), dtype or np.uint8),

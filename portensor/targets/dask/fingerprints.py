@@ -10,6 +10,7 @@ from dask.task_spec import Task, TaskRef
 from dask.utils import key_split
 
 from ...backends import backend_of
+from ...backends.numpy_internals import without_warnings
 from ...backends.registry import is_array
 from .layers import Key, Layers, ancestors, is_blockwise, name_of
 
@@ -23,7 +24,18 @@ def fingerprint(chunk: Any) -> int | None:
         return None
     if not isinstance(chunk, (np.ndarray, np.generic)):
         chunk = backend_of(chunk).to_host(chunk)
-    flat = np.ravel(chunk)
+    if np.ma.isMaskedArray(chunk):
+        parts = [np.ma.getmaskarray(chunk), chunk.filled(0)]
+    elif chunk.dtype.names:  # The padding between fields, and in a long double, may hold anything.
+        parts = [chunk[name] for name in chunk.dtype.names]
+    elif chunk.dtype.char in "gG":
+        parts = [without_warnings(chunk.astype, complex)]
+    else:
+        return _checksum(np.ravel(np.asarray(chunk)))
+    return zlib.crc32(str(list(map(fingerprint, parts))).encode())
+
+
+def _checksum(flat: Any) -> int:
     data = flat.view(np.uint8)
     whole = data.size // (8 * _RUNS) * (8 * _RUNS)
     sums = data[:whole].view(np.uint64).reshape(_RUNS, -1).sum(axis=1)

@@ -113,8 +113,13 @@ def projection(arrays: Sequence[Any]) -> Projection:
         reads = map(TaskRef, node.dependencies)
         stubs[key] = node if isinstance(node, Alias) else Task(key, first, size, *reads)
         stubs[key] = DataNode(key, 0) if isinstance(node, DataNode) else stubs[key]
+    # A cluster's futures are in no graph.
+    stubs |= {
+        key: DataNode(key, 0) for node in nodes.values() for key in node.dependencies if key not in nodes
+    }
     # The results are taken to go to a store.
     sinks = {("sink", key): key for x in optimised for key in flatten(x.__dask_keys__())}
+    stubs |= {key: DataNode(key, 0) for key in sinks.values() if key not in stubs}
     stubs |= {sink: Task(sink, first, 0, TaskRef(key)) for sink, key in sinks.items()}
     get_sync(stubs, list(sinks), cache=(held := _Held()), callbacks=[])
     tasks = sum(not isinstance(node, (Alias, DataNode)) for node in nodes.values())

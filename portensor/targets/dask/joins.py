@@ -13,7 +13,7 @@ import dask.array as da
 from ...backends.dask.memory import check_fits, held_bytes
 from ...base.cache import BoundedCache
 from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, starts
-from .stages import WAIT, is_large_layer, is_shared, staged_together
+from .stages import P2P, WAIT, is_large_layer, is_shared, staged_together
 
 #: A layer's annotation for how many times its tasks read a chunk that is not in the graph itself.
 READS = "portensor-reads"
@@ -82,12 +82,16 @@ def _bounded_layers(graph: Layers, roots: Sequence[str]) -> dict[Any, Any]:
     """Return the new name of each layer that has had to change."""
     names: dict[Any, Any] = {}
     limit = held_bytes()
-    for name in ancestors(graph, roots, lambda each: (each, limit) in _bounded):
+
+    def is_settled(name: str) -> bool:
+        return (name, limit) in _bounded or starts(name, P2P)
+
+    for name in ancestors(graph, roots, is_settled):
         new = graph.repeatable(_renamed(graph, name, names))
         if is_blockwise(graph.layers[new]) and len(graph.layers[new].indices) > 1:
             new = _joined(graph, new)
         names |= {name: new} if new != name else {}
-        for each in ancestors(graph, [new], lambda each: (each, limit) in _bounded):
+        for each in ancestors(graph, [new], is_settled):
             _bounded.keep((each, limit), None)
     return names
 

@@ -15,8 +15,10 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
+from ...backends.dask.chunks import OURS
+
 Key = Any
-TURN = "turn"
+TURN = f"{OURS}turn"
 _BLOCKWISE_OPTIONS = ("annotations", "concatenate", "io_deps", "new_axes", "output_blocks")
 
 

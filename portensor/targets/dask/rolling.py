@@ -8,7 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ...backends.dask.chunks import lazy, plain_chunk
+from ...backends.dask.chunks import OURS, lazy, plain_chunk
 from ...backends.dask.memory import chunk_bytes
 from ...base.shapes import resized
 from ...base.slicing import span
@@ -74,7 +74,9 @@ def _rolling(x: Any, axis: int, before: int, after: int, /, *options: Any) -> An
         x = x.rechunk(within((*chunks[:axis], sizes, *chunks[axis + 1 :]), room, others))
     local = functools.partial(_rolled_here, params=(axis, before, after, *options), count=len(sizes))
     halos = [_halos(x, axis, before, -1), _halos(x, axis, after, 1)] if len(sizes) > 1 else [None, None]
-    return da.map_blocks(local, x, *halos, chunks=x.chunks, meta=x._meta, token="rolling").rechunk(chunks)
+    return da.map_blocks(local, x, *halos, chunks=x.chunks, meta=x._meta, token=f"{OURS}rolling").rechunk(
+        chunks
+    )
 
 
 REPAIRS: dict[str, Any] = {"rolling": _rolling}

@@ -16,7 +16,7 @@ from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from ...backends.dask.arithmetic import REPAIRS as ARITHMETIC
-from ...backends.dask.chunks import known, lazy, meta, on_chunks, without_empty_chunks
+from ...backends.dask.chunks import OURS, known, lazy, meta, on_chunks, without_empty_chunks
 from ...backends.dask.memory import check_fits, held_bytes
 from ...backends.numpy_dtypes import is_half
 from ...base.shapes import one_axis, resized
@@ -81,7 +81,7 @@ def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
 def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: Any) -> Any:
     """Scan along an axis, given the function that scans a chunk and the name of the one that combines."""
     (x,) = bounded([without_empty_chunks(x)])
-    scanned = da.map_blocks(local, x, meta=meta(x, x.ndim, dtype), token="scan")
+    scanned = da.map_blocks(local, x, meta=meta(x, x.ndim, dtype), token=f"{OURS}scan")
     if x.numblocks[axis] == 1:
         return scanned
     size = math.prod(resized(x.shape, axis, x.numblocks[axis])) * scanned.itemsize

@@ -14,30 +14,24 @@ import dask.array as da
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
+from ...backends.dask.chunks import OURS
 from ...backends.dask.memory import held_bytes
 from .fingerprints import Check, add_table, needed_keys
-from .layers import Layers, ancestors, array_bytes, derived_name, first, is_data, starts
+from .layers import Layers, ancestors, array_bytes, derived_name, first, is_blockwise, is_data, starts
 
-END, AGAIN, WAIT, SHUFFLED = "pass-", "again-", "wait-", "shuffled-"
+END, AGAIN, WAIT, SHUFFLED = (f"{OURS}{name}-" for name in ("pass", "again", "wait", "shuffled"))
+#: A cluster's own shuffle, whose tasks know each other by their keys.
+P2P = "rechunk-p2p"
 # The fingerprints of a source's chunks are an end too, so that all who read it again wait alike.
 _TABLE = f"{END}fingerprints-"
 _WHOLE_TABLE = f"{_TABLE}whole-"
 # Layers that are never copied: ends of passes, and shuffles, which are too costly to repeat.
-_SHARED = (END, SHUFFLED, "rechunk-p2p")
-# Our own tasks give the same result for the same chunks.
-_REPEATABLE = ("fused-", "plain-", "result-", "rolling-", "scan-", "unchanged-", AGAIN)
-# So do those that only move data, but they may be the first to join many small reads into a large array.
-_MOVES: tuple[str, ...] = (
-    "assemble-",
-    "astype-",
-    "concatenate-",
-    "getitem-",
-    "halos-",
-    "rechunk-",
-    "reshape-",
-    "stack-",
+_SHARED = (END, SHUFFLED, P2P)
+# These only move data, and so change nothing. But they may be the first to join small reads into a large
+# array.
+_MOVES = tuple(
+    f"{name}-" for name in "assemble concatenate getitem halos rechunk reshape stack windows".split()
 )
-_MOVES += ("broadcast_to-", "overlap_add-", "transpose-", "windows-")
 
 
 def end_of_pass(x: Any) -> Any:
@@ -114,11 +108,17 @@ def _wait(graph: Layers, ends: Collection[str]) -> str:
 
 
 def _is_source(graph: Layers, name: str) -> bool:
-    """Whether a layer is large, and might give other chunks though its own operands stay the same."""
-    if starts(name, _REPEATABLE) or not is_large_layer(graph, name):
+    """Whether a layer is an array that might give other chunks, though its own operands stay the same."""
+    if starts(name, OURS) or array_bytes(graph.layers[name]) is None:
         return False
+    if not is_large_layer(graph, name):
+        behind = ancestors(graph, [name], lambda each: is_shared(graph, each))
+        return not any(is_large_layer(graph, each) for each in behind)
     read = [each for each in graph.dependencies[name] if each in graph.layers and not is_shared(graph, each)]
-    return not (read and starts(name, _MOVES) and all(is_large_layer(graph, each) for each in read))
+    moves = starts(name, _MOVES) and not is_blockwise(
+        graph.layers[name]
+    )  # A user's function may have any name.
+    return not (moves and read and all(is_large_layer(graph, each) for each in read))
 
 
 def _tables(graph: Layers, large: Collection[str], ends: Collection[str], roots: Collection[str]) -> set[str]:
@@ -163,7 +163,7 @@ def _read_again(graph: Layers, name: str, ends: Collection[str]) -> str:
         graph.rewired(each, names, wait)
         if each in tables:
             names[each] = graph.mapped(
-                derived_name("unchanged", names[each]), names[each], Check(each), tables[each]
+                derived_name(f"{OURS}unchanged", names[each]), names[each], Check(each), tables[each]
             )
     while name in originals.originals:
         name = originals.originals[name]
