@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import xarray
+from live_bytes import counting, drain, stored
 from numpy.testing import assert_allclose, assert_array_equal
 from test_out_of_core import CHUNK_BYTES, CHUNKS, LABELS, VALUES, Source, flat, held_chunks
 
@@ -57,6 +58,22 @@ def test_a_job_holds_a_few_chunks(name):
             assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
     assert source.passes <= reads
     assert held_chunks(result) < CHUNKS / 3
+
+
+def test_thin_halos_cost_no_read():
+    source = Source()
+    with dask.config.set({"portensor.hold": 8 * CHUNK_BYTES}):
+        pt.rolling_mean(pt.standardize(source.lazy()), 3, center=True).compute()
+    assert source.passes == 2
+
+
+def test_rolling_holds_about_a_chunk_of_each_tile():
+    values, tiles = VALUES[:768].copy(), 16
+    result = pt.rolling_mean(stored(values, (128, 32 // tiles)), 3, center=True)
+    with counting() as live:
+        (actual,) = drain([result])
+    assert_allclose(actual, pt.rolling_mean(values, 3, center=True), rtol=1e-4, atol=1e-5)
+    assert live.peak < 1.5 * tiles * values.nbytes / result.npartitions
 
 
 def test_selection_holds_a_few_chunks(monkeypatch):

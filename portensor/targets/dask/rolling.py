@@ -1,12 +1,14 @@
 """Rolling sums and means along a chunked axis. Each chunk gets halos from the chunks on either side."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 
 from ...backends.dask.chunks import OURS, lazy, plain_chunk
 from ...backends.dask.memory import chunk_bytes
@@ -14,29 +16,23 @@ from ...base.shapes import resized
 from ...base.slicing import span
 from ...primitives.rolling import clipped_reach
 from .grids import within
-from .mosaics import Mosaic, Tile
 from .tasks import with_kernels
 
 
+def _cut(key: Any, chunk: Any) -> Any:
+    return plain_chunk(chunk)[key].copy()
+
+
 def _halos(x: Any, axis: int, width: int, side: int) -> Any:
-    """Return, for each chunk, the nearest slices of its neighbour on one side, or zeros if it has none."""
-    if not width:
-        return None
-    bounds, tiles = list(itertools.accumulate(x.chunks[axis], initial=0)), []
-    for place, start in enumerate([each - width for each in bounds[:-1]] if side < 0 else bounds[1:]):
-        box = (*map(range, x.shape[:axis]), range(start, start + width), *map(range, x.shape[axis + 1 :]))
-        starts = resized((0,) * x.ndim, axis, place * width)
-        inside = 0 <= start < x.shape[axis]
-        tiles.append(Tile(x, box, starts) if inside else Tile(0, tuple([range(len(n)) for n in box]), starts))
-    return Mosaic(
-        tuple(tiles), (*x.chunks[:axis], (width,) * len(tiles), *x.chunks[axis + 1 :]), x._meta
-    ).array()
+    """Return the slices of each chunk that a chunk takes from its neighbour on one side."""
+    key = span(axis, -width, None) if side < 0 else span(axis, 0, width)
+    chunks = (*x.chunks[:axis], (width,) * x.numblocks[axis], *x.chunks[axis + 1 :])
+    return da.map_blocks(functools.partial(_cut, key), x, chunks=chunks, meta=x._meta, token=f"{OURS}halos")
 
 
-def _rolled_here(x: Any, earlier: Any, later: Any, params: Any, count: int, block_id: Any = None) -> Any:
+def _rolled_here(params: Any, x: Any, earlier: Any, later: Any) -> Any:
     x, (axis, before, after) = plain_chunk(x), params[:3]
-    earlier = [earlier] if block_id[axis] > 0 and before else []
-    later = [later] if block_id[axis] < count - 1 and after else []
+    earlier, later = ([] if halo is None else [halo] for halo in (earlier, later))
 
     def rolled(pieces: list[Any], start: int, length: int) -> Any:
         joined = np.concatenate(pieces, axis) if len(pieces) > 1 else pieces[0]
@@ -52,6 +48,27 @@ def _rolled_here(x: Any, earlier: Any, later: Any, params: Any, count: int, bloc
     if later:
         result[span(axis, size - after, size)] = rolled([x[span(axis, -reach, None)], *later], before, after)
     return result
+
+
+def _rolled(x: Any, params: Any) -> Any:
+    """Roll chunks that are as long as their halos.
+
+    The chunks at the two ends get no stand-in for a halo, since Dask would run that last, and hold them.
+    """
+    axis, before, after = params[:3]
+    halos = {side: _halos(x, axis, width, side) for side, width in ((-1, before), (1, after)) if width}
+    name, local = f"{OURS}rolling-{tokenize(x.name, params)}", functools.partial(_rolled_here, params)
+    tasks = {}
+    for block in np.ndindex(*x.numblocks):
+        neighbours = [
+            TaskRef((halos[side].name, *resized(block, axis, block[axis] + side)))
+            if side in halos and 0 <= block[axis] + side < x.numblocks[axis]
+            else None
+            for side in (-1, 1)
+        ]
+        tasks[name, *block] = Task((name, *block), local, TaskRef((x.name, *block)), *neighbours)
+    graph = HighLevelGraph.from_collections(name, tasks, [x, *halos.values()])
+    return da.Array(graph, name, x.chunks, meta=x._meta)
 
 
 def _at_least(sizes: tuple[int, ...], least: int) -> tuple[int, ...]:
@@ -72,11 +89,7 @@ def _rolling(x: Any, axis: int, before: int, after: int, /, *options: Any) -> An
         room = max(math.prod(x.chunksize), chunk_bytes() // x.itemsize)
         others = [each for each in range(x.ndim) if each != axis]
         x = x.rechunk(within((*chunks[:axis], sizes, *chunks[axis + 1 :]), room, others))
-    local = functools.partial(_rolled_here, params=(axis, before, after, *options), count=len(sizes))
-    halos = [_halos(x, axis, before, -1), _halos(x, axis, after, 1)] if len(sizes) > 1 else [None, None]
-    return da.map_blocks(local, x, *halos, chunks=x.chunks, meta=x._meta, token=f"{OURS}rolling").rechunk(
-        chunks
-    )
+    return _rolled(x, (axis, before, after, *options)).rechunk(chunks)
 
 
 REPAIRS: dict[str, Any] = {"rolling": _rolling}
