@@ -130,6 +130,22 @@ def test_a_view_of_a_tiled_result_is_still_a_view(tiny_tiles):
     assert np.shares_memory(*pt.fuse(with_view)(*normal((53, 3), (3, 40), (40, 2))))
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "taps"), [("conv1d", [40000], [300]), ("conv2d", [200, 200], [17, 17])]
+)
+def test_the_gradient_of_a_single_image_never_holds_its_windows(name, size, taps):
+    x, weight = normal((1, 1, *size), (1, 1, *taps))
+    gradient = pt.grad(lambda x: (getattr(pt.nn, name)(x, weight) ** 2).sum())
+    pt.release_memory()
+    tracemalloc.start()
+    found = gradient(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * x.nbytes
+    theirs = torch.func.grad(lambda x: (getattr(F, name)(x, torch.from_numpy(weight)) ** 2).sum())
+    assert_allclose(found, theirs(torch.from_numpy(x)), rtol=1e-9, atol=1e-9)
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention_never_holds_its_scores(is_causal):
     length = 4096

@@ -1,5 +1,6 @@
 """The functions that our namespace adds to the standard, where one is more than a call of its primitive."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -86,10 +87,17 @@ def _as_correlation(x: TracedArray, term: Term, geometry: Sequence[Window]) -> A
     return xp.contract(flipped, xp.im2col(image, turned), labels)
 
 
+def _is_large_in_an_op(x: Any) -> bool:
+    """Whether a value in an op's graph is much larger than its operands. Tiles cannot cut a single image."""
+    if not isinstance(x.value, Tracer) or type(x.value.trace) is not AbstractTrace or x.backend.lazy:
+        return False
+    return all(2 * math.prod(each.shape) < x.size for each in x.value.term.args)
+
+
 @decomposes("col2im")
 def _col2im(host: Any, x: Any, geometry: Sequence[Window], /) -> Any:
     deferred = isinstance(x.value, Tracer) and not x.value.trace.level and x.value.value is None
-    contracted = deferred and x.value.term.primitive is CONTRACT
+    contracted = (deferred or _is_large_in_an_op(x)) and x.value.term.primitive is CONTRACT
     if contracted and (found := _as_correlation(x, x.value.term, geometry)) is not None:
         return found
     params = zip(*[(window.padded, window.step, window.dilation) for window in geometry], strict=True)
