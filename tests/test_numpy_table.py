@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -295,3 +296,41 @@ def test_fuse_compiles_them(f):
     x = np.random.default_rng(0).normal(size=(600, 600))
     check([pt.fuse(f)(x)], [f(x)])
     assert "on its values" not in str(pt.explain(f, x))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pt.jit])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.convolve(x, x[:1000], "same"),
+        lambda x: np.correlate(x, x[10:]),
+        lambda x: np.polyfit(x, np.sin(x), 2),
+        lambda x: np.linalg.pinv(x.reshape(-1, 2)),
+        lambda x: np.linalg.pinv(x.reshape(2, -1)),
+    ],
+)
+def test_gradients_over_long_vectors_take_linear_memory(f, transform):
+    def total(x):
+        return loss([f(x)])
+
+    x, direction = np.random.default_rng(0).normal(size=(2, 6000))
+    gradient = transform(pt.grad(total))
+    gradient(x)
+    pt.release_memory()
+    tracemalloc.start()
+    found = gradient(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * x.nbytes
+    slope = (total(x + 1e-5 * direction) - total(x - 1e-5 * direction)) / 2e-5
+    assert_allclose(found @ direction, slope, rtol=1e-6)
+
+
+def test_a_convolution_of_parameters_beside_dask_data():
+    def f(w, data):
+        return np.sum(np.convolve(w, w[:10]) * data)
+
+    w, data = np.cos(np.arange(20.0)), np.sin(np.arange(29.0))
+    lazy = pt.grad(f)(w, da.from_array(data, 8))
+    check([lazy.compute(scheduler="sync")], [pt.grad(f)(w, data)])
+    check([pt.hessian(f)(w, data) @ w], [pt.grad(f)(w, data)])  # as it is a quadratic form

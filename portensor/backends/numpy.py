@@ -211,6 +211,7 @@ class NumPy(MemoryBackend):
             "check_indices": _check_indices,
             "gather": _gather,
             "windows": _windows,
+            "sliding_dot": lambda a, v: np.convolve(a, v[::-1], "valid"),
             "order_statistics": _order_statistics,
             "fft": Namespace(
                 compat.fft,

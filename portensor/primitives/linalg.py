@@ -31,6 +31,11 @@ def adjoint(xp: Any, x: Any) -> Any:
 
 
 def chain(xp: Any, first: Any, *rest: Any) -> Any:
+    """Multiply matrices. Of three, take first the pair that costs less, which may spare a huge square."""
+    if len(rest) == 2:
+        (p, q), (r, s) = first.shape[-2:], rest[1].shape[-2:]
+        if q * s * (p + r) < p * r * (q + s):
+            return xp.matmul(first, xp.matmul(*rest))
     for x in rest:
         first = xp.matmul(first, x)
     return first

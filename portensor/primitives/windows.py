@@ -173,3 +173,26 @@ IM2COL = Primitive(
     batch=stacking,
     expand=lambda args, dtype, *params: Frontend.with_namespace(backend_among(args), im2col, *args, *params),
 )
+
+
+def sliding_dot(xp: Any, a: Any, v: Any, /) -> Any:
+    """Return the products of a vector ``v`` with each window of a longer one. Neither is conjugated."""
+    return xp.matmul(xp.windows(a, v.shape[0], 0, 1), v)
+
+
+def _of_signal(xp: Any, g: Any, v: Any) -> Any:
+    """Convolve in full, sliding the shorter of the two."""
+    long, short = (g, v) if g.shape[0] >= v.shape[0] else (v, g)
+    return xp.sliding_dot(xp.padded(long, ((short.shape[0] - 1,) * 2,), 0), xp.flip(short))
+
+
+#: Its VJPs are correlations too. Those of a product with `windows` would hold every window's cotangent.
+SLIDING_DOT = Primitive(
+    "sliding_dot",
+    "library",
+    "a v",
+    portable=sliding_dot,
+    vjp=[_of_signal, lambda xp, g, a: xp.sliding_dot(a, g)],
+    linear=(0, 1),
+    expand=lambda args, dtype: Frontend.with_namespace(backend_among(args), sliding_dot, *args),
+)

@@ -113,7 +113,8 @@ def _correlated(xp: Any, a: Any, v: Any, mode: str) -> Any:
         return sum(rest, first)
     if any(margins):  # Their zeros would turn an infinity into NaN.
         a, v = xp.padded(a, (margins,), 0), xp.checked(v, xp.isfinite(v), "the shorter vector is not finite")
-    return xp.matmul(xp.windows(a, width, 0, 1), v)
+    lazy = a.backend.lazy or v.backend.lazy  # Dask's windows keep to their chunks, in both directions.
+    return xp.matmul(xp.windows(a, width, 0, 1), v) if lazy else xp.sliding_dot(a, v)
 
 
 @entry("convolve", "v, u", "u, x.ravel(), 'valid'", "v, [1, 2], 'same'", "t.ravel(), x.ravel(), 'same'")
