@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.windows import Window
 from ...ir.primitive import Primitive
-from ...ir.terms import AbstractTrace, Term
+from ...ir.terms import AbstractTrace, Recorded, Term
 from ...ir.trace import Tracer, ground, sample
 from ...primitives import windows
 from ...primitives.elementwise import CHECKED
@@ -89,7 +89,7 @@ def _as_correlation(x: TracedArray, term: Term, geometry: Sequence[Window]) -> A
 
 def _is_large_in_an_op(x: Any) -> bool:
     """Whether a value in an op's graph is much larger than its operands. Tiles cannot cut a single image."""
-    if not isinstance(x.value, Tracer) or type(x.value.trace) is not AbstractTrace or x.backend.lazy:
+    if not isinstance(x.value, Recorded) or type(x.value.trace) is not AbstractTrace or x.backend.lazy:
         return False
     return all(2 * math.prod(each.shape) < x.size for each in x.value.term.args)
 
