@@ -180,6 +180,7 @@ def test_autocast_keeps_its_dtypes():
             lambda x: F.embedding(IDS, x, scale_grad_by_freq=True),
             "scale_grad_by_freq must keep their defaults",
         ),
+        (lambda x: x.unfold(0, 2, 1), "Use pt.sliding_window instead"),
         (lambda x: x.topk(2).values, "Use pt.top_k instead"),
         (lambda x: torch.cdist(x, x, p=1), "torch.cdist works on tensors .* p must be 2"),
         (lambda x: torch.logaddexp2(x, x), "The nearest names that work are torch.logaddexp"),

@@ -6,7 +6,6 @@ from typing import Any
 from ..backends import array_namespace
 from ..core.covariance import cov
 from ..core.quantiles import quantile
-from ..core.shape import sliding_window
 from ..core.softmax import softmax
 from ..core.solvers import cho_solve
 from ..core.special import erf, erfc
@@ -103,10 +102,6 @@ def _nansum(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
 def _nanmean(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return _nansum(input, dim, keepdim) / (input == input).sum(dim, keepdim)
 
-
-restates(".unfold", "torch", "x, 1, 3, 2")(
-    lambda input, dimension, size, step: sliding_window(input, size, dimension, step)
-)
 
 # Matrices
 

@@ -21,6 +21,7 @@ _OTHERS = {
     "stft istft": "pt.signal.stft or pt.signal.istft",
     "linalg_lu linalg_lu_factor": "pt.lu",
     "fmod": "pt.fmod",
+    ".unfold": "pt.sliding_window",
     "linalg_lstsq": "pt.lstsq",
     "linalg_cholesky_ex": "torch.linalg.cholesky, and validate_args=False for a distribution",
     "corrcoef": "pt.cov, divided by the roots of its diagonal",
@@ -53,7 +54,7 @@ def torch_advice(name: str) -> str:
     bare = name.strip("._").removesuffix("_with_indices")
     own = "torch." + bare.replace("special_", "special.")
     tried = [f".{bare}", own] if name[0] == "." else [f"F.{bare}", own]
-    if instead := TORCH_INSTEAD.get(tried[0]) or _INSTEAD.get(bare):
+    if instead := TORCH_INSTEAD.get(tried[0]) or _INSTEAD.get(bare) or _INSTEAD.get(name):
         return f"Use {instead.replace('`', '')} instead. "
     for entry in filter(None, map(TORCH_FUNCTIONS.get, tried)):
         usual = "on tensors of one floating dtype, outside autocast, and without deprecated options"
