@@ -230,3 +230,8 @@ def test_xarray_is_not_imported():
     code = "import sys, portensor as pt; pt.compute([pt.grad(lambda x: x[0])([1.0])]); "
     code += "sys.exit('xarray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_jit_takes_labels_as_fuse_does():
+    d = xr.DataArray([1.0, 3.0], dims="t")
+    xr.testing.assert_allclose(pt.jit(lambda d: d - d.mean("t"))(d), d - 2)

@@ -6,15 +6,14 @@ UNBOUNDED = {
         pt.median-forwards-a1 pt.quantile-backwards-a1
     """,
     "several results, transposes, reshapes or writes on a grid of chunks": """
-        program-11-centred-backwards program-15-centred-backwards program-16-forwards program-25-backwards
+        program-11-centred-backwards program-15-centred-backwards program-16-forwards
         program-27-centred-backwards program-3-centred-backwards program-31-centred-backwards
-        program-37-backwards program-39-centred-backwards program-41-backwards program-46-centred-forwards
-        program-47-centred-backwards program-52-forwards program-7-centred-backwards
+        program-37-backwards program-39-centred-backwards
+        program-47-centred-backwards program-7-centred-backwards
     """,
     "the gradient of a scatter, or a scatter after a pass, holds an operand": """
-        pt.scatter-backwards-a1 pt.scatter-centred-backwards-a1 pt.scatter-centred-backwards-a1+b0+c1
-        pt.scatter_along_axis-backwards-a1 pt.scatter_along_axis-backwards-b1+c1
-        pt.scatter_along_axis-centred-backwards-a1 pt.scatter_along_axis-centred-backwards-b1+c1
+        pt.scatter-backwards-a1
+        pt.scatter_along_axis-centred-backwards-b1+c1
         pt.scatter_along_axis-centred-forwards-b1+c1 pt.scatter_nd-backwards-a0 pt.scatter_nd-backwards-a1
         pt.scatter_nd-backwards-b0+c0 pt.scatter_nd-centred-backwards-a0 pt.scatter_nd-centred-backwards-a1
         pt.scatter_nd-centred-backwards-b0+c0 pt.scatter_nd-centred-forwards-b0+c0

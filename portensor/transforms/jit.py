@@ -17,6 +17,7 @@ from ..backends.numpy_internals import raises_errors
 from ..backends.registry import NUMBERS, RunTimeState, is_array
 from ..backends.staging import current_stage, uncompiled
 from ..base.cache import BoundedCache
+from ..base.labelled import is_labelled
 from ..base.locks import NO_FORK
 from ..base.settings import SETTINGS
 from ..base.trees import whole_tree
@@ -49,6 +50,8 @@ def _signature(x: Any) -> Any:
         return kind, x.signature()
     if _is_array(x):
         return kind, backend_of(x).layout_key(x)
+    if is_labelled(x):
+        return kind
     return kind, repr(x) if isinstance(x, (complex, np.inexact)) else x
 
 
@@ -112,6 +115,8 @@ class Jitted:
 
     def _route(self, leaves: Sequence[Any]) -> Any:
         """Return an empty list of recordings, or the function that takes such arguments instead."""
+        if any(map(is_labelled, leaves)):
+            return fuse(self.function)
         arrays = [x for x in leaves if isinstance(x, Proxy) or _is_array(x)]
         backends = {backend_of(x) for x in arrays}
         for backend in backends:
@@ -180,7 +185,8 @@ def jit(function: Callable[P, R], /) -> Callable[P, R]:
     needs their values. Control flow and sizes may not depend on the values of arrays; that raises `JitError`.
     Other side effects happen only while it is recorded. The [guide](jit.md) has the details.
 
-    On Dask this is `fuse`, and on JAX ``jax.jit``. On other libraries the function runs as written.
+    On Dask and xarray this is `fuse`, and on JAX ``jax.jit``. On other libraries the function runs as
+    written.
 
     Examples
     --------
