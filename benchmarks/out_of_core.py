@@ -104,6 +104,14 @@ def _repeated(function: Job, x: Any) -> Any:
     return _drained(x)
 
 
+def _running(x: Any) -> Any:
+    return (x - x.mean(0)).cumsum(0)
+
+
+def _spread(data: Any) -> Any:
+    return ((data - data.mean("time")) ** 2).max()
+
+
 def _tall(x: Any) -> Any:
     """Read the store as a matrix of 64 columns."""
     chunks = (ROWS_PER_CHUNK * COLUMNS // 64, 64)
@@ -152,6 +160,12 @@ JOBS: dict[str, tuple[Job, Job | None]] = {
     "nearest neighbours": (lambda x: pt.top_k(pt.normalize(x) @ _QUERIES.T, 10, 0)[0], _nearest_by_hand),
     "fuse": (lambda x: _drained(pt.fuse(_user)(x)), lambda x: _drained(_user(x))),
     "grad of sqrt(mean(...))": (partial(pt.grad(_rmse), _W1), _rmse_by_hand),
+    "the same, data captured": (lambda x: pt.grad(lambda w: _rmse(w, x))(_W1), None),
+    "running sum of anomalies": (lambda x: _drained(pt.fuse(_running)(x)), lambda x: _drained(_running(x))),
+    "fuse, of a DataArray": (
+        lambda x: pt.fuse(_spread)(_labelled(x)).data,
+        lambda x: _spread(_labelled(x)).data,
+    ),
     "MLP step": (partial(pt.value_and_grad(_mlp), [_W1, _W2]), _mlp_by_hand),
     "8 x standardize": (partial(_repeated, pt.standardize), partial(_repeated, _standardized)),
 }
