@@ -144,7 +144,7 @@ def test_the_ops_are_listed(capsys):
     assert list(rows) == list(SPECS)
     assert set(rows["add_dim"]) - set(rows["erf"]) >= {"lists", "out"}
     command.run(["--list", "--op", "erf*", "--check", "values"])
-    assert capsys.readouterr().out == "erf   values\nerfc  values\n"
+    assert capsys.readouterr().out == "erf     values\nerfc    values\nerfinv  values\n"
 
 
 def test_five_surveys_leave_nothing_out(target):

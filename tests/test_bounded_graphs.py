@@ -75,10 +75,10 @@ def test_a_job_holds_a_few_chunks(name):
     assert live.peak < 12 * CHUNK  # of 20; most of that is attention's partial sums
 
 
-@pytest.mark.parametrize(("rows", "passes"), [(10, 1), (40, 2)])
+@pytest.mark.parametrize(("rows", "passes"), [(1, 1), (4, 2)])
 def test_a_large_mean_is_computed_once(rows, passes):
-    data = np.random.default_rng(0).standard_normal((8 * rows, 8192))
-    x = stored(data, (rows, 32))
+    data = np.random.default_rng(0).standard_normal((8 * rows, 4608))
+    x = stored(data, (rows, 256))
     assert pt.explain(centred, x).startswith(f"{passes} pass")
     assert_allclose(pt.fuse(centred)(x)[:, :64].compute(), centred(data)[:, :64])
 

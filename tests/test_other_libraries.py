@@ -90,9 +90,9 @@ def conform(tmp_path, backend, ops):
     return json.loads(report.read_text("utf-8"))["counts"]
 
 
-def test_marray_conforms_but_for_its_gaps(tmp_path):
+def test_marray_conforms_but_for_its_gaps(tmp_path, effort):
     pytest.importorskip("marray")
-    counts = conform(tmp_path, "marray.numpy", SPECS)
+    counts = conform(tmp_path, "marray.numpy", SPECS if effort.full else list(SPECS)[effort.seed % 3 :: 3])
     assert counts["passed"] > 10 * counts["known gap"]
 
 

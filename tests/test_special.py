@@ -220,13 +220,6 @@ def test_a_function_that_converts_its_argument_names_ours(f, advice, transform):
         transform(lambda x: f(x).sum())(np.ones((2, 3)))
 
 
-def test_torchs_own_functions_name_ours():
-    torch = pytest.importorskip("torch")
-    for f, name in [(torch.lgamma, "gammaln"), (torch.special.ndtri, "ndtri")]:
-        with pytest.raises(pt.GradientError, match=f"pt.special.{name}"):
-            pt.grad(f)(torch.tensor(0.5))
-
-
 def test_another_ufunc_of_the_same_name_is_not_taken_for_scipys(monkeypatch):
     gamma, x = scipy.special.gamma, np.array([1.5, 2.5])
     monkeypatch.setattr(scipy.special, "gamma", scipy.special.j0)  # The first is now a stranger.

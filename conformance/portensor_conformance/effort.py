@@ -11,7 +11,6 @@ Way = Callable[..., Any]
 #: The costliest of the checks that do not take turns anyway. A survey gives each to a fifth of the ops.
 _COSTLY = {
     "numpy": ("batches", "derivatives"),
-    "torch": ("batches", "derivatives", "machinery"),
     "dask": ("edges", "repeatable"),
     "jax": ("refusals",),
 }

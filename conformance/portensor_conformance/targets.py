@@ -170,6 +170,7 @@ class Strict(Target):
 class Torch(Target):
     name, default_float, device = "torch", "float32", "cpu"
     one_way = has_machinery = True
+    in_turns: ClassVar = {"derivatives": 1, "batches": 2, "machinery": 3, "jit": 4}
 
     def __init__(self) -> None:
         import torch

@@ -54,7 +54,7 @@ def _conjugate_of_b(xp: Any, g: list[Any], inverse: Any, errors: Any) -> tuple[A
 
 
 def _of_b(xp: Any, g: list[Any], a: Any, b: Any, y: Any, rcond: float) -> Any:
-    inverse = None if g[0] is None else xp.linalg.pinv(a, rtol=rcond)
+    inverse = None if g[0] is None else adjoint(xp, a) if 0 in a.shape else xp.linalg.pinv(a, rtol=rcond)
     part = _total(*_conjugate_of_b(xp, g, inverse, None if g[1] is None else b - xp.matmul(a, y[0])))
     return None if part is None else conj(xp, part)
 
