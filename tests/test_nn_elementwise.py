@@ -31,7 +31,7 @@ def gradients(function, *arrays):
 
 
 def large_steps(function, *arrays):
-    """Return the passes over as many elements as the logits or glu's result have, and the calls left to the host."""
+    """Return the number of passes as large as the logits or glu's result, and the calls left to the host."""
     plan = pt.explain(function, *arrays)
     sizes = [math.prod(map(int, each.split(" x "))) for each in re.findall(r"pass over ([\d x]+):", plan)]
     hosted = {name for each in re.findall(r"on numpy: (.*)", plan) for name in each.split(", ")}

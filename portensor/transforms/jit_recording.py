@@ -155,7 +155,6 @@ class Recording:
         self._guard(reach, scope)
         buffers = [*blocks.values(), *[x.node.buffer for x in fresh]]
         self.executable = Executable(trace, buffers, list(scope.numbers.values()), kept)
-        self.operations = trace.count
         trace.free()
 
     def _arguments(self, scope: RecordingScope, arrays: Sequence[Any]) -> list[TracedArray]:
