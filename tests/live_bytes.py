@@ -7,6 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.callbacks import Callback
 from dask.local import get_sync
 
 
@@ -61,6 +62,20 @@ class LiveBytes:
         """Dask's synchronous scheduler. What it returns is counted from then on."""
         return get_sync(graph, keys, cache=_Cache(self))
 
+    def get_spilling(self, graph, keys, **options):
+        """The same with the cache that users get, of which only what stays in memory is counted."""
+        counted = _Cache(self)
+
+        def count(key, result, graph, state, worker):
+            present = getattr(state["cache"], "in_memory", state["cache"])
+            for gone in counted.keys() - present.keys():
+                del counted[gone]
+            for new in present.keys() - counted.keys():
+                counted[new] = present[new]
+
+        with Callback(posttask=count), dask.config.set(num_workers=1):
+            return get_sync(graph, keys)
+
 
 class _Cache(dict):
     def __init__(self, live):
@@ -79,10 +94,10 @@ class _Cache(dict):
 
 
 @contextmanager
-def counting():
+def counting(spilling=False):
     """Give the `LiveBytes` of all that is computed in a block, whether or not its caller asked for it."""
     live = LiveBytes()
-    with dask.config.set(scheduler=live.get):
+    with dask.config.set(scheduler=live.get_spilling if spilling else live.get):
         yield live
 
 

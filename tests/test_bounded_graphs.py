@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import tracemalloc
 
 import dask
 import dask.array as da
@@ -222,19 +221,3 @@ def test_any_graph_of_dasks_may_be_rewritten(source):
     for job in pt.standardize, lambda x: pt.matrix_mul(x, x[:200], transpose_b=True):
         assert "pass(es)" in pt.explain(job, x)
         assert_allclose(job(x).compute(), job(x.compute()), atol=1e-8)
-
-
-@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
-def test_compute_spills_what_a_graph_does_hold(scheduler, tmp_path):
-    data = values(800)
-    x = stored(data, (16 * ROWS, -1))
-    settings = {"portensor.hold": "1 GiB", "portensor.memory": 320 * CHUNK, "temporary-directory": tmp_path}
-    with dask.config.set(settings, scheduler=scheduler):
-        total = abs(centred(x)).sum()
-        tracemalloc.start()
-        result = pt.compute(total)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert_allclose(result, abs(centred(data)).sum())
-    assert peak < data.nbytes / 2
-    assert not list(tmp_path.iterdir())

@@ -93,7 +93,7 @@ class Run(NamedTuple):
     results: list
 
 
-def run(function, arrays, chunks, chunk_bytes, folder):
+def run(function, arrays, chunks, chunk_bytes, folder, spills=False):
     """Drain a function's results, with the limits scaled to the chunks. Return None if it is refused."""
     limits = {"hold": 2 * chunk_bytes, "chunk-size": chunk_bytes, "memory": 2 * FEW * chunk_bytes}
     with (
@@ -101,7 +101,7 @@ def run(function, arrays, chunks, chunk_bytes, folder):
             {"portensor": limits, "array.chunk-size": chunk_bytes, "temporary-directory": folder}
         ),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
-        counting() as live,
+        counting(spills) as live,
     ):
         try:
             results = arrays_in(function(*map(stored, arrays, chunks)))
@@ -127,13 +127,13 @@ def check_bounded(few, many, more):
         )
 
 
-def check_call(name, way, growth, folder):
+def check_call(name, way, growth, folder, spills):
     function, example = in_way(way, SUBJECTS[name].function, growth), SUBJECTS[name].arrays
     one = growth.grown(example, REPEATS)
     chunks, chunk_bytes = [x.shape for x in one], max(x.nbytes for x in one)
 
     def on(count):
-        return run(function, growth.grown(example, REPEATS * count), chunks, chunk_bytes, folder)
+        return run(function, growth.grown(example, REPEATS * count), chunks, chunk_bytes, folder, spills)
 
     if (few := on(FEW)) is not None:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
@@ -150,10 +150,7 @@ def has_turn(label, one_in):
 
 def param(*values):
     label = "-".join(map(str, values))
-    marks = [
-        pytest.mark.xfail(reason=cause) for cause, labels in UNBOUNDED.items() if label in labels.split()
-    ]
-    return pytest.param(*values, id=label, marks=marks)
+    return pytest.param(*values, any(label in labels.split() for labels in UNBOUNDED.values()), id=label)
 
 
 @functools.cache
@@ -168,12 +165,12 @@ def calls():
                 yield from [(name, way, growth) for growth in growths_of(name)]
 
 
-@pytest.mark.parametrize(("name", "way", "growth"), [param(*call) for call in calls()])
-def test_a_call_is_bounded(name, way, growth, tmp_path):
-    check_call(name, way, growth, tmp_path)
+@pytest.mark.parametrize(("name", "way", "growth", "spills"), [param(*call) for call in calls()])
+def test_a_call_is_bounded(name, way, growth, spills, tmp_path):
+    check_call(name, way, growth, tmp_path, spills)
 
 
-def check_program(seed, way, folder):
+def check_program(seed, way, folder, spills):
     from random_programs import Program
 
     class OnDask(Program):
@@ -204,7 +201,7 @@ def check_program(seed, way, folder):
     def on(count):
         function = in_way(way, program.of_three(count * side), Growth(((0, 0),)))
         arrays = [program.array(number, count * side) for number in range(3)]
-        return run(pt.fuse(function), arrays, [side] * 3, 8 * side**2, folder)
+        return run(pt.fuse(function), arrays, [side] * 3, 8 * side**2, folder, spills)
 
     check_bounded(on(4), on(7), lambda: on(10))
 
@@ -213,10 +210,11 @@ PROGRAMS = [("program", seed, WAYS[seed % len(WAYS)]) for seed in range(60)]
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed", "way"), [param(*each) for each in PROGRAMS if has_turn(str(each), PROGRAMS_IN_TURN)]
+    ("kind", "seed", "way", "spills"),
+    [param(*each) for each in PROGRAMS if has_turn(str(each), PROGRAMS_IN_TURN)],
 )
-def test_a_random_program_is_bounded(kind, seed, way, tmp_path):
-    check_program(seed, way, tmp_path)
+def test_a_random_program_is_bounded(kind, seed, way, spills, tmp_path):
+    check_program(seed, way, tmp_path, spills)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The cases of test_memory_bound.py that are known to hold too much, by cause. Each must go on failing."""
+"""The cases of test_memory_bound.py that stay within the bound only by spilling to disk, by cause."""
 
 UNBOUNDED = {
     "selection holds histograms that are far larger than these chunks": """

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import dask
@@ -13,8 +13,7 @@ import dask.array as da
 from dask.callbacks import Callback
 
 from ...base.settings import SETTINGS, NeedsValues
-from .memory import cluster, held_bytes, memory_bytes
-from .spilling import SpillingCache
+from .memory import cluster, held_bytes
 
 # How many seconds pass before a bar appears, and between its updates.
 _PATIENCE, _INTERVAL = 2.0, 0.2
@@ -78,10 +77,8 @@ def compute(arrays: Sequence[Any]) -> Sequence[Any]:
         cluster(),
     )
     if client is None:
-        # The results must fit in any case.
-        limit = memory_bytes() // 4 + sum(x.nbytes for x in arrays if getattr(x, "nbytes", 0) > 0)
-        with _Bar() if watched else nullcontext(), closing(SpillingCache(int(limit))) as cache:
-            return list(dask.compute(*arrays, cache=dask.config.get("cache", cache)))
+        with _Bar() if watched else nullcontext():
+            return list(dask.compute(*arrays))
     if not watched:
         return list(dask.compute(*arrays))
     import distributed

@@ -5,6 +5,7 @@ from typing import Any
 
 import dask
 from dask.base import get_scheduler
+from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
 from ...base import system
@@ -25,6 +26,16 @@ def chunk_bytes() -> int:
 def memory_bytes() -> int:
     """Return the memory of this machine, or of its container."""
     return int(_parsed(dask.config.get("portensor.memory", None) or system.memory_bytes()))
+
+
+def local_threads() -> int:
+    """Return how many tasks a local scheduler runs at once."""
+    return int(dask.config.get("num_workers", None) or CPU_COUNT)
+
+
+def waiting_bytes(chunk: float, threads: int) -> int:
+    """Return how much a local scheduler may keep between tasks before it spills, given the largest chunk."""
+    return int(2 * held_bytes() + 3 * threads * chunk)
 
 
 def cluster() -> Any:

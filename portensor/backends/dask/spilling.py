@@ -1,67 +1,163 @@
-"""A cache for Dask's local schedulers that moves to disk what would not fit in memory."""
+"""Spilling for Dask's local schedulers, which by themselves keep every waiting chunk in memory.
 
-import os
-import pickle
+The scheduler chooses the order of the tasks, so no rewriting of a graph can rule out that chunks wait. This
+bounds the memory of those that do. A cluster's workers spill by themselves.
+"""
+
+import math
 import tempfile
-from collections.abc import Iterator, MutableMapping
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
+from dask.callbacks import Callback
+
+from ...base.cache import BoundedCache
+from .memory import local_threads, waiting_bytes
+from .results import Results
+
+# The names of the layers whose graphs spill.
+_marked: BoundedCache[str, None] = BoundedCache(1 << 14)
+
+
+class _Place(NamedTuple):
+    """Where an array is in a file. Its axes keep their order in memory, which decides how a sum rounds."""
+
+    start: int
+    shape: tuple[int, ...]
+    dtype: Any
+    order: list[int]
+
+
+class _File:
+    """Arrays in a file that goes with this object, or with the process. Freed places are used again."""
+
+    def __init__(self) -> None:
+        if folder := dask.config.get("temporary-directory", None):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.end, self.free = 0, defaultdict[int, list[int]](list)
+
+    def write(self, x: Any) -> _Place:
+        order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+        x, start = x.transpose(order), self.free[x.nbytes].pop() if self.free[x.nbytes] else self.end
+        self.end = max(self.end, start + x.nbytes)
+        self.file.seek(start)
+        self.file.write(x.ravel().view(np.uint8))
+        return _Place(start, x.shape, x.dtype, order)
+
+    def read(self, place: _Place) -> Any:
+        x = np.empty(place.shape, place.dtype)
+        self.file.seek(place.start)
+        self.file.readinto(x.ravel().view(np.uint8).data)
+        return x.transpose(np.argsort(place.order))
+
+    def release(self, place: _Place) -> None:
+        self.free[math.prod(place.shape) * place.dtype.itemsize].append(place.start)
+
+
+def _size(value: Any) -> int:
+    """Return the bytes that spilling a task's result would free. Only NumPy's arrays are spilled."""
+    arrays = value.arrays if type(value) is Results else [value]
+    if not all(type(x) is np.ndarray and not x.dtype.hasobject for x in arrays):
+        return 0
+    broadcast = any(
+        size > 1 and not stride for x in arrays for size, stride in zip(x.shape, x.strides, strict=True)
+    )
+    return 0 if broadcast else sum(x.nbytes for x in arrays)
+
+
+def _name(key: Any) -> Any:
+    return key[0] if type(key) is tuple else key
 
 
 class SpillingCache(MutableMapping[Any, Any]):
-    """Holds the newest NumPy chunks up to a limit. The others go to a file that goes with the process."""
+    """A scheduler's cache that keeps the newest waiting chunks in memory, and the others in a file."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit, self.size = limit, 0
-        self.values_by_key: dict[Any, Any] = {}
-        #: The sizes of the chunks in memory, oldest first, and where each of the others is in the file.
-        self.held: dict[Any, int] = {}
-        self.spilled: dict[Any, int] = {}
-        self.file: IO[bytes] | None = None
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.dependents, self.dependencies = state["dependents"], state["dependencies"]
+        self.in_memory = dict(state["cache"])
+        # Work on data that is in memory anyway may hold as much again.
+        self.given, self.threads = sum(map(_size, self.in_memory.values())), local_threads()
+        #: The sizes of the results that may be spilled, oldest first.
+        self.waiting: dict[Any, int] = {}
+        self.size = self.largest = self.limit = 0
+        self.spilled: dict[Any, _Place | list[_Place]] = {}
+        self.file: _File | None = None
+        self.operands: dict[Any, Counter[Any]] = {}
+
+    def _must_fit(self, key: Any, size: int) -> bool:
+        """Whether a chunk is a result, or one of so many that a task takes at once that they must all fit."""
+        for task in self.dependents[key]:
+            if task not in self.operands:
+                self.operands[task] = Counter(map(_name, self.dependencies[task]))
+            if size * self.operands[task][_name(key)] > self.limit:
+                return True
+        return not self.dependents[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.pop(key, None)
-        self.values_by_key[key] = value
-        if type(value) is np.ndarray and not value.dtype.hasobject and 0 not in value.strides:
-            self.held[key] = value.nbytes
-            self.size += value.nbytes
-        while self.size > self.limit and len(self.held) > 1:
-            self._spill(next(iter(self.held)))
+        if key in self:
+            del self[key]
+        self.in_memory[key] = value
+        if (size := _size(value)) > self.largest:
+            self.largest, self.limit = size, self.given + waiting_bytes(size, self.threads)
+        if size and not self._must_fit(key, size):
+            self.waiting[key], self.size = size, self.size + size
+        while self.size > self.limit:
+            self._spill(next(iter(self.waiting)))
 
     def _spill(self, key: Any) -> None:
-        if self.file is None:
-            if folder := dask.config.get("temporary-directory", None):
-                Path(folder).mkdir(parents=True, exist_ok=True)
-            self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.spilled[key] = self.file.seek(0, os.SEEK_END)
-        pickle.dump(self.values_by_key[key], self.file, protocol=5)
-        self.values_by_key[key] = None
-        self.size -= self.held.pop(key)
+        value = self.in_memory[key]
+        try:
+            self.file = file = self.file or _File()
+            places = list(map(file.write, value.arrays)) if type(value) is Results else file.write(value)
+        except OSError as error:
+            error.add_note("Waiting chunks go to Dask's temporary-directory. Choose one with more room.")
+            raise
+        del self[key]
+        self.spilled[key] = places
 
     def __getitem__(self, key: Any) -> Any:
         if self.file is None or key not in self.spilled:
-            return self.values_by_key[key]
-        self.file.seek(self.spilled[key])
-        return pickle.load(self.file)
+            return self.in_memory[key]
+        places = self.spilled[key]
+        return (
+            self.file.read(places) if isinstance(places, _Place) else Results([*map(self.file.read, places)])
+        )
 
     def __delitem__(self, key: Any) -> None:
-        del self.values_by_key[key]
-        self.spilled.pop(key, None)
-        self.size -= self.held.pop(key, 0)
+        if self.file is None or key not in self.spilled:
+            del self.in_memory[key]
+            self.size -= self.waiting.pop(key, 0)
+            return
+        places = self.spilled.pop(key)
+        for place in [places] if isinstance(places, _Place) else places:
+            self.file.release(place)
 
     def __contains__(self, key: Any) -> bool:
-        return key in self.values_by_key
+        return key in self.in_memory or key in self.spilled
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.values_by_key)
+        return iter([*self.in_memory, *self.spilled])
 
     def __len__(self) -> int:
-        return len(self.values_by_key)
+        return len(self.in_memory) + len(self.spilled)
 
-    def close(self) -> None:
-        """Give the disk space back."""
-        if self.file is not None:
-            self.file.close()
+
+def _replace_cache(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
+    is_users = type(state["cache"]) is not dict or dask.config.get("cache", None) is not None
+    if not is_users and any(_name(key) in _marked for key in state["dependencies"]):
+        state["cache"] = SpillingCache(state)
+
+
+def spill_graphs_with(layers: Iterable[str]) -> None:
+    """From now on, spill in any graph that has one of some layers, however it is computed."""
+    for name in layers:
+        _marked.keep(name, None)
+    # It is registered each time, since Dask can lose its callbacks when two threads compute at once.
+    Callback(start_state=_replace_cache).register()

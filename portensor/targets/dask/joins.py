@@ -11,8 +11,9 @@ from typing import Any
 import dask.array as da
 
 from ...backends.dask.memory import check_fits, held_bytes
+from ...backends.dask.spilling import spill_graphs_with
 from ...base.cache import BoundedCache
-from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, starts
+from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, is_data, starts
 from .stages import P2P, WAIT, is_large_layer, is_shared, staged_together
 
 #: A layer's annotation for how many times its tasks read a chunk that is not in the graph itself.
@@ -81,7 +82,7 @@ def _joined(graph: Layers, name: str) -> str:
 def _bounded_layers(graph: Layers, roots: Sequence[str]) -> dict[Any, Any]:
     """Return the new name of each layer that has had to change."""
     names: dict[Any, Any] = {}
-    limit = held_bytes()
+    limit, settled = held_bytes(), []
 
     def is_settled(name: str) -> bool:
         return (name, limit) in _bounded or starts(name, P2P)
@@ -93,6 +94,9 @@ def _bounded_layers(graph: Layers, roots: Sequence[str]) -> dict[Any, Any]:
         names |= {name: new} if new != name else {}
         for each in ancestors(graph, [new], is_settled):
             _bounded.keep((each, limit), None)
+            settled.append(each)
+    # Sources are left out, so that other work on the same data runs as Dask would run it.
+    spill_graphs_with([x for x in settled if not all(is_data(graph, each) for each in graph.dependencies[x])])
     return names
 
 

@@ -9,26 +9,28 @@ import functools
 import itertools
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, Task, TaskRef
 
 from ...backends import backend_of
 from ...backends.dask.chunks import plain_chunk
 from ...backends.dask.memory import chunk_bytes
+from ...backends.dask.results import Results
 from ...base.shapes import resized
 from ...base.slicing import as_slice
 from ...base.types import Shape
 from ...base.windows import Margins
+from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement
 from .joins import in_one_pass
 from .stages import in_memory
-from .tasks import Results
 
 Box = tuple[range, ...]
 Key = tuple[slice, ...]
@@ -258,6 +260,7 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
     views = 2 * math.prod(mosaics[0].shape) >= sum(x.size for x in arrays.values())
     # The thin pieces of each chunk, and the key of the task that cuts them out.
     halos: dict[Any, tuple[Any, list[Key]]] = {}
+    cut = Counter[Any]()  # the share of each chunk that those pieces are
     for block, parts in blocks.items():
         shares: dict[Any, float] = {}
         for piece in itertools.chain(*parts):
@@ -266,6 +269,7 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
         # A chunk that gives only a halo need not be held, or sent to another worker, for that.
         major = max(shares.values(), default=0)
         thin = {source for source, share in shares.items() if _THIN * share <= major}
+        cut.update({source: shares[source] for source in thin})
         numbers = {source: number for number, source in enumerate(shares)}
         plans: list[list[Any]] = [[] for _ in parts]
         for plan, pieces in zip(plans, parts, strict=True):
@@ -286,14 +290,18 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
     layers, names = dict(graph.layers), {x.name for x in arrays.values()}
     dependencies = {**graph.dependencies, name: names}
     if halos:
-        layers[halo_name] = {
+        cuts = {
             key: Task(key, functools.partial(_halos, keys), TaskRef(source))
             for source, (key, keys) in halos.items()
         }
+        size = max(math.prod(x.chunksize) * x.itemsize for x in arrays.values()) * max(cut.values())
+        layers[halo_name] = MaterializedLayer(cuts, collection_annotations={RESULT_BYTES: size})
         dependencies |= {halo_name: {source[0] for source in halos}, name: {*names, halo_name}}
     whole = da.Array(HighLevelGraph(layers | {name: tasks}, dependencies), name, chunks, meta=metas[0])
     if len(mosaics) == 1:
         return [whole]
+    size = math.prod(whole.chunksize) * sum(each.dtype.itemsize for each in metas)
+    whole.dask.layers[name].collection_annotations[RESULT_BYTES] = size
     axes = tuple(range(len(chunks)))
     return [
         da.blockwise(functools.partial(_nth, place), axes, whole, axes, meta=meta, token="shifted")

@@ -4,15 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import dask
 import dask.array as da
 import psutil
-from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
 from ...backends import Shape
 from ...backends.dask.chunks import known
-from ...backends.dask.memory import cluster
+from ...backends.dask.memory import cluster, local_threads, waiting_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Log, Settings
 from ...compiler.fusion import plan, results_of
@@ -66,11 +64,15 @@ def summary(log: Log, results: Sequence[Any]) -> str:
     """Return the first line of an explanation, given the Dask arrays that the function returned."""
     reads, projected = graph_statistics.reads(results), graph_statistics.projection(results)
     client = cluster()
-    threads = max(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
+    threads = max(client.nthreads().values()) if client else local_threads()
     start = f"{reads} pass(es) over the data, {projected.tasks} task(s), and"
     if projected.unknown is not None:
         return f"{start} no projected peak, as the sizes of the step {projected.unknown!r} are not known"
-    peak = threads * max(log.working, 2 * projected.largest) + projected.held
+    held = projected.held if client else min(projected.held, waiting_bytes(projected.largest, threads))
+    peak = threads * max(log.working, 2 * projected.largest) + held
     line = f"{start} a projected peak of {format_bytes(int(peak))} on {threads} thread(s)"
     process = format_bytes(int(peak + psutil.Process().memory_info().rss + _COMPILER))
-    return f"{line}, apart from the results" + ("" if client else f"; {process} for the process")
+    disk = (
+        f", and {format_bytes(int(projected.held - held))} spilled to disk" if held < projected.held else ""
+    )
+    return f"{line}, apart from the results" + ("" if client else f"; {process} for the process{disk}")

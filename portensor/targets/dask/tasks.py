@@ -8,6 +8,7 @@ from typing import Any
 from ...backends import Backend, backend_of, common_backend
 from ...backends.buffer_pool import without_pool
 from ...backends.dask.chunks import on_chunks, plain_chunk
+from ...backends.dask.results import Results
 from ...base.settings import LARGE, Settings, changed
 from ...compiler.compile import plan_for, run_fused, runner_for
 from ...ir.graph import Graph
@@ -16,16 +17,6 @@ from ...ir.trace import LAZY, Call
 from ...primitives.products import PRODUCTS
 from ...primitives.summaries import MERGES
 from ..blas import with_one_blas_thread
-
-
-class Results:
-    """The results of one task. Dask would take a tuple for a task, or a list for several chunks."""
-
-    def __init__(self, arrays: Sequence[Any]) -> None:
-        self.arrays = arrays
-
-    def __sizeof__(self) -> int:
-        return sum(x.nbytes for x in self.arrays)
 
 
 @dataclass(frozen=True)

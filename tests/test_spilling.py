@@ -1,0 +1,90 @@
+"""Chunks that must wait go to disk on a local scheduler, and come back as they were."""
+
+import tracemalloc
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.callbacks import Callback
+from live_bytes import stored
+from numpy.testing import assert_allclose, assert_array_equal
+
+import portensor as pt
+from portensor.backends.dask.results import Results
+from portensor.backends.dask.spilling import SpillingCache
+
+DATA = np.random.default_rng(0).standard_normal((64 * 512, 64))
+
+
+@pytest.fixture(autouse=True)
+def small_limits(tmp_path):
+    with dask.config.set({"portensor.hold": 1 << 16, "temporary-directory": tmp_path, "num_workers": 2}):
+        yield
+    assert not list(tmp_path.iterdir())
+
+
+def waiting_for_all(x):
+    """Return a sum that holds every chunk, in plain Dask code that nothing rewrites."""
+    return abs(x - x.mean(0)).sum()
+
+
+def spilled_by(compute):
+    most = [0]
+
+    def count(key, result, graph, state, worker):
+        most[0] = max(most[0], len(getattr(state["cache"], "spilled", ())))
+
+    with Callback(posttask=count):
+        compute()
+    return most[0]
+
+
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
+def test_dasks_own_compute_spills_after_an_op(scheduler):
+    total = waiting_for_all(pt.array_namespace(x := stored(DATA, (512, -1))).roll(x, 1, axis=0))
+    assert spilled_by(lambda: total.compute(scheduler=scheduler))
+    tracemalloc.start()
+    result = total.compute(scheduler=scheduler)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(result, waiting_for_all(DATA))
+    assert peak < DATA.nbytes / 2
+
+
+def test_other_work_on_the_same_source_is_left_alone():
+    x = stored(DATA, (512, -1))
+    pt.standardize(x, axis=0)
+    assert not spilled_by(waiting_for_all(x).compute)
+
+
+@pytest.mark.parametrize("ending", [da.Array.compute, da.Array.persist])
+def test_results_are_not_spilled(ending):
+    y = pt.array_namespace(x := stored(DATA, (512, -1))).roll(x, 1, axis=0)
+    assert not spilled_by(lambda: ending(y))
+
+
+def test_a_job_in_passes_needs_no_disk():
+    assert not spilled_by(pt.standardize(stored(DATA, (512, -1)), axis=0).sum().compute)
+
+
+def test_values_and_layouts_come_back_and_the_file_is_used_again():
+    block = DATA[:4096].reshape(64, 64, 64)
+    values = [block, block.T, block.transpose(1, 2, 0), block[::-1, ::2], block > 0, block.astype(">c8")]
+    values += [block.astype("M8[s]"), block[0, 0, 0, ...], block[:, None]]
+    keys = [(place, turn) for turn in range(12) for place in range(len(values))]
+    cache = SpillingCache(
+        {"cache": {}, "dependents": {key: {"end"} for key in keys}, "dependencies": {"end": ()}}
+    )
+    ends = []
+    for _ in range(2):
+        for place, turn in keys:
+            cache[place, turn] = Results([values[place]] * 2) if turn % 2 else values[place]
+        assert {place for place, _ in cache.spilled} == set(range(len(values)))
+        for place, turn in keys:
+            value, wanted = cache.pop((place, turn)), values[place]
+            for x in value.arrays if turn % 2 else [value]:
+                assert_array_equal(x, wanted, strict=True)
+                assert np.empty_like(x.squeeze()).strides == np.empty_like(wanted.squeeze()).strides
+        ends.append(cache.file.end)
+    assert (len(cache), cache.size, ends[1]) == (0, 0, ends[0])
