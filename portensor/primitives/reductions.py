@@ -10,6 +10,7 @@ from ..base.dtypes import HALVES
 from ..base.slicing import span
 from ..base.types import Shape
 from ..ir.batching import shifting
+from ..ir.indexing_maps import whole_along
 from ..ir.primitive import IndexingMap, Primitive, Rule
 from ..ir.trace import Frontend, NotRecordable, backend_among
 from .formulas import conj, fitted, nonzero
@@ -147,18 +148,52 @@ def _cumulative_sum_vjp(xp: Any, g: Any, axis: int) -> Any:
     return xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
 
 
-def _cumulative_prod_vjp(xp: Any, g: Any, x: Any, axis: int) -> Any:
-    """Solve ``s[i] = g[i] + x[i + 1] * s[i + 1]`` by doubling, which needs no division."""
-    size = g.shape[axis]
-    if not size:
-        return None
-    factors, step = x[span(axis, 1, None)], 1
+def _by_doubling(xp: Any, terms: Any, x: Any, axis: int, /) -> Any:
+    size, factors, step = terms.shape[axis], x[span(axis, 1, None)], 1
     while step < size:
-        g = g + fitted(xp, factors * g[span(axis, step, None)], axis, size)
+        terms = terms + fitted(xp, factors * terms[span(axis, step, None)], axis, size)
         if 2 * step < size:
             factors = factors[span(axis, None, size - 2 * step)] * factors[span(axis, step, None)]
         step *= 2
-    return g * _before_each(xp, x, axis)
+    return terms
+
+
+def _unless_lazy(args: Sequence[Any], dtype: str, axis: int) -> Any:
+    """Doubling joins elements that are far apart, so chunks take the recurrence whole."""
+    backend = backend_among(args)
+    return None if backend.lazy else Frontend.with_namespace(backend, _by_doubling, *args, axis)
+
+
+def _of_terms(xp: Any, g: Any, x: Any, axis: int) -> Any:
+    """Solve ``t[i] = g[i] + x[i] * t[i - 1]``."""
+    factors = xp.roll(xp.flip(x, axis=axis), 1, axis=axis)
+    return xp.flip(xp.linear_recurrence(xp.flip(g, axis=axis), factors, axis), axis=axis)
+
+
+def _of_factors(xp: Any, g: Any, x: Any, y: Any, axis: int) -> Any:
+    parts = _of_terms(xp, g, x, axis)[span(axis, None, -1)] * y[span(axis, 1, None)]
+    return xp.padded(parts, tuple([(int(each == axis), 0) for each in range(x.ndim)]), 0)
+
+
+#: Solves ``y[i] = terms[i] + x[i + 1] * y[i + 1]`` along an axis of 2 or more. The operands have one shape.
+LINEAR_RECURRENCE = Primitive(
+    "linear_recurrence",
+    "other",
+    "terms x; axis",
+    portable=_by_doubling,
+    shape=lambda shapes, axis: shapes[0],
+    indexing=lambda shapes, result, axis: [whole_along(each, axis, len(result)) for each in shapes],
+    vjp=[_of_terms, _of_factors],
+    batch=shifting(0),
+    expand=_unless_lazy,
+)
+
+
+def _cumulative_prod_vjp(xp: Any, g: Any, x: Any, axis: int) -> Any:
+    """A recurrence needs no division, which would fail at 0."""
+    if 0 in x.shape or x.shape[axis] == 1:
+        return None if 0 in x.shape else g
+    return xp.linear_recurrence(g, x, axis) * _before_each(xp, x, axis)
 
 
 def _cumulative(name: str, vjp: Rule, linear: tuple[int, ...] = ()) -> Primitive:

@@ -1,4 +1,4 @@
-"""Cumulative sums, products and extremes along a chunked axis.
+"""Cumulative sums, products and extremes, and linear recurrences, along a chunked axis.
 
 Each chunk is scanned alone, and combined with a carry from those before it. If all the carries are small,
 they are found in a pass of their own, and chunks of the result can then be made in any order. Otherwise the
@@ -16,15 +16,18 @@ from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from ...backends.dask.arithmetic import REPAIRS as ARITHMETIC
-from ...backends.dask.chunks import OURS, known, lazy, meta, on_chunks, without_empty_chunks
+from ...backends.dask.chunks import OURS, known, lazy, meta, on_chunks, plain_chunk, without_empty_chunks
 from ...backends.dask.memory import check_fits, held_bytes
 from ...backends.numpy_dtypes import is_half
+from ...backends.numpy_internals import without_warnings
 from ...base.shapes import one_axis, resized
 from ...base.slicing import span
+from .grids import Chunks
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
 from .layers import Layers, first, starts
+from .mosaics import rechunked
 from .stages import WAIT, end_of_pass, is_large
-from .tasks import with_kernels
+from .tasks import Results, with_kernels
 
 # How many chunks may be read ahead of the carry.
 _AHEAD = 4
@@ -38,17 +41,17 @@ def _last(axis: int, scanned: Any) -> Any:
     return scanned[span(axis, -1, None)].copy()
 
 
-def _carries(scanned: Any, combiner: str, axis: int) -> Any:
-    """Return what is carried into each chunk. The first has None."""
-    chunks = (*scanned.chunks[:axis], (1,) * scanned.numblocks[axis], *scanned.chunks[axis + 1 :])
-    ends = da.map_blocks(
-        functools.partial(_last, axis), scanned, chunks=chunks, meta=scanned._meta, token="last"
-    )
-    name, tasks = f"carry-{tokenize(ends.name, combiner)}", {}
+def _one_slice_each(x: Any, axis: int) -> Chunks:
+    return (*x.chunks[:axis], (1,) * x.numblocks[axis], *x.chunks[axis + 1 :])
+
+
+def _carries(ends: Any, combine: Callable[[Any, Any], Any], axis: int, step: int = 1) -> Any:
+    """Return what is carried into each chunk, which is None at first. A ``step`` of -1 goes backwards."""
+    name, tasks = f"carry-{tokenize(ends.name, combine, step)}", {}
     for index in np.ndindex(*ends.numblocks):
-        before = resized(index, axis, index[axis] - 1)
+        before = resized(index, axis, index[axis] - step)
         operands = TaskRef((name, *before)), TaskRef((ends.name, *before))
-        task = (_carried, combiner, *operands) if index[axis] else (first, None)
+        task = (combine, *operands) if 0 <= before[axis] < ends.numblocks[axis] else (first, None)
         tasks[name, *index] = Task((name, *index), *task)
     graph = Layers([ends.dask])
     return graph.array(graph.add(name, tasks, [ends.name]), ends)
@@ -89,7 +92,9 @@ def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: A
         if (result := _in_turn(scanned, combiner, axis)) is not None:
             return result
         check_fits("a cumulative function", size)
-    carries = _carries(scanned, combiner, axis)
+    last, chunks = functools.partial(_last, axis), _one_slice_each(scanned, axis)
+    ends = da.map_blocks(last, scanned, chunks=chunks, meta=scanned._meta, token="last")
+    carries = _carries(ends, functools.partial(_carried, combiner), axis)
     if is_large(scanned):
         scanned, carries = in_one_pass([scanned, end_of_pass(carries)])
     axes = tuple(range(x.ndim))
@@ -133,7 +138,54 @@ def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
     return scan(x, functools.partial(_local_extreme, name, axis), name, axis, x.dtype) if x.size else x.copy()
 
 
+def _widened(chunk: Any) -> Any:
+    return plain_chunk(chunk).astype(np.promote_types(chunk.dtype, np.float32), copy=False)
+
+
+def _solved(axis: int, carry: Any, terms: Any, x: Any) -> Any:
+    """Solve a chunk of a recurrence, whose last term gains a carry."""
+    terms = _widened(terms).copy()
+    if carry is not None:
+        terms[span(axis, -1, None)] += carry
+    return with_kernels("linear_recurrence", 2, terms, _widened(x), axis)
+
+
+def _affine_map(axis: int, terms: Any, x: Any) -> Results:
+    """Return the offset and the slope by which a chunk of a recurrence makes one carry of another."""
+    start = span(axis, 0, 1)
+    offset = _widened(x[start]) * _solved(axis, None, terms, x)[start]
+    return Results([offset, _widened(x).prod(axis, keepdims=True)])
+
+
+def _mapped(carry: Any, affine: Results) -> Any:
+    offset, slope = affine.arrays
+    return offset if carry is None else offset + slope * carry
+
+
+def _linear_recurrence(terms: Any, x: Any, axis: int, /) -> Any:
+    """One pass finds the carries, from the last chunk to the first, and another solves each chunk."""
+    x = lazy(x)
+    terms, x = in_one_pass([rechunked(lazy(terms), x.chunks), x])
+    axes, chunks = tuple(range(x.ndim)), _one_slice_each(x, axis)
+    kind = meta(x, x.ndim, np.promote_types(x.dtype, np.float32))
+    check_fits("the gradient of a cumulative product", 3 * math.prod(map(sum, chunks)) * kind.itemsize)
+    affine = functools.partial(without_warnings, _affine_map, axis)
+    maps = da.map_blocks(affine, terms, x, chunks=chunks, meta=kind, token="affine")
+    carries = _carries(maps, functools.partial(without_warnings, _mapped), axis, -1)
+    operands = in_one_pass([end_of_pass(carries), terms, x])
+    return da.blockwise(
+        functools.partial(without_warnings, _solved, axis),
+        axes,
+        *[item for each in operands for item in (each, axes)],
+        align_arrays=False,
+        adjust_chunks=dict(enumerate(x.chunks)),
+        meta=kind,
+        token=f"{OURS}recurrence",
+    ).astype(x.dtype)
+
+
 REPAIRS: dict[str, Any] = {
+    "linear_recurrence": _linear_recurrence,
     "cumulative_extreme": _cumulative_extreme,
     **{name: functools.partial(_cumulative, name) for name in ("cumulative_sum", "cumulative_prod")},
 }

@@ -8,13 +8,13 @@ import dask.array as da
 import numpy as np
 
 from ...backends.dask.chunks import combined, lazy, meta, plain_chunk
-from ...backends.dask.memory import held_bytes
+from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.shapes import resized
 from .joins import in_one_pass
 from .stages import end_of_pass
 from .tasks import with_kernels
 
-# About how many counts one chunk gives, and how many elements are looked at together.
+# The most counts that one chunk should give, and how many elements are looked at together.
 _COUNTS, _BATCH = 1 << 21, 1 << 18
 # With more distinct prefixes than this, sorting a chunk is quicker than comparing it with each.
 _COMPARED = 6
@@ -100,7 +100,9 @@ def _unknown(ranks: Any) -> Any:
 def _selected(x: Any, ranks: Any, axis: int) -> Any:
     """Return the values of some ranks in each line. Both have the ranks along their last axis."""
     width, lines = 8 * x.itemsize, tuple(map(str, range(x.ndim - 1)))
-    most = min(16, max(4, int(math.log2(_COUNTS / math.prod(ranks.chunksize)))))
+    # The histograms of a chunk take no more room than a chunk may.
+    room = min(_COUNTS, max(math.prod(x.chunksize) * x.itemsize, chunk_bytes()) / 4)
+    most = min(16, max(4, int(math.log2(room / math.prod(ranks.chunksize)))))
     bits = -(-width // -(-width // most))
     options = {"chunks": (*ranks.chunks, (2,)), "new_axis": x.ndim, "meta": meta(x, x.ndim + 1, np.uint64)}
     known = da.map_blocks(_unknown, ranks, **options)
