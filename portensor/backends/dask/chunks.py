@@ -138,6 +138,7 @@ def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
     if chunks is None:
         chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
     chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
+    dtype = np.dtype(dtype)  # Its spelling is part of the names.
     # With arange's own ``like``, Dask would give the same name to the arrays of two libraries.
     return [
         moved(da.arange(size, chunks=(sizes,), dtype=dtype), like._meta)
@@ -149,6 +150,12 @@ def positions(like: Any, size: int, /) -> Any:
     """Return the indices of an axis, in the chunks of the first axis of that size in ``like``."""
     alike = [(sizes,) for sizes in getattr(like, "chunks", ()) if sum(sizes) == size]
     return grid(like, (size,), np.intp, alike[0] if alike else None)[0]
+
+
+def is_iota(x: Any) -> bool:
+    """Whether a Dask array holds the indices of an axis, and so can be made again in any chunks."""
+    likely = x.ndim == 1 and str(x.name).startswith(("arange-", "move-")) and known(x)
+    return bool(likely and x.dtype.kind in "iuf" and x.name == grid(x, x.shape, x.dtype, x.chunks)[0].name)
 
 
 def spans(sizes: tuple[int, ...]) -> Any:

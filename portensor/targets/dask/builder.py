@@ -38,7 +38,6 @@ from .scatter import scatter_into, scatter_reduce
 from .tasks import Task, combined, picked, with_kernels
 from .top_k import top_k
 
-_SCATTERS: dict[Any, Any] = {SCATTER: scatter_reduce, SCATTER_INTO: scatter_into}
 # The most partial results that one task combines, and the most pieces that one task joins.
 _FAN_IN, _PIECES = 16, 8
 
@@ -224,8 +223,10 @@ class Builder:
             self.best[(args[0], index), axis], result = top_k(operands[0], k, axis, largest, with_kernels)
         elif node.primitive is SCATTER and (result := self._spread(index, operands[0])) is not None:
             pass
-        elif node.primitive in _SCATTERS:
-            result = _SCATTERS[node.primitive](*operands, *node.params, local=with_kernels)
+        elif node.primitive is SCATTER:
+            result = scatter_reduce(*operands, *node.params, local=with_kernels, like=self.like)
+        elif node.primitive is SCATTER_INTO:
+            result = scatter_into(*operands, *node.params, local=with_kernels)
         else:
             values = dict(zip(args, operands, strict=True))
             result = self.graph.run_node(index, self.backend, values, self.scalars, self.like)

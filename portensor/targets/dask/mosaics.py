@@ -20,7 +20,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, Task, TaskRef
 
 from ...backends import backend_of
-from ...backends.dask.chunks import plain_chunk
+from ...backends.dask.chunks import grid, is_iota, plain_chunk
 from ...backends.dask.memory import chunk_bytes
 from ...backends.dask.results import Results
 from ...base.shapes import resized
@@ -170,8 +170,8 @@ def joined(parts: Sequence[Mosaic], axis: int) -> Mosaic:
     own = _without_slivers(chunks[axis])
     sources = [tile.source.chunks[axis] for tile in tiles if isinstance(tile.source, da.Array)]
     own = next((sizes for sizes in sources if sum(sizes) == bounds[-1] and max(sizes) <= 2 * max(own)), own)
-    grid = [own if each == axis else common_refinement(choices) for each, choices in enumerate(chunks)]
-    return Mosaic(tuple(tiles), tuple(grid), parts[0].meta)
+    cuts = [own if each == axis else common_refinement(choices) for each, choices in enumerate(chunks)]
+    return Mosaic(tuple(tiles), tuple(cuts), parts[0].meta)
 
 
 class _Piece(NamedTuple):
@@ -325,12 +325,11 @@ def in_chunks(operands: Sequence[Any], wanted: Sequence[Chunks]) -> list[Any]:
         pairs = list(zip(x.chunks, chunks, strict=True))
         # Dask's own plans how to merge many chunks.
         merges = any(max(sizes) > 2 * max(own) for own, sizes in pairs)
-        if (
-            not isinstance(x, Mosaic)
-            and x.chunks != chunks
-            and (cut := _cut_in_memory(x, chunks)) is not None
-        ):
+        differs = not isinstance(x, Mosaic) and x.chunks != chunks
+        if differs and (cut := _cut_in_memory(x, chunks)) is not None:
             results[place] = cut
+        elif differs and is_iota(x):  # Pieces of its own chunks would all be cut at once, and then wait.
+            (results[place],) = grid(x, x.shape, x.dtype, chunks)
         elif isinstance(x, Mosaic) and merges:
             results[place] = x.array().rechunk(chunks)
         elif isinstance(x, Mosaic) or (x.chunks != chunks and not merges and can_assemble(x)):

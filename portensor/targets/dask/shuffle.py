@@ -14,10 +14,14 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArrayBlockIdDep
+from dask.task_spec import Task, TaskRef
 
+from ...backends.dask.chunks import OURS
 from ...backends.dask.memory import cluster
+from ...base.shapes import resized
 from .joins import in_one_pass
 from .scratch import Scratch
 from .stages import end_of_pass, shuffled
@@ -26,6 +30,8 @@ Labels = tuple[str, ...]
 #: Takes one chunk of each source, and yields a piece, or None, for each target in turn.
 Split = Callable[..., Iterable[Any]]
 _OFFSET = np.dtype(np.int64)
+# The most pieces, or lists of them, that one task joins.
+_FAN_IN = 8
 
 
 def _write(split: Split, scratch: Scratch, name: Any, *sources: Any) -> Path:
@@ -71,6 +77,34 @@ def _layer(function: Any, labels: Labels, *args: Any, token: str) -> Any:
     return da.blockwise(function, labels, *args, align_arrays=False, meta=kind, token=token)
 
 
+def _joined(*items: Any) -> list[Any]:
+    """Return one list of some pieces, which may lie in lists."""
+    return [piece for item in items for piece in (_joined(*item) if type(item) is list else [item])]
+
+
+def _listed(pieces: Any, labels: Labels, token: str) -> Any:
+    """List a grid of pieces along "source", in a tree.
+
+    Dask makes the operands of one task in any order, and holds what neighbours share in the meantime.
+    """
+    axis = labels.index("source")
+    while (count := pieces.numblocks[axis]) > _FAN_IN:
+        name, blocks = (
+            f"{OURS}group-{tokenize(pieces.name)}",
+            resized(pieces.numblocks, axis, -(-count // _FAN_IN)),
+        )
+        tasks = {}
+        for block in np.ndindex(*blocks):
+            group = range(count)[block[axis] * _FAN_IN :][:_FAN_IN]
+            members = [TaskRef((pieces.name, *resized(block, axis, each))) for each in group]
+            tasks[name, *block] = Task((name, *block), _joined, *members)
+        chunks = (*pieces.chunks[:axis], (1,) * blocks[axis], *pieces.chunks[axis + 1 :])
+        pieces = da.Array(
+            HighLevelGraph.from_collections(name, tasks, [pieces]), name, chunks, meta=pieces._meta
+        )
+    return _layer(_joined, (*labels[:axis], *labels[axis + 1 :]), pieces, labels, token=token)
+
+
 def uses_files(large: bool) -> bool:
     """Whether a shuffle goes through files of our own."""
     return large and cluster() is None
@@ -85,7 +119,7 @@ def spill(split: Split, sources: Sequence[Any]) -> tuple[Any, Labels]:
     first, labels = sources[:2]
     write, others = functools.partial(_write, split, Scratch()), tuple([x for x in labels if x != "source"])
     files = _layer(write, labels, ArrayBlockIdDep(first.chunks), labels, *sources, token="spill")
-    return _once(_layer(list, others, files, labels, token="spilled")), others
+    return _once(_listed(files, labels, "spilled")), others
 
 
 def collect(files: Any, labels: Labels, count: int, axis: int) -> Any:
@@ -113,5 +147,5 @@ def shuffle(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axi
     targets, *sources = in_one_pass([targets, *sources])
     labels = axes if targets.ndim > 1 else (axes[axis],)
     pieces = _layer(piece, ("source", *axes), targets, labels, *sources, token="piece")
-    lists = _layer(list, axes, pieces, ("source", *axes), token="pieces")
+    lists = _listed(pieces, ("source", *axes), "pieces")
     return shuffled(lists) if large else lists
