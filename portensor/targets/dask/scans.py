@@ -18,6 +18,7 @@ from dask.task_spec import Task, TaskRef
 from ...backends.dask.arithmetic import REPAIRS as ARITHMETIC
 from ...backends.dask.chunks import OURS, known, lazy, meta, on_chunks, plain_chunk, without_empty_chunks
 from ...backends.dask.memory import check_fits, held_bytes
+from ...backends.dask.results import Results
 from ...backends.numpy_dtypes import is_half
 from ...backends.numpy_internals import without_warnings
 from ...base.shapes import one_axis, resized
@@ -27,7 +28,7 @@ from .joins import IN_TURN, bounded, in_one_pass, self_contained
 from .layers import Layers, first, starts
 from .mosaics import rechunked
 from .stages import WAIT, end_of_pass, is_large
-from .tasks import Results, with_kernels
+from .tasks import with_kernels
 
 # How many chunks may be read ahead of the carry.
 _AHEAD = 4

@@ -23,6 +23,7 @@ from ...backends.dask.chunks import (
     spans,
 )
 from ...backends.dask.memory import chunk_bytes
+from ...backends.dask.results import Results
 from ...backends.registry import backend_of
 from ...base.indices import COMBINERS, identity, laid_along
 from ...base.shapes import resized
@@ -32,7 +33,6 @@ from .joins import in_one_pass, read_after
 from .mosaics import rechunked
 from .shuffle import shuffle
 from .stages import end_of_pass, is_large
-from .tasks import Results
 
 Local = Callable[..., Any]
 _LEAST_BATCH = 1 << 22
@@ -81,6 +81,7 @@ def scatter_reduce(
     axis: int,
     reduce: str,
     /,
+    *,
     local: Local = on_chunks,
     like: Any = None,
 ) -> Any:
@@ -98,7 +99,7 @@ def scatter_reduce(
     if len(chunks[axis]) > 1:
         chunks = _cut_like(like, chunks, axis, limit // values.itemsize)
         start = da.full(shape, nothing, dtype=values.dtype, chunks=chunks, meta=values._meta)
-        return scatter_into(start, indices, values, axis, reduce, local)
+        return scatter_into(start, indices, values, axis, reduce, local=local)
     parts = _parts(_part, values, lazy(indices), size, axis, reduce=reduce, local=local)
     return combined(parts, COMBINERS[reduce])
 
@@ -173,7 +174,7 @@ def _combined_first(x: Any, indices: Any, values: Any, axis: int, reduce: str, l
 
 
 def scatter_into(
-    x: Any, indices: Any, values: Any, axis: int, reduce: str, /, local: Local = on_chunks
+    x: Any, indices: Any, values: Any, axis: int, reduce: str, /, *, local: Local = on_chunks
 ) -> Any:
     """Hand each chunk of ``x`` the slices or the elements that fall in it, in order."""
     x, values, indices = lazy(x), lazy(values), lazy(indices)
