@@ -240,7 +240,8 @@ def test_median_selects_in_a_few_passes(dtype, axis, rows):
     values[:, 1], values[:, 2], values[::2, 3], values[::3, 4] = -0.0, values[:, 2].round(), np.inf, -np.inf
     values[5, 5] = np.nan if axis == 0 else 0
     source = Source(values)
-    assert_array_equal(pt.median(source.lazy(), axis), np.median(values, axis))
+    with dask.config.set({"portensor.chunk-size": "32 MiB"}):  # The default, with room for wide histograms.
+        assert_array_equal(pt.median(source.lazy(), axis), np.median(values, axis))
     assert source.passes <= values.itemsize * 5 // 8 + 1
 
 

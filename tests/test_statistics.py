@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_out_of_core import CHUNK_BYTES, CHUNKS, LABELS, VALUES, Source, flat, held_chunks
 
 import portensor as pt
-from portensor.targets.dask import selection
 
 RNG = np.random.default_rng(0)
 GAPS = np.where(RNG.random(VALUES.shape) < 0.05, np.nan, VALUES).astype(np.float32)
@@ -76,11 +75,10 @@ def test_rolling_holds_about_a_chunk_of_each_tile():
     assert live.peak < 1.5 * tiles * values.nbytes / result.npartitions
 
 
-def test_selection_holds_a_few_chunks(monkeypatch):
-    monkeypatch.setattr(selection, "_COUNTS", CHUNK_BYTES // 16)  # in scale with the chunks
+def test_selection_holds_a_few_chunks():
     source = Source(GAPS)
     assert held_chunks([pt.quantile(source.lazy(), 0.3, 0, skipna=True)]) < CHUNKS / 3
-    assert source.passes == 9
+    assert source.passes == 8
 
 
 @pytest.mark.parametrize(
