@@ -2,7 +2,8 @@
 
 The stack, rows, columns and terms are each a walk, so a convolution needs no im2col copy. A part packs a
 block of ``b`` that stays in the second-level cache, and multiplies it by a few rows of ``a`` at a time. The
-prologues run while an operand is packed, and the epilogue on each tile of sums as it leaves the registers.
+prologues run while an operand is packed, and the epilogue on each tile of sums as it leaves the registers. If
+the results lie along the rows, it runs on a band of sums instead, which it transposes.
 
 For a few rows and a ``b`` that lies along its terms, the matrix-vector form takes dot products instead. Then
 ``b`` is not packed, and its prologue runs in registers.
@@ -38,10 +39,12 @@ class Word(IntEnum):
     """The parameters. Then each walk has its sizes, and the strides of each access that moves along it."""
 
     ROWS, COLUMNS, TERMS, ROW_BLOCK, COLUMN_BLOCK, SHARE, DEPTH, ROW_PARTS, COLUMN_PARTS, SHARES = range(10)
-    #: The bytes from one share's results to the next, and from one tile's sums to the next.
-    SHARE_BYTES, TILE_BYTES = range(10, 12)
+    #: The bytes from one share's results to the next, and from one band's or one tile's sums to the next.
+    SHARE_BYTES, BAND_BYTES, TILE_BYTES = range(10, 13)
+    #: For how many indices on end the vectors of each operand, and of the epilogue, are evenly spaced.
+    A_RUN, B_RUN, EPILOGUE_RUN = range(13, 16)
     #: The length of a list of offsets, and where each buffer is in the scratch memory.
-    LIST, PACKED_A, PACKED_B, SUMS = range(12, 16)
+    LIST, PACKED_A, PACKED_B, SUMS = range(16, 20)
 
 
 class WalkSpec(NamedTuple):
@@ -71,6 +74,8 @@ class GemmSpec(NamedTuple):
     vectors: int
     reads_a: Reading
     reads_b: Reading
+    #: Whether the epilogue's vectors run along the rows.
+    transposes: bool
 
 
 def _sums_of(vectors: list[Value]) -> Value:
@@ -123,11 +128,11 @@ class _Vectors:
             values[index] = values.get(index) or self._value(index, lines, values)
         return [values[root] for root in self.roots]
 
-    def prefetch(self, lines: Sequence[Value], ahead: Value, stores: Sequence[int] = ()) -> None:
-        """Prefetch the segment at some steps ``ahead`` of an index of the other walk."""
+    def prefetch(self, lines: Sequence[Value], walk: Walk, ahead: Value, stores: Sequence[int] = ()) -> None:
+        """Prefetch what is some steps ``ahead``, along one of the two walks."""
         for access in (*self.loads, *stores):
             if self.steps.get(access) and access in self.across.strides:
-                prefetch(lines[access] + (self.offsets[access] + ahead * self.across.stride(access)))
+                prefetch(lines[access] + (self.offsets[access] + ahead * walk.stride(access)))
 
 
 class _Part:
@@ -201,7 +206,7 @@ class _Part:
                 across, across.clamped(start + place) if across is self.columns else start + place
             )
             if not across.is_listed:  # Listed offsets are mostly those of windows, which overlap.
-                vectors.prefetch(lines, count)
+                vectors.prefetch(lines, across, count)
             (vector,), slot = vectors.at(lines), target + place * pitch
             if (
                 segment.mask is not None
@@ -228,33 +233,35 @@ class _Part:
         if self.spec.reads_b != "terms":
             with code.loop(0, terms.count, 16) as term:
                 count = code.at_most(terms.count - term, 16)
-                for segment in columns.segments(start, stop, lanes):
+                for segment in columns.segments(start, stop, lanes, self.words[Word.B_RUN]):
                     target = self._panel(segment.slot) + term * pitch
                     self._fill(self.spec.b, columns, segment, terms, term, count, target, pitch)
             return
         square = code.allocate(f"[{lanes * VECTOR_BYTES} x i8]")
         with code.loop(start, stop, lanes) as column, code.loop(0, terms.count, lanes) as term:
-            for segment in terms.segments(term, term + 1, lanes):
+            for segment in terms.segments(term, term + 1, lanes, self.words[Word.B_RUN]):
                 self._fill(
                     self.spec.b, terms, segment, columns, column, code.constant(lanes), square, VECTOR_BYTES
                 )
-            target = self._panel(column) + term * pitch
-            lines = [(square + place * VECTOR_BYTES).load(self.dtype, lanes) for place in range(lanes)]
-            for place, vector in enumerate(transposed(lines)):
-                (target + place * pitch).store(vector)
+            self._transpose(square, self._panel(column) + term * pitch, pitch)
+
+    def _transpose(self, square: Value, target: Value, pitch: int) -> None:
+        lines = [(square + place * VECTOR_BYTES).load(self.dtype, self.lanes) for place in range(self.lanes)]
+        for place, vector in enumerate(transposed(lines)):
+            (target + place * pitch).store(vector)
 
     def _pack_a(self, row: Value, stop: Value) -> tuple[Value | int, int]:
         """Pack a band of rows, in whichever order needs no transposing. Return the two strides."""
         code, rows, terms, item = self.code, self.rows, self.terms, self.item
         if self.spec.reads_a == "terms":
             pitch = self.words[Word.DEPTH] * item + _LINE
-            for segment in terms.segments(code.constant(0), terms.count, self.lanes):
+            for segment in terms.segments(code.constant(0), terms.count, self.lanes, self.words[Word.A_RUN]):
                 target = self.packed_a + segment.slot * item
                 self._fill(self.spec.a, terms, segment, rows, row, stop - row, target, pitch)
             return pitch, item
         with code.loop(0, terms.count, 16) as term:
             count = code.at_most(terms.count - term, 16)
-            for segment in rows.segments(row, stop, self.lanes):
+            for segment in rows.segments(row, stop, self.lanes, self.words[Word.A_RUN]):
                 target = self.packed_a + (term * BAND + segment.slot - row) * item
                 self._fill(self.spec.a, rows, segment, terms, term, count, target, BAND * item)
         return item, BAND * item
@@ -271,13 +278,17 @@ class _Part:
         code, dtype, lanes, vectors = self.code, self.dtype, self.lanes, self.spec.vectors
         totals = [Variable(code.constant(0, dtype, lanes)) for _ in range(len(rows) * vectors)]
         line, stretch = Variable(b), _LINE // self.item
+        # Rows that are side by side share their cache lines, and each term has other ones.
+        adjacent = ahead is not None and self.steps[self.rows].get(self._source(self.spec.a), 0) > 0
         with code.loop(0, self.terms.count, stretch) as first:
-            if ahead is not None:
+            if ahead is not None and not adjacent:
                 later = ahead + a_offset(first)
                 for row in rows:
                     prefetch(row + later)
             with code.loop(first, code.at_most(first + stretch, self.terms.count)) as term:
                 offset = a_offset(term)
+                if adjacent:
+                    prefetch(rows[-1] + offset + _LINE)
                 columns = [(line.get() + place * VECTOR_BYTES).load(dtype, lanes) for place in range(vectors)]
                 for place, row in enumerate(rows):
                     factor = (row + offset).load(dtype).splat(lanes)
@@ -295,11 +306,11 @@ class _Part:
                 self._lines(self.columns, self.columns.clamped(column + first + n)) for n in range(DOTS)
             ]
             totals = [[Variable(code.constant(0, dtype, lanes)) for _ in rows] for _ in columns]
-            for segment in terms.segments(code.constant(0), terms.count, lanes):
+            for segment in terms.segments(code.constant(0), terms.count, lanes, self.words[Word.B_RUN]):
                 vectors = _Vectors(self, [self.spec.b], terms, segment, self.columns)
                 decoded = [vectors.at(lines)[0] for lines in columns]
                 for lines in columns:
-                    vectors.prefetch(lines, code.constant(_DOTS_AHEAD))
+                    vectors.prefetch(lines, self.columns, code.constant(_DOTS_AHEAD))
                 for row, sums in zip(rows, zip(*totals, strict=True), strict=True):
                     factors = (row + segment.slot * self.item).load(dtype, lanes)
                     for vector, total in zip(decoded, sums, strict=True):
@@ -311,23 +322,41 @@ class _Part:
                 (found + place * VECTOR_BYTES + first * self.item).store(_sums_of([x.get() for x in sums]))
         return [(found + place * VECTOR_BYTES).load(dtype, lanes) for place in range(len(rows))]
 
-    def _epilogue(self, row: Value, column: Value, sums: Value) -> None:
-        """Compute and store the results of one tile. Each element is read and written once."""
-        code, spec, rows, columns = self.code, self.spec, self.rows, self.columns
-        count, stores = code.at_most(rows.count - row, spec.height), range(self.first_store, len(spec.places))
-        for segment in columns.segments(column, code.at_most(column + self.width, columns.count), self.lanes):
-            vectors = _Vectors(self, spec.results, columns, segment, rows, spec.total)
-            with code.loop(0, count) as place:
-                total = (sums + (place * self.width + segment.slot - column) * self.item).load(
+    def _epilogue(self, row: Value, column: Value, height: int, width: int, sums: Value) -> None:
+        """Compute and store the results of some dense sums. Each element is read and written once."""
+        code, spec, stores = self.code, self.spec, range(self.first_store, len(self.spec.places))
+        sides = [(self.rows, row, height), (self.columns, column, width)]
+        (across, start, count), (along, first, length) = sides[::-1] if spec.transposes else sides
+        stop, ahead = code.at_most(first + length, along.count), BAND if spec.transposes else height
+        for segment in along.segments(first, stop, self.lanes, self.words[Word.EPILOGUE_RUN]):
+            vectors = _Vectors(self, spec.results, along, segment, across, spec.total)
+            with code.loop(0, code.at_most(across.count - start, count)) as place:
+                total = (sums + (place * length + segment.slot - first) * self.item).load(
                     self.dtype, self.lanes
                 )
-                vectors.prefetch(lines := self._lines(rows, row + place), code.constant(spec.height), stores)
+                lines = self._lines(across, start + place)
+                vectors.prefetch(lines, self.rows, code.constant(ahead), stores)
                 for access, vector in zip(stores, vectors.at(lines, total), strict=True):
-                    address, step = (
-                        lines[access] + vectors.offsets[access],
-                        self.steps[columns].get(access, 0),
-                    )
-                    segment.store(address, to_memory(vector), step, columns.stride(access))
+                    address, step = lines[access] + vectors.offsets[access], self.steps[along].get(access, 0)
+                    segment.store(address, to_memory(vector), step, along.stride(access))
+
+    def _sums_at(self, top: Value, row: Value, column: Value) -> Value:
+        """Return the address of one of a band's sums. They are kept tile after tile."""
+        words, height, width = self.words, self.spec.height, self.width
+        tile = (row - top) / height * (words[Word.COLUMN_BLOCK] / width) + column / width
+        within = ((row - top) % height * width + column % width) * self.item
+        return self.sums + (top / BAND * words[Word.BAND_BYTES] + tile * words[Word.TILE_BYTES] + within)
+
+    def _transposed_epilogue(self, top: Value, bottom: Value) -> None:
+        """Run the epilogue on a band, a square at a time."""
+        code, lanes = self.code, self.lanes
+        square = code.allocate(f"[{lanes * VECTOR_BYTES} x i8]")
+        with code.loop(0, self.columns.count, lanes) as column, code.loop(top, bottom, lanes) as row:
+            with code.loop(0, lanes) as place:
+                source = self._sums_at(top, self.rows.clamped(row + place), column)
+                (square + place * VECTOR_BYTES).store(source.load(self.dtype, lanes))
+            self._transpose(square, square, VECTOR_BYTES)
+            self._epilogue(row, column, lanes, lanes, square)
 
     def _source(self, operand: int) -> int:
         """Return the access of an operand that is a plain load."""
@@ -357,7 +386,7 @@ class _Part:
 
     def _band(self, top: Value, first: Value, last: Value) -> None:
         """Multiply a band of rows by every column, over a run of terms that may be the first or the last."""
-        code, spec, words = self.code, self.spec, self.words
+        code, spec = self.code, self.spec
         bottom = code.at_most(top + BAND, self.rows.count)
         strides = (0, 0) if spec.reads_a == "direct" else self._pack_a(top, bottom)
         loops = [code.loop(top, bottom, spec.height), code.loop(0, self.columns.count, self.width)]
@@ -367,15 +396,18 @@ class _Part:
         with outside as outer, inside as inner:
             row, column = (outer, inner) if rows_outside else (inner, outer)
             totals = list(map(Variable, self._tile(top, row, column, strides)))
-            number = (row / spec.height * words[Word.COLUMN_BLOCK] + column) / self.width
-            sums = self.sums + number * words[Word.TILE_BYTES]
+            sums = self._sums_at(top, row, column)
             with code.when(~first):
                 for place, total in enumerate(totals):
                     total.set(total.get() + (sums + place * VECTOR_BYTES).load(self.dtype, self.lanes))
             for place, total in enumerate(totals):
                 (sums + place * VECTOR_BYTES).store(total.get())
+            if not spec.transposes:
+                with code.when(last):
+                    self._epilogue(row, column, spec.height, self.width, sums)
+        if spec.transposes:
             with code.when(last):
-                self._epilogue(row, column, sums)
+                self._transposed_epilogue(top, bottom)
 
     def emit(self) -> Function:
         code, depth = self.code, self.words[Word.DEPTH]

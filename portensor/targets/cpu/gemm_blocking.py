@@ -32,6 +32,7 @@ _PART_COST, _TRANSPOSING, _FETCH = 2000, 6, 0.3
 SMALL_MATRIX = 1 << 16
 
 Loops = list[int]
+_ALONG_TERMS = ("terms", "dots")
 
 
 def is_narrow(*sides: int) -> bool:
@@ -56,6 +57,16 @@ def _last(loops: Loops, loop: int | None) -> Loops:
     return sorted(loops, key=lambda each: each == loop)
 
 
+def _loads(nest: Nest, roots: Sequence[int], known: Sequence[int] = ()) -> list[Access]:
+    exprs = [nest.exprs[index] for index in reachable(nest.exprs, roots, known)]
+    return [nest.loads[expr.args[0]] for expr in exprs if expr.op == "load"]
+
+
+def _finishing(nest: Nest, total: int) -> list[Access]:
+    """Return the accesses of the epilogue."""
+    return [*_loads(nest, nest.results, [total]), *nest.stores]
+
+
 class _Way(NamedTuple):
     """How an operand is read: the cycles that each element takes, and the loop that the vectors run along."""
 
@@ -72,8 +83,8 @@ class Gemm:
         self.item = BITS[nest.exprs[total].dtype] // 8
         self.lanes, self.dots = VECTOR_BYTES // self.item, dots
         self.depth = _RUN_BYTES // self.item * (4 if dots else 1)  # Each lane of a dot has its own sum.
-        of_a, of_b = self._loads([a]), self._loads([b])
-        finishing = [*self._loads(nest.results, [total]), *nest.stores]
+        of_a, of_b = _loads(nest, [a]), _loads(nest, [b])
+        finishing = _finishing(nest, total)
         kept = [loop for loop in range(len(nest.sizes)) if loop not in nest.reduced]
         in_a, in_b = ({loop for loop in kept if any(x.strides[loop] for x in each)} for each in (of_a, of_b))
         rows, columns, terms = [x for x in kept if x not in in_b], sorted(in_b - in_a), list(nest.reduced)
@@ -91,7 +102,7 @@ class Gemm:
         if self._is_load(b) and len(columns) == len(terms) == 1 and _step(of_b[0], columns[0]) == 1:
             b_ways += [_Way(0, "direct", columns[0])] * (m <= _FEW_TILES * self.height)
         self.b_way = _Way(0, "dots", b_ways[0].loop) if dots else min(b_ways)
-        along_terms = self.b_way.reading in ("terms", "dots")
+        along_terms = self.b_way.reading in _ALONG_TERMS
         terms = _last(terms, self.b_way.loop) if along_terms else terms
         a_ways = [self._way(of_a, "terms", terms, only_last=along_terms)]
         if not dots:
@@ -101,13 +112,15 @@ class Gemm:
                 self._is_load(a) and nearest * min(k, self.depth) <= _SPAN
             )
         self.a_way = min(a_ways)
-        if along_terms:
-            writing = self._way(finishing, "across", columns)
-            columns = _last(columns, writing.loop)
-        else:
+        if not along_terms:
             terms, columns = _last(terms, self.a_way.loop), _last(columns, self.b_way.loop)
-            writing = self._way(finishing, "across", columns, only_last=True)
-        self.loops = self.stack, _last(rows, self.a_way.loop), columns, terms
+        rows, along_rows = _last(rows, self.a_way.loop), self.a_way.reading == "across"
+        writings = [self._way(finishing, "across", columns, only_last=not along_terms)]
+        if rows and not dots:  # The sums are transposed, as an operand that lies along its terms is.
+            writings.append(self._way(finishing, "terms", rows, only_last=along_rows))
+        writing = min(writings)
+        self.transposes = writing.reading == "terms"
+        self.loops = self.stack, _last(rows, writing.loop), _last(columns, writing.loop), terms
         #: The microkernel's cycles for each multiplication.
         self.pace = work / (m * n)
         #: About how many cycles one matrix of the stack takes.
@@ -116,12 +129,17 @@ class Gemm:
     def _size(self, loops: Loops) -> int:
         return math.prod([self.nest.sizes[loop] for loop in loops])
 
+    def _run(self, accesses: Sequence[Access], loops: Loops) -> int:
+        """Return for how many indices on end some accesses are evenly spaced, along a walk."""
+        run = 1
+        for loop in reversed(loops):
+            if any(x.strides[loop] != run * x.strides[loops[-1]] for x in accesses):
+                break
+            run *= self.nest.sizes[loop]
+        return run
+
     def _is_load(self, index: int) -> bool:
         return self.nest.exprs[index].op == "load"
-
-    def _loads(self, roots: Sequence[int], known: Sequence[int] = ()) -> list[Access]:
-        exprs = self.nest.exprs
-        return [self.nest.loads[exprs[i].args[0]] for i in reachable(exprs, roots, known) if self._is_load(i)]
 
     def _tiles(self) -> list[tuple[float, int, int]]:
         """Return each shape of the microkernel, after the cycles that it would take for one term."""
@@ -154,7 +172,7 @@ class Gemm:
         """Return the best of some loops to put the vectors of some accesses along."""
         ways = [_Way(self.lanes * 3.0, reading, None)] * (not loops)
         for loop in loops[-1:] if only_last else loops:
-            size, steps = self.nest.sizes[loop], [_step(x, loop) for x in accesses]
+            size, steps = self._run(accesses, _last(loops, loop)), [_step(x, loop) for x in accesses]
             segments = size / self.lanes + bool(size % self.lanes)
             cycles = 2 + sum(2 * self.lanes if step == ANY_STEP else step for step in steps)
             ways.append(_Way((cycles + _TRANSPOSING * (reading == "terms")) * segments / size, reading, loop))
@@ -215,6 +233,15 @@ class Gemm:
         ]
         return min(sorted(blocks), key=cycles)
 
+    def _runs(self, nest: Nest) -> list[int]:
+        """Return the run of each operand's vectors, and of the epilogue's."""
+        _, rows, columns, terms = self.loops
+        return [
+            self._run(_loads(nest, [self.a]), rows if self.a_way.reading == "across" else terms),
+            self._run(_loads(nest, [self.b]), terms if self.b_way.reading in _ALONG_TERMS else columns),
+            self._run(_finishing(nest, self.total), rows if self.transposes else columns),
+        ]
+
     def lower(self, nest: Nest, openmp: OpenMp | None) -> "GemmLaunch":
         """Return the launch of the nest, or of the same product with a store for the partial results."""
         accesses, (m, n, _), item = (*nest.loads, *nest.stores), self.counts, self.item
@@ -233,15 +260,17 @@ class Gemm:
             strides += [nest.sizes[loop] for loop in inwards] or [1]
             strides += [x.strides[loop] for x in moves.values() for loop in inwards]
         room = _rounded(max(rows, columns, depth), 8)
-        tile = self.height * self.width * item
+        # Sums are kept for the whole block if more terms will follow, or else until the epilogue has run.
+        tile, band, unfinished = self.height * self.width * item, BAND * columns * item, share > depth
         buffers = [
-            8 * room * sum(1 + len(walk.steps) for walk in walks if walk.rank > 1),
+            8 * room * sum(len(walk.steps) for walk in walks if walk.rank > 1),
             (depth * item + 64) * {"direct": 0, "terms": min(rows, BAND), "across": BAND}[self.a_way.reading],
             depth * item * {"dots": 0, "direct": self.width}.get(self.b_way.reading, columns),
-            rows * columns * item if share > depth else tile,
+            rows * columns * item if unfinished else band if self.transposes else tile,
         ]
         words = [*self.counts, rows, columns, share, depth, _parts(m, rows), _parts(n, columns), shares]
-        words += [nest.stores[0].strides[nest.reduced[0]], tile * (share > depth), room]
+        words += [nest.stores[0].strides[nest.reduced[0]], band * unfinished]
+        words += [tile * (unfinished or self.transposes), *self._runs(nest), room]
         words += [sum(buffers[:place]) for place in range(1, 4)]
         places = tuple([(x.array, x.offset) for x in accesses])
         ways = self.a_way.reading, self.b_way.reading
@@ -256,6 +285,7 @@ class Gemm:
             self.height,
             self.vectors,
             *ways,
+            self.transposes,
         )
         parts = self._size(self.stack) * shares * words[Word.ROW_PARTS] * words[Word.COLUMN_PARTS]
         work = int(self._size(self.stack) * self.cost * 8 / parts)

@@ -17,7 +17,7 @@ def _ramp(code: Function, lanes: int, dtype: str) -> Value:
 
 
 class Segment(NamedTuple):
-    """The lanes from ``low`` to ``high`` of one vector, which lie in one run of a walk's innermost loop."""
+    """The lanes from ``low`` to ``high`` of one vector, which lie in one evenly spaced run of a walk."""
 
     #: The walk's index at lane 0, and at the first lane of the segment.
     slot: Value
@@ -80,8 +80,8 @@ class Walk:
         """
         self.code, self.sizes, self.strides = lists.code, sizes, strides
         self.is_listed, self.unit = len(sizes) > 1, unit
-        #: Each access's offsets, and under None how many indices are left in each one's innermost run.
-        self.lists = {key: lists + room * (8 * place) for place, key in enumerate([None, *strides])}
+        #: Each access's offsets.
+        self.lists = {access: lists + room * (8 * place) for place, access in enumerate(strides)}
         self.start = self.count = self.code.constant(0)
 
     def _digits(self, index: Value) -> list[Value]:
@@ -107,7 +107,6 @@ class Walk:
         digits = list(map(Variable, self._digits(start)))
         with code.loop(0, count, self.unit) as index:
             now = [digit.get() for digit in digits]
-            (self.lists[None] + index * 8).store(self.sizes[0] - now[0])
             for access in self.strides:
                 (self.lists[access] + index * 8).store(self._offset_of(access, now))
             with ExitStack() as carries:
@@ -131,7 +130,7 @@ class Walk:
         return self.code.at_most(index, self.count - 1)
 
     @contextmanager
-    def _runs(self, slot: Value, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
+    def _runs(self, slot: Value, lanes: int, run: Value) -> Iterator[tuple[Value, Value, Value]]:
         code, end = self.code, self.code.at_most(self.count - slot, lanes)
         if not self.is_listed:
             yield self.clamped(slot), code.constant(0), end
@@ -139,18 +138,21 @@ class Walk:
         done, more = Variable(code.constant(0)), Variable(code.constant(True, "bool"))
         with code.repeat(more):
             first = self.clamped(slot + (low := done.get()))
-            done.set(high := code.at_most(low + (self.lists[None] + first * 8).load(), end))
+            done.set(high := code.at_most(low + run - (self.start + first) % run, end))
             more.set(high < end)
             yield first, low, high
 
-    def segments(self, start: Value, stop: Value, lanes: int) -> Iterator[Segment]:
-        """Emit loops over vectors, and yield in each variant of their body. Past the end, masks are empty."""
+    def segments(self, start: Value, stop: Value, lanes: int, run: Value) -> Iterator[Segment]:
+        """Emit loops over vectors, and yield in each variant of their body. Past the end, masks are empty.
+
+        The accesses that the body makes are evenly spaced within each ``run`` of indices.
+        """
         code, ramp = self.code, _ramp(self.code, lanes, "int32")
         if self.unit == lanes:
             with code.loop(start, stop, lanes) as slot:
                 yield Segment(slot, slot, code.constant(0), code.constant(lanes), lanes, None)
             return
-        with code.loop(start, stop, lanes) as slot, self._runs(slot, lanes) as (first, low, high):
+        with code.loop(start, stop, lanes) as slot, self._runs(slot, lanes, run) as (first, low, high):
             mask = (ramp >= low.convert("trunc", "int32")) & (ramp < high.convert("trunc", "int32"))
             segment = Segment(slot, first, low, high, lanes, mask)
             if VECTOR_BYTES == 64:  # Its masks cost next to nothing.
