@@ -49,6 +49,35 @@ def test_any_sizes_and_layouts(seed):
     check_layer(seed)
 
 
+def check_convolution(seed):
+    choose = random.Random(seed)
+    channels, filters = choose.choice([3, 20, 70]), choose.choice([5, 33, 64, 130])
+    height, width = (choose.choice([5, 9, 23, 52]) for _ in range(2))
+    step, dtype = choose.choice([1, 1, 2]), choose.choice(["float32", "float64"])
+    x, w = (
+        _array(choose, (3, channels, height, width), dtype),
+        _array(choose, (filters, channels, 3, 3), dtype),
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype("float64"), (3, 3), (2, 3))[
+        :, :, ::step, ::step
+    ]
+    expected = np.einsum("ncxyij,fcij->nfxy", windows, w, optimize=True)
+    bias, residual = _array(choose, (filters,), dtype), _array(choose, expected.shape, dtype)
+
+    def layer(x, w, bias, residual):
+        return pt.nn.relu(pt.nn.conv2d(x, w, bias, stride=step) + residual)
+
+    with forced():
+        result = (pt.jit if seed % 2 else pt.fuse)(layer)(x, w, bias, residual)
+    expected = np.maximum(expected + bias[:, None, None] + residual, 0)
+    np.testing.assert_allclose(result, expected, atol=120 * np.finfo(dtype).eps * channels**0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions_of_any_sizes_and_layouts(seed):
+    check_convolution(seed)
+
+
 @pytest.mark.parametrize("width", [16, 32])
 def test_narrower_vectors(width):
     code = f"""
@@ -58,6 +87,8 @@ jit.VECTOR_BYTES = {width}
 import test_gemm
 for seed in range(100, 112):
     test_gemm.check_layer(seed)
+for seed in range(4):
+    test_gemm.check_convolution(seed)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
