@@ -118,6 +118,11 @@ def _both_ways(case: Case, tensors: list[Any], cotangent: Any) -> dict[str, Run]
     }
 
 
+def _in_float64(x: Any) -> Any:
+    """The reference is in float64, since torch's own rounding in float32 can be larger than ours."""
+    return x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_floating_point() or x.is_complex() else x
+
+
 def compare(ops: list[str]) -> None:
     rows = []
     for name, make in CASES.items():
@@ -131,7 +136,8 @@ def compare(ops: list[str]) -> None:
             assert np.mean(runs["ours"]() != runs["torch"]().numpy()) < 1e-4
         else:
             # A float32 coordinate is good to 1e-4 of a pixel on an axis of 1024.
-            check_agreement(name, runs, loose="1024 x 1024" in name)
+            exact = {"torch in float64": partial(case.theirs, *map(_in_float64, tensors))}
+            check_agreement(name, exact | {"ours": runs["ours"]}, loose="1024 x 1024" in name)
         runs |= _both_ways(case, tensors, torch.randn_like(runs["torch"]()))
         ours, theirs, ours_back, theirs_back = (1e3 * each for each in medians(runs).values())
         rows.append([name, ours, theirs, theirs / ours, ours_back, theirs_back, theirs_back / ours_back])
