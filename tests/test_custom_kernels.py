@@ -152,3 +152,14 @@ def test_tiles_leave_torchs_storages_resizable():
     result = pt.nn.scaled_dot_product_attention(q, q, q)
     assert q.untyped_storage().resizable()
     assert result.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("last", [-1, -301, 300])
+def test_many_indices_are_checked_in_a_kernel(last):
+    x, ids = normal(500, 300), indices(300, 500, 300)
+    ids[-1, -1] = last
+    if last == -1:
+        assert_array_equal(pt.take_along_axis(x, ids), np.take_along_axis(x, ids, 1))
+    else:
+        with pytest.raises(IndexError, match=f"index {last} is out of range"):
+            pt.take_along_axis(x, ids)

@@ -162,7 +162,7 @@ def test_bits_do_not_depend_on_threads(shape, axis, monkeypatch):
     ],
 )
 def test_large_calls_run_natively_in_parts(op):
-    plan = pt.explain(op, np.ones((4001, 75), np.float32), np.arange(4001) % 100)
+    plan = pt.explain(op, np.ones((4001, 275), np.float32), np.arange(4001) % 100)
     assert " part(s)" in plan
 
 

@@ -276,3 +276,24 @@ def test_a_repeated_product_runs_once():
     x = np.ones((520, 520))
     text = pt.explain(lambda x: (x @ x) * (x @ x), x)
     assert text.count("matmul") + text.count("GEMM") == 1
+
+
+@pytest.mark.parametrize("subscripts", ["ij,j->i", "ij,i->j"])
+def test_a_large_matrix_times_a_vector_is_a_kernel_on_torch(subscripts):
+    x = torch.from_numpy(np.random.default_rng(0).standard_normal((520, 520)))
+    assert_allclose(pt.einsum(subscripts, x, x[3]), torch.einsum(subscripts, x, x[3]), atol=1e-11)
+    assert "matmul" not in pt.explain(pt.einsum, subscripts, x, x[3])
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 5, 3), (1100, 3, 8), (40, 9, 2, 2)])
+def test_reductions_on_both_sides_of_a_kept_axis(shape):
+    def function(x, w):
+        axes = (x.ndim - 3, x.ndim - 1)
+        moved = x - np.max(x, axis=axes, keepdims=True)
+        total = np.sum(np.exp(moved) * w, axis=axes, keepdims=True)
+        return moved / total, total, np.sum(np.broadcast_to(w, x.shape), axis=axes) + np.min(x, axis=axes)
+
+    x, w = (np.random.default_rng(0).uniform(1, 2, each) for each in (shape, shape[-1]))
+    with forced():
+        for found, expected in zip(pt.fuse(function)(x, w), function(x, w), strict=True):
+            assert_allclose(found, expected, rtol=1e-12, strict=True)

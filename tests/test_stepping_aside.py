@@ -180,3 +180,16 @@ def test_a_random_program_survives_stepping_aside_anywhere(seed, lib, monkeypatc
 def test_square_products_are_left_whole():
     a, b = np.ones((1024, 1100), np.float32), np.ones((1100, 1100), np.float32)
     assert "tile" not in pt.explain(lambda a, b: a @ b @ a.T, a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: pt.nn.nll_loss(x, ids),
+        lambda x, ids: pt.nn.embedding(ids, x),
+        lambda x, ids: pt.einsum("ij,j->i", x, x[0]),
+    ],
+)
+def test_an_op_with_nothing_to_fuse_runs_as_a_direct_call(function, large):
+    assert traced_calls(function, large, np.arange(600) % 500) == [True, False, False]
+    assert pt.explain(lambda x: function(x + 1, np.arange(600) % 500), large).count("kernel: add") == 1

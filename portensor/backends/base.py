@@ -61,6 +61,8 @@ class Backend:
     wrap_scalars: tuple[str, ...] = scalars.TAKE_SCALARS
     #: Whether sorting puts NaN above everything.
     sorts_nan = False
+    #: Whether its BLAS may multiply a matrix by a vector on one thread, so that a kernel is quicker.
+    slow_gemv = False
     #: Integer functions that raise on some values, which a kernel would not.
     checked_integer_ops: tuple[str, ...] = ()
     #: How kernels reach the library's arrays on a GPU, if they are to.

@@ -1,5 +1,6 @@
 """Lowers a kernel, given the strides of its arrays, to a list of launches."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from .target import Launch, Target
 _MAX_UNROLLED = 400
 # The longest window along one axis that is unrolled.
 _SLIDING = 7
+# A contiguous run of up to this many elements is slow to reduce by itself.
+_SHORT = 32
 
 
 def _along_loops(kernel: Kernel, dims: Dims, strides: Shape) -> Shape:
@@ -67,6 +70,20 @@ def _worth_unrolling(nest: Nest) -> bool:
     )
     small = 0 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
     return small and (len(nest.reduced) > 1 or (taps <= _SLIDING and _slides(nest)))
+
+
+def _interleaved(nest: Nest) -> list[int]:
+    """Return the reduced loops that lie in memory inside a kept loop, itself inside a long reduced one.
+
+    The channels of a group do so in a channels-last image. Until the long loop is reduced, it pays to treat
+    them as kept, so that they merge with the loop around them.
+    """
+    strides = max(nest.loads, key=lambda x: x.volume(nest.sizes)).strides
+    loops = sorted([dim for dim, stride in enumerate(strides) if stride], key=lambda dim: abs(strides[dim]))
+    inner = list(itertools.takewhile(nest.reduced.__contains__, loops))
+    width = math.prod([nest.sizes[dim] for dim in inner])
+    height = math.prod([nest.sizes[dim] for dim in nest.reduced]) // width
+    return inner if width <= _SHORT <= height else []
 
 
 class Schedule:
@@ -155,7 +172,8 @@ class Schedule:
         exprs = nest.exprs
         level, varying = levels(exprs), find_varying(exprs, [nest.varies(x) for x in nest.loads])
         order = nest.order()
-        kept = [dim for dim in order if dim not in nest.reduced]
+        inner = _interleaved(nest)
+        kept = [dim for dim in order if dim not in nest.reduced] + inner[::-1]
         stores = list(zip(nest.results, nest.stores, strict=True))
         needed = carried(exprs, varying, nest.results)
         known: dict[int, Access] = {}
@@ -163,7 +181,11 @@ class Schedule:
             reductions = [
                 index for index, expr in enumerate(exprs) if expr.op in REDUCTIONS and level[index] == stage
             ]
-            sizes, partials = self._reduce_partially(nest, reductions, known, order)
+            sizes, partials = (
+                self._reduce_around(nest, reductions, known, kept)
+                if inner
+                else self._reduce_partially(nest, reductions, known, order)
+            )
             # Reduce the partial results, and compute the uniform values that depend on the totals.
             finishing, loads = _over_partials(nest, reductions, partials)
             shift = len(reductions)
@@ -182,6 +204,16 @@ class Schedule:
             known |= fresh
         if remaining := [(index, x) for index, x in stores if nest.varies(x)]:
             self._add(nest.part([index for index, _ in remaining], [x for _, x in remaining], known))
+
+    def _reduce_around(
+        self, nest: Nest, reductions: Sequence[int], known: dict[int, Access], kept: Sequence[int]
+    ) -> tuple[Shape, list[Access]]:
+        """Do as `_reduce_partially` does, but by reducing all of each loop that is not ``kept``."""
+        sizes = tuple([n if dim in kept else 1 for dim, n in enumerate(nest.sizes)])
+        partials = [self._temporary(sizes, kept, nest.exprs[r].dtype) for r in reductions]
+        outer = tuple([dim for dim in nest.reduced if dim not in kept])
+        self._add(nest.part(reductions, partials, known)._replace(reduced=outer))
+        return sizes, partials
 
     def _reduce_partially(
         self, nest: Nest, reductions: Sequence[int], known: dict[int, Access], order: Sequence[int]

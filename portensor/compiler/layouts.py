@@ -4,18 +4,24 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..backends import Backend, Shape
+from ..backends import Backend, MemoryBackend, Shape
 from ..backends.layout import axis_order, blank, dense, element_strides, phantom
 from ..backends.registry import backend_of
+from ..base.settings import LARGE_TRACED, SETTINGS
 from ..ir.primitive import SCALAR, Primitive
 from ..ir.terms import Term, ancestors
+from ..ir.trace import Call, bind, dtype_of
+from ..primitives.elementwise import ASTYPE
 from ..primitives.reductions import CUMULATIVE_PROD, CUMULATIVE_SUM
 from ..primitives.shapes import ARRANGE, CONCAT, RESHAPE, ROLL
+from .compile import is_large, plan_for
+from .loop_nest import dense_strides
 
 #: An operand's shape, dtype and strides. A Python scalar has no strides.
 _Operand = tuple[Shape, str, Shape | None]
 # Beside elementwise primitives and reductions, those whose layout follows their operands'.
 _FOLLOWERS = CONCAT, CUMULATIVE_PROD, CUMULATIVE_SUM, ROLL
+_COPY = Call("a copy", lambda x: bind(ASTYPE, (x,), dtype_of(x)), ASTYPE, LARGE_TRACED)
 
 
 def _is_row_major(shape: Shape, strides: Shape) -> bool:
@@ -112,6 +118,12 @@ def laid_out(backend: Backend, x: Any, strides: Shape) -> Any:
     order = axis_order(x.shape, strides)
     if axis_order(x.shape, element_strides(x)) == order:
         return x
-    copy = blank(backend, x, x.shape, backend.names[x.dtype], dense(x.shape, order))
-    backend.write(copy, x)
+    shape, dtype = tuple(x.shape), backend.names[x.dtype]
+    runner = plan_for(_COPY, backend, "cpu", [x]).runner if is_large(_COPY, [x]) else None
+    if runner is None or not isinstance(backend, MemoryBackend):
+        backend.write(copy := blank(backend, x, shape, dtype, dense(shape, order)), x)
+    else:
+        runner.assign(
+            [x], SETTINGS.get(), copy := backend.empty(shape, dtype, dense_strides(shape, order, dtype))
+        )
     return copy

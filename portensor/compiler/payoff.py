@@ -6,12 +6,15 @@ that the array library reads or writes in cache, of which about 96 KiB take a mi
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ..backends import Shape
 from ..base.dtypes import BITS, KIND
 from ..base.settings import LARGE_TRACED
+from ..ir.graph import Graph
 from ..ir.primitive import INPUT
 from ..ir.terms import Term
+from ..primitives.gather_scatter import CHECK_INDICES, GATHER, SCATTER, SCATTER_INTO
 from ..primitives.products import MATMUL
 from .llvm.costs import COSTLY, cost_of
 
@@ -30,6 +33,7 @@ _FREE_PLANS = 32
 MEDIUM = 1 << 16
 _MEDIUM_RESULTS = 16
 
+_MOVES = (CHECK_INDICES, GATHER, SCATTER, SCATTER_INTO)
 # The primitives whose kernels give the library's own bits for floats.
 _EXACT = frozenset(
     "cumulative_prod cumulative_sum "
@@ -60,6 +64,26 @@ def _is_plain_product(term: Term) -> bool:
     return term.primitive is MATMUL and all(
         len(x.shape) == 2 and min(x.shape) > 1 and x.primitive in (INPUT, MATMUL) for x in term.args
     )
+
+
+@lru_cache(maxsize=1024)
+def stands_alone(graph: Graph, input_shapes: tuple[Shape, ...]) -> bool:
+    """Whether a graph only gathers, scatters or multiplies by a vector, beside any small work.
+
+    Those steps join no kernel. A result that outgrows the operands does not count, as tiles may avoid it.
+    """
+    shapes = graph.shapes(input_shapes)
+    limit, found = max(LARGE_TRACED, 2 * max(map(math.prod, input_shapes))), False
+    for node, shape in zip(graph.nodes, shapes, strict=True):
+        if node.primitive in _MOVES or (node.primitive is MATMUL and 1 in shape[-2:] and len(shape) == 2):
+            found = True
+            if math.prod(shape) > limit:
+                return False
+        elif node.primitive.kind not in ("leaf", "view") and any(
+            math.prod(each) >= LARGE_TRACED for each in (shape, *[shapes[arg] for arg in node.args])
+        ):
+            return False
+    return found
 
 
 class Ledger:

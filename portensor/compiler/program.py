@@ -123,7 +123,7 @@ def optimised(target: Target, graph: Graph, input_shapes: tuple[Shape, ...]) -> 
     """Run the passes that come before tiling and fusion."""
     graph = eliminate_common_subexpressions(eliminate_dead_code(graph))
     if target.executor == "cpu":
-        graph = expand_thin_products(graph, graph.shapes(input_shapes))
+        graph = expand_thin_products(graph, graph.shapes(input_shapes), target.backend.slow_gemv)
     return fuse_stencils(graph, graph.shapes(input_shapes), target.emits)
 
 

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from ..backends import Shape
 from ..base.dtypes import KIND
 from ..ir.graph import Graph, Node
-from ..ir.primitive import PRIMITIVES, Primitive
+from ..ir.primitive import INPUT, PRIMITIVES, Primitive
 from ..primitives.products import MATMUL
 from ..primitives.shapes import ARRANGE, SLICE
+from .product_fusion import under_views
 
 # BLAS is called once for each matrix of a stack, which takes longer than a product of up to 4 x 4.
 _TINY, _LONG_STACK = 4, 256
 # Up to this many terms, one block holds a whole sum, so there are no partial results to store.
 _INTEGER_TERMS = 1 << 10
+# From this many elements, threads read a matrix more quickly.
+_THREADED = 1 << 18
 
 
 def _is_thin(node: Node, shapes: Sequence[Shape], result: Shape) -> bool:
@@ -24,6 +27,17 @@ def _is_thin(node: Node, shapes: Sequence[Shape], result: Shape) -> bool:
         return 0 < terms <= _INTEGER_TERMS
     tiny = 0 < terms <= _TINY and max(result[-2:]) <= _TINY and math.prod(result[:-2]) >= _LONG_STACK
     return node.dtype in ("float32", "float64") and (tiny or terms == 1)
+
+
+def _is_matrix_by_vector(graph: Graph, node: Node, shapes: Sequence[Shape], result: Shape) -> bool:
+    """Whether a node multiplies a vector and a large matrix that is an input."""
+    if node.primitive is not MATMUL or node.dtype not in ("float32", "float64") or 1 not in result:
+        return False
+    matrix = node.args[result[-1] != 1]
+    plain = graph.nodes[under_views(graph, matrix)].primitive is INPUT
+    return (
+        plain and all(len(shapes[arg]) == 2 for arg in node.args) and math.prod(shapes[matrix]) >= _THREADED
+    )
 
 
 def _multiply_out(nodes: list[Node], node: Node, shapes: Sequence[Shape], rank: int) -> None:
@@ -47,13 +61,16 @@ def _multiply_out(nodes: list[Node], node: Node, shapes: Sequence[Shape], rank: 
         total = product if total is None else emit(PRIMITIVES["add"], (total, product))
 
 
-def expand_thin_products(graph: Graph, shapes: Sequence[Shape]) -> Graph:
-    """Turn outer products, stacks of tiny products and integer products into work that kernels fuse."""
+def expand_thin_products(graph: Graph, shapes: Sequence[Shape], by_vectors: bool = False) -> Graph:
+    """Turn outer products, stacks of tiny products and integer products into work that kernels fuse.
+
+    With ``by_vectors``, a large matrix times a vector is turned too.
+    """
     nodes: list[Node] = []
     place: list[int] = []
     for node, shape in zip(graph.nodes, shapes, strict=True):
         new = node._replace(args=tuple([place[arg] for arg in node.args]))
-        if _is_thin(node, shapes, shape):
+        if _is_thin(node, shapes, shape) or (by_vectors and _is_matrix_by_vector(graph, node, shapes, shape)):
             _multiply_out(nodes, new, [shapes[arg] for arg in node.args], len(shape))
         else:
             nodes.append(new)

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,9 @@ from ..compiler.compile import PLANS, Plan, largest, run_call
 from ..frontend.array import TracedArray, unwrapped
 from ..frontend.calls import untraced
 from ..frontend.decompositions.elementwise import MASKING
-from ..frontend.scope import enclosing
+from ..frontend.scope import bind_call, enclosing
 from ..ir.terms import Scalar
-from ..ir.trace import Call, NotRecordable, bind
-from ..primitives.calls import CALL
+from ..ir.trace import Call, NotRecordable
 from ..transforms.reverse import call_vjp
 from .operands import Domain, Typing
 
@@ -246,13 +246,9 @@ class Formula:
         if self.op.views:  # The scope must see each view being taken.
             return self.apply(self._with_gaps(arrays), weights, options)
         call = self._call(weights, options)
-
-        def function(*values: Any) -> Any:
-            return bind(CALL, values, "", call)
-
         if out is None:
-            return scope.apply(function, arrays)
-        scope.apply_into(out, function, call.direct, arrays)  # type: ignore[arg-type]
+            return scope.apply_op(call, arrays)
+        scope.apply_into(out, partial(bind_call, call), call.direct, arrays)  # type: ignore[arg-type]
         return out
 
     def _fuses_under_autograd(self, arrays: Sequence[Any]) -> bool:

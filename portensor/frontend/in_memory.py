@@ -11,10 +11,11 @@ from ..backends import backend_of
 from ..backends.layout import axis_order, shares_memory
 from ..base.settings import SETTINGS
 from ..base.slicing import is_basic, items_of
+from ..compiler.compile import run_call
 from ..compiler.lazy import SMALL, LazyTrace, Symbol
 from ..compiler.payoff import CALL, OPERATION
 from ..ir.errors import into_plain_array, written_elsewhere
-from ..ir.trace import LAZY, Tracer, bind, concrete, each_result, same_sequence
+from ..ir.trace import LAZY, Call, Tracer, bind, concrete, each_result, same_sequence
 from ..primitives.elementwise import ASTYPE
 from .aliases import LAID_OUT
 from .aliasing import peek
@@ -36,7 +37,7 @@ from .functional import with_integers
 from .guards import private_name
 from .metadata import METADATA, described
 from .pending import Pending, is_computed
-from .scope import SCOPE, Invocation, Scope, traced_in
+from .scope import SCOPE, Invocation, Scope, bind_call, traced_in
 from .stepping_aside import Policy
 from .views import strides_in_memory
 
@@ -319,6 +320,13 @@ class MemoryScope(Scope):
             return self.adopt(value)
 
         return each_result(adopted, function(*values))
+
+    def apply_op(self, call: Call, operands: Sequence[Any]) -> Any:
+        def function(*values: Any) -> Any:
+            direct = self.open and self.policy.runs_directly(call, values)
+            return run_call(call, values) if direct else bind_call(call, *values)
+
+        return self.apply(function, operands)
 
     def apply_into(
         self, out: Any, function: Any, direct: Callable[..., Any], operands: Sequence[Any]

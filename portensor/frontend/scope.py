@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from ..backends import Backend, Proxy
-from ..ir.trace import concrete, next_level
+from ..ir.trace import Call, bind, concrete, next_level
+from ..primitives.calls import CALL
 
 SEQUENCES = (list, tuple)
 
@@ -23,6 +25,11 @@ class Invocation(NamedTuple):
     backend: Backend
     #: Whether it is in the library's own spelling, and not the standard's.
     native: bool = False
+
+
+def bind_call(call: Call, *values: Any) -> Any:
+    """Bind a call to some values."""
+    return bind(CALL, values, "", call)
 
 
 class Scope:
@@ -51,6 +58,10 @@ class Scope:
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Run a pure function of the library's own, from values to a value or a tuple of them."""
         raise NotImplementedError
+
+    def apply_op(self, call: Call, operands: Sequence[Any]) -> Any:
+        """Run an op."""
+        return self.apply(partial(bind_call, call), operands)
 
     def apply_into(
         self, out: Any, function: Any, direct: Callable[..., Any], operands: Sequence[Any]

@@ -3,6 +3,7 @@
 import dis
 import math
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 
 from ..backends.layout import item_size
 from ..base.settings import LARGE_TRACED, SETTINGS
+from ..compiler.compile import plan_for
 from ..compiler.lazy import LazyTrace
-from ..compiler.payoff import MEDIUM
-from ..ir.trace import Tracer
+from ..compiler.payoff import MEDIUM, stands_alone
+from ..ir.trace import Call, Tracer
 from .aliasing import peek
 from .scope import Invocation
 
@@ -111,3 +113,13 @@ class Policy:
         if call.name == "matmul" and not pending and sorted([len(x.shape) for x in values]) in _BY_A_VECTOR:
             return True
         return any(map(_is_complex, call.args)) and not any(map(_is_complex, pending))
+
+    def runs_directly(self, call: Call, values: Sequence[Any]) -> bool:
+        """Whether an op on known values has nothing that later work could fuse with, as a gather has not."""
+        if not self.may_step_aside or call.key is None or any(isinstance(x, Tracer) for x in values):
+            return False
+        lazy, sizes = self.lazy, [math.prod(x.shape) for x in values]
+        if not lazy.defers(values, math.prod(sizes[:2]) if call.expands else 0):
+            return False
+        plan = plan_for(call, lazy.backend, lazy.executor, values)
+        return plan.graph is not None and stands_alone(plan.graph, plan.shapes)

@@ -99,7 +99,7 @@ class Torch(MemoryBackend):
     """torch tensors. Only ordinary tensors outside autograd reach our kernels."""
 
     autograd = TorchAutograd()
-    element_views = sorts_nan = True
+    element_views = slow_gemv = sorts_nan = True
     without_warnings = staticmethod(_without_autocast)
     checked_integer_ops = ("floor_divide", "remainder")
     natives: ClassVar[dict[str, Any]] = {"erf": torch.erf, "erfc": torch.erfc}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Shape
+from ...backends import Shape, array_namespace
 from ...backends.numpy import BACKEND as NUMPY
 from ...backends.summation import BLOCK, piles_up
 from ...base.dtypes import HALVES
@@ -22,7 +22,7 @@ from ...compiler.steps import LibraryCallStep, Scalars, dense_copy, new_array, r
 from ...compiler.target import Target
 from ...ir.graph import Graph, Node
 from ...primitives.distances import AWAY_FROM, DISTANCES, away_from, distances
-from ...primitives.gather_scatter import GATHER, SCALED_SUMS, SCATTER, SCATTER_INTO
+from ...primitives.gather_scatter import CHECK_INDICES, GATHER, SCALED_SUMS, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
 from .custom_kernels import Inner, compile_gather, compile_scatter, compile_top_k
 from .jit import Compiled
@@ -116,6 +116,24 @@ class CustomKernelStep(LibraryCallStep):
         _grid(kernel.addresses["part"], parts, work // parts, self.backend.openmp, scratch).run(
             struct.pack(f"{len(words)}q", *words), settings.threaded
         )
+
+
+def _bounds(indices: Any) -> tuple[Any, Any]:
+    xp = array_namespace(indices)
+    return xp.min(indices), xp.max(indices)
+
+
+class CheckIndicesStep(LibraryCallStep):
+    """One pass on all the threads settles the usual case. The library takes the rest, and raises."""
+
+    def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        indices = values[self.reads[0]]
+        if math.prod(self.shape) * 8 >= 4 * _PART_BYTES and self.dtypes == ["int64"]:
+            with changed(**settings._asdict()):
+                low, high = map(int, run_fused(_bounds, _bounds, [indices]))
+            if low >= 0 and high < self.node.params[0]:
+                return indices
+        return super().compute(values, scalars, settings)
 
 
 def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[int]) -> Inner:
@@ -246,6 +264,7 @@ class DistancesStep(CustomKernelStep):
 #: The lowering of each primitive.
 STEPS: dict[Any, type[LibraryCallStep]] = {
     AWAY_FROM: DistancesStep,
+    CHECK_INDICES: CheckIndicesStep,
     DISTANCES: DistancesStep,
     GATHER: GatherStep,
     SCALED_SUMS: ScatterStep,
