@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -130,3 +131,19 @@ def test_threads_do_not_change_the_bits():
     with changed(threaded=False):
         alone = pt.mul_and_shift(x, w, w[0])
     np.testing.assert_array_equal(pt.mul_and_shift(x, w, w[0]), alone)
+
+
+def test_a_compiled_gradient_of_a_convolution_stores_no_windows():
+    x, w = np.random.default_rng(0).standard_normal((1, 1, 300, 300)), np.ones((1, 1, 15, 15))
+
+    def gradient(x, w):
+        return pt.grad(lambda x: (pt.nn.conv2d(x, w) ** 2).sum())(x)
+
+    expected, jitted = gradient(x, w), pt.jit(gradient)
+    jitted(x[..., :20, :20], w)  # which imports the compiler
+    tracemalloc.start()
+    result = jitted(x, w)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(result, expected, atol=1e-9)
+    assert peak < 20 * x.nbytes

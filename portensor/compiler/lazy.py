@@ -87,6 +87,9 @@ class LazyTrace(Trace):
         """Note that someone else keeps an array alive, so that pending work adds nothing by reading it."""
         self._held.add(_owner(x))
 
+    def pending(self, x: Any, primitive: Primitive) -> tuple[Sequence[Any], tuple[Any, ...]] | None:
+        return (list(map(self.name, x.term.args)), x.term.params) if x.term.primitive is primitive else None
+
     # What to defer
 
     def defers(self, values: Sequence[Any], size: float = 0) -> bool:

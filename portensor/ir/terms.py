@@ -1,5 +1,6 @@
 """Recording: terms that point at their operands, and the trace that makes a graph of them."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -140,6 +141,13 @@ class AbstractTrace(Trace):
         check_compilable(primitive, operands, dtype)
         shape = primitive.shape([term.shape for term in operands], *params)
         return self.name(Term(primitive, shape, dtype, None, operands, params))
+
+    def pending(self, x: Any, primitive: Primitive) -> tuple[Sequence[Any], tuple[Any, ...]] | None:
+        # The compiler's tiles bound a value that is not much larger than its operands.
+        term = x.term
+        is_large = all(2 * math.prod(each.shape) < math.prod(term.shape) for each in term.args)
+        wanted = term.primitive is primitive and is_large and not self.backend.lazy
+        return (list(map(self.name, term.args)), term.params) if wanted else None
 
     def name(self, term: Term) -> Recorded:
         """Return the value that a term stands for."""

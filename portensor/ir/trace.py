@@ -49,6 +49,10 @@ class Trace:
         """Return the value under a tracer, or raise. ``smooth`` says that ``reader`` needs a derivative."""
         raise NotImplementedError
 
+    def pending(self, x: Any, primitive: Primitive) -> tuple[Sequence[Any], tuple[Any, ...]] | None:
+        """Return the operands and parameters of a tracer that a primitive makes, if it need never be made."""
+        return None
+
 
 class Tracer:
     """A value in a trace."""

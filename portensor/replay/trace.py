@@ -109,6 +109,11 @@ class JitTrace(Trace):
             raise needs_value(reader.partition(",")[0] or "This call", plain=converts)
         return x.backend.snapshot(array)
 
+    def pending(self, x: View, primitive: Primitive) -> tuple[Sequence[View], tuple[Any, ...]] | None:
+        node = x.node
+        is_whole = node.op is primitive and x.key == self.whole(node, x.backend).key
+        return (node.args, node.params) if is_whole else None
+
     def known(self, x: View) -> Any:
         """Return the values of a constant or a captured array, which then must not change, or None."""
         if (array := x.node.array) is None:

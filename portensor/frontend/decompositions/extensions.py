@@ -1,13 +1,12 @@
 """The functions that our namespace adds to the standard, where one is more than a call of its primitive."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...base.windows import Window
 from ...ir.primitive import Primitive
-from ...ir.terms import AbstractTrace, Recorded, Term
+from ...ir.terms import AbstractTrace
 from ...ir.trace import Tracer, ground, sample
 from ...primitives import windows
 from ...primitives.elementwise import CHECKED
@@ -63,14 +62,16 @@ def _im2col(host: Any, x: Any, geometry: Sequence[Window], fill: Any = 0, /) -> 
     return apply(windows.IM2COL, (x,), x.dtype_name, tuple(geometry), fill)
 
 
-def _as_correlation(x: TracedArray, term: Term, geometry: Sequence[Window]) -> Any:
+def _as_correlation(
+    x: TracedArray, operands: Sequence[Any], params: tuple[Any, ...], geometry: Sequence[Window]
+) -> Any:
     """Restate the col2im of a contraction as a contraction of an im2col, which needs no large temporary.
 
     That holds with steps of 1, if one operand has the windows' axes, and the other ends in the places'.
     """
-    xp, rank, (*labels, result) = namespace_for(x.backend), len(geometry), term.params[0]
+    xp, rank, (*labels, result) = namespace_for(x.backend), len(geometry), params[0]
     taps, places = result[-2 * rank : -rank], result[-rank:]
-    pairs = zip([TracedArray(x.value.trace.name(each)) for each in term.args], labels, strict=True)
+    pairs = zip(map(TracedArray, operands), labels, strict=True)
     (weight, of_weight), (image, of_image) = sorted(pairs, key=lambda pair: places in pair[1])
     counts = image.shape[-rank:]
     behind = [w.reach - 1 - w.before for w in geometry]
@@ -87,18 +88,10 @@ def _as_correlation(x: TracedArray, term: Term, geometry: Sequence[Window]) -> A
     return xp.contract(flipped, xp.im2col(image, turned), labels)
 
 
-def _is_large_in_an_op(x: Any) -> bool:
-    """Whether a value in an op's graph is much larger than its operands. Tiles cannot cut a single image."""
-    if not isinstance(x.value, Recorded) or type(x.value.trace) is not AbstractTrace or x.backend.lazy:
-        return False
-    return all(2 * math.prod(each.shape) < x.size for each in x.value.term.args)
-
-
 @decomposes("col2im")
 def _col2im(host: Any, x: Any, geometry: Sequence[Window], /) -> Any:
-    deferred = isinstance(x.value, Tracer) and not x.value.trace.level and x.value.value is None
-    contracted = (deferred or _is_large_in_an_op(x)) and x.value.term.primitive is CONTRACT
-    if contracted and (found := _as_correlation(x, x.value.term, geometry)) is not None:
+    contraction = x.value.trace.pending(x.value, CONTRACT) if isinstance(x.value, Tracer) else None
+    if contraction is not None and (found := _as_correlation(x, *contraction, geometry)) is not None:
         return found
     params = zip(*[(window.padded, window.step, window.dilation) for window in geometry], strict=True)
     return windows.unpadded(

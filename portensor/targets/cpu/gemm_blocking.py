@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...backends.openmp import OpenMp
 from ...base import system
 from ...base.dtypes import BITS
-from ...compiler.kernel import reachable
+from ...compiler.kernel import WINDOW_LIMIT, reachable
 from ...compiler.llvm.costs import cost_of
 from ...compiler.loop_nest import Access, Nest
 from .blocking import even_block
@@ -188,8 +188,10 @@ class Gemm:
         least, middle, most = sorted(self.counts)
         direct = self.a_way.reading == self.b_way.reading == "direct" or self.counts[1] < self.width
         small = self.counts[0] == 1 and direct and not self.dots and math.prod(self.counts) <= SMALL_MATRIX
+        unrolls = len(self.loops[-1]) > 1 and self.counts[2] <= WINDOW_LIMIT
         return least > 1 or (
-            middle > 1 and (small or is_narrow(middle, most) or (self.dots and self.decoding > 0))
+            middle > 1
+            and (small or (is_narrow(middle, most) and not unrolls) or (self.dots and self.decoding > 0))
         )
 
     @property
