@@ -212,7 +212,8 @@ class LazyTrace(Trace):
             view = primitive.impl(backend, [operands[0].value], dtype, *params)
             return Term(INPUT, shape, dtype, backend.finish(view))
         term = Term(primitive, shape, dtype, None, operands, params)
-        self._terms += 1
+        if primitive.kind != "view" or not backend.lazy:  # An unstack gives a view of each row.
+            self._terms += 1
         self.ledger.deferred(term)
         if primitive is CHECK_INDICES and not backend.lazy:  # so that an error comes where it would untraced
             self.evaluate([term])

@@ -14,7 +14,7 @@ import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
 from ...backends import Backend, backend_of
-from ...backends.dask.chunks import OURS, as_it_is, chunk_like, filled, meta, without_empty_chunks
+from ...backends.dask.chunks import OURS, as_it_is, chunk_like, filled, meta, positions, without_empty_chunks
 from ...backends.dask.memory import chunk_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Settings
@@ -25,7 +25,7 @@ from ...ir.primitive import INPUT, SCALAR
 from ...primitives.elementwise import ASTYPE
 from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
-from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, SLICE
+from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, IOTA, SLICE
 from ...primitives.windows import PAD
 from . import joins, report, stages
 from .ascending import scatter_ascending
@@ -203,6 +203,8 @@ class Builder:
             return chunk_like(
                 self.array(source), self.as_made[like] if like in self.as_made else self.array(like)
             )
+        if node.primitive is IOTA and len({each for each in self.like.chunks if sum(each) == shape[0]}) == 1:
+            return positions(self.like, *shape)
         # Dask mishandles arrays with no elements, and what follows from them needs no computing.
         if 0 in shape or (
             node.primitive not in (SCATTER, PAD) and all(0 in self.shapes[arg] for arg in node.args)
@@ -258,10 +260,14 @@ class Builder:
     def outputs(self) -> list[Any]:
         """Return the graph's outputs. Those that are far smaller than their inputs share their tasks."""
         pending = {index: self.chunks[index] for index in self.graph.outputs if index not in self.arrays}
+        moved = set(self.mosaics)  # Slices of one chunk each may come from anywhere, so they share no task.
+        for i, node in enumerate(self.graph.nodes):
+            if i not in self.arrays and not moved.isdisjoint(node.args):
+                moved.add(i)
         small = {
             i: grid
             for i, grid in pending.items()
-            if 8 * largest_block(grid) <= largest_block(self.like.chunks)
+            if 8 * largest_block(grid) <= largest_block(self.like.chunks) and (i not in moved or numbered(grid)[1])
         }
         if len(small) > 1:
             self._together(small)

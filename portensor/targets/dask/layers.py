@@ -135,6 +135,10 @@ class Layers:
         keys = [key for key in self.layers[name].get_output_keys() if name_of(key) == name or key == name]
         return [key for key in keys if key == name or not any(isinstance(each, str) for each in key[1:])]
 
+    def count(self, name: str) -> int:
+        """Return how many chunks a layer makes. Only a rechunk has far more tasks than that."""
+        return len(self.keys(name) if starts(name, "rechunk") else self.layers[name])
+
     def blocks(self, name: str) -> tuple[int, ...]:
         """Return the number of an array's chunks along each axis."""
         layer = self.layers[name]

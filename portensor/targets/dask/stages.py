@@ -179,10 +179,10 @@ def _waits_for(graph: Layers, small: str, large: str) -> bool:
         if state in seen or name not in graph.layers or is_shared(graph, name):
             continue
         seen.add(state)
-        tasks = len(graph.layers[name])
+        tasks = graph.count(name)
         if narrow and tasks > 1 and name in sources:
             return True
-        inputs = max([len(graph.layers[each]) for each in graph.dependencies[name]], default=0)
+        inputs = max(map(graph.count, graph.dependencies[name]), default=0)
         narrow |= tasks < inputs and not size <= tasks * held_bytes()
         waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
