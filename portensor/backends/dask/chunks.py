@@ -30,6 +30,7 @@ def plain_chunk(x: Any) -> Any:
 
 #: How the names of the layers start that give the same chunks for the same operands. No function's name can.
 OURS = "pt-"
+_FEW_INDICES = 1 << 10
 
 
 def chunk_namespace(*chunks: Any) -> Any:
@@ -132,16 +133,22 @@ def chunk_like(x: Any, like: Any, /) -> Any:
     return da.zeros_like(like, dtype=x.dtype) if 0 in x.shape else lazy(x).rechunk(like.chunks).copy()
 
 
+def _indices(size: int, chunks: tuple[int, ...], dtype: Any) -> Any:
+    """A few are data. As a task they might run last, while the chunks that meet them wait."""
+    if len(chunks) == 1 and size <= _FEW_INDICES:
+        return from_memory(np.arange(size).astype(dtype))
+    return da.arange(size, chunks=(chunks,), dtype=dtype)
+
+
 def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
     """Return the indices of each axis of a new array, by default in the chunks of ``like`` if they fit."""
     like = like if isinstance(like, da.Array) else lazy(np.empty(0))
     if chunks is None:
         chunks = like.chunks if like.shape == shape else "auto" if all(shape) else -1
     chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
-    dtype = np.dtype(dtype)  # Its spelling is part of the names.
     # With arange's own ``like``, Dask would give the same name to the arrays of two libraries.
     return [
-        moved(da.arange(size, chunks=(sizes,), dtype=dtype), like._meta)
+        moved(_indices(size, sizes, np.dtype(dtype)), like._meta)
         for size, sizes in zip(shape, chunks, strict=True)
     ]
 

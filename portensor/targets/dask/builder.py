@@ -267,7 +267,8 @@ class Builder:
         small = {
             i: grid
             for i, grid in pending.items()
-            if 8 * largest_block(grid) <= largest_block(self.like.chunks) and (i not in moved or numbered(grid)[1])
+            if 8 * largest_block(grid) <= largest_block(self.like.chunks)
+            and (i not in moved or numbered(grid)[1])
         }
         if len(small) > 1:
             self._together(small)

@@ -140,7 +140,9 @@ def shuffle(piece: Callable[..., Any], targets: Any, sources: Sequence[Any], axi
     axis. ``targets`` is a vector or has the result's axes. If files are used, it is a vector, and is held.
     """
     if uses_files(large):
-        listed = _once(_layer(list, (), targets, ("target",), token="targets"))
+        # Under a name of its own, this gives the shuffle its own reads. A shared one would wait for both.
+        token = f"targets-{tokenize([x.name for x in sources[::2]])}"
+        listed = _once(_layer(list, (), targets, ("target",), token=token))
         files = spill(functools.partial(_for_each, piece), [*sources, listed, ()])
         return collect(*files, targets.numblocks[0], axis)
     axes = tuple(map(str, range(sources[0].ndim)))

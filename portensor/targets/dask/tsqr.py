@@ -15,7 +15,7 @@ All arithmetic is in double precision, as NumPy's own is.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import dask.array as da
@@ -23,6 +23,7 @@ import numpy as np
 
 from ...backends import lapack
 from ...backends.dask.chunks import (
+    OURS,
     as_it_is,
     fits_in_memory,
     known,
@@ -259,6 +260,21 @@ def _is_tall(x: Any, more_columns: int = 0) -> bool:
     )
 
 
+def _stacked(results: Sequence[Any], sizes: tuple[int, ...]) -> Any:
+    """Stack results in the chunks that their matrices came in. Those of one chunk share a read."""
+    stacks = []
+    for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+        group, axes = in_one_pass(results[start:stop]), tuple(range(results[0].ndim))
+        operands = [item for each in group for item in (each, axes)]
+        layout = {"new_axes": {-1: len(group)}, "meta": meta(group[0], len(axes) + 1, group[0].dtype)}
+        stacks.append(da.blockwise(_stack, (-1, *axes), *operands, token=f"{OURS}stack", **layout))
+    return da.concatenate(stacks)
+
+
+def _stack(*chunks: Any) -> Any:
+    return np.stack(chunks)
+
+
 def _each_matrix(function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     """Apply a function of matrices to stacks, which broadcast."""
     stack = np.broadcast_shapes(*[x.shape[:-2] for x in arrays])
@@ -266,9 +282,12 @@ def _each_matrix(function: Callable[..., Any], *arrays: Any, **options: Any) -> 
         return function(*arrays, **options)
     arrays = tuple([x[(None,) * (len(stack) + 2 - x.ndim)] for x in arrays])
     found = [_each_matrix(function, *[x[k % len(x)] for x in arrays], **options) for k in range(stack[0])]
+    sizes = max([x.chunks[0] for x in arrays], key=sum)
     if not isinstance(found[0], tuple):
-        return None if found[0] is None else da.stack(found)
-    return getattr(type(found[0]), "_make", tuple)(map(da.stack, zip(*found, strict=True)))
+        return None if found[0] is None else _stacked(found, sizes)
+    return getattr(type(found[0]), "_make", tuple)(
+        [_stacked(each, sizes) for each in zip(*found, strict=True)]
+    )
 
 
 def _transposed(result: Any, name: str) -> Any:
