@@ -83,6 +83,7 @@ class Namespace(Generic[Array]):
     permute_dims: Callable[..., Array]
     reciprocal: Callable[..., Array]
     reshape: Callable[..., Array]
+    shortcut: Callable[..., Array]
     sqrt: Callable[..., Array]
     squeeze: Callable[..., Array]
     stop_gradient: Callable[..., Array]

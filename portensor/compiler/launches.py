@@ -14,8 +14,8 @@ from .target import Launch, Target
 
 # The most instructions in an unrolled window, which bounds the time to compile.
 _MAX_UNROLLED = 400
-# The longest window along one axis that is unrolled.
-_SLIDING = 7
+# The longest window along one axis that is unrolled, and the same for any other reduction.
+_SLIDING, _FEW_ROWS = 7, 4
 # A contiguous run of up to this many elements is slow to reduce by itself.
 _SHORT = 32
 
@@ -32,10 +32,11 @@ def _shape(kernel: Kernel, dims: Dims) -> Shape:
 def result_strides(kernel: Kernel, reads: Sequence[Shape], dims: Dims, dtype: str) -> Shape:
     """Lay a result out as its inputs are, if they agree, so that a transposed input needs no transposing."""
     axes = [axis for axis, dim in enumerate(dims) if dim is not None]
-    # Small windows overlap in memory, so their strides are no guide to the result's layout.
+    # Small windows overlap in memory, so their strides are no guide to the layout of a result that has them.
     windowed = (
         len(kernel.reduced) > 1 and math.prod([kernel.sizes[dim] for dim in kernel.reduced]) <= WINDOW_LIMIT
     )
+    windowed = windowed and (kernel.is_product or not set(dims).isdisjoint(kernel.reduced))
     orders = [
         sorted(axes, key=lambda axis: -abs(steps[dims[axis] or 0]))
         for steps in ([] if windowed else reads)
@@ -60,6 +61,16 @@ def _slides(nest: Nest) -> bool:
     return False
 
 
+def _largest(nest: Nest) -> Access:
+    return max(nest.loads, key=lambda x: x.volume(nest.sizes))
+
+
+def _cramps_blocks(nest: Nest) -> bool:
+    """Whether the one reduced loop would take the place of a block's rows, and leave it only a few."""
+    (dim,), x = nest.reduced, _largest(nest)
+    return len(nest.sizes) > 2 and nest.sizes[dim] <= _FEW_ROWS and abs(x.strides[dim]) > x.item
+
+
 def _worth_unrolling(nest: Nest) -> bool:
     """Whether the reductions run over a small window, which one block cannot reduce, or only slowly."""
     taps = math.prod([nest.sizes[dim] for dim in nest.reduced])
@@ -69,7 +80,7 @@ def _worth_unrolling(nest: Nest) -> bool:
         if expr.op != "load"
     )
     small = 0 < len(nest.reduced) < len(nest.sizes) and taps <= WINDOW_LIMIT and taps * cost <= _MAX_UNROLLED
-    return small and (len(nest.reduced) > 1 or (taps <= _SLIDING and _slides(nest)))
+    return small and (len(nest.reduced) > 1 or (taps <= _SLIDING and _slides(nest)) or _cramps_blocks(nest))
 
 
 def _interleaved(nest: Nest) -> list[int]:
@@ -78,7 +89,7 @@ def _interleaved(nest: Nest) -> list[int]:
     The channels of a group do so in a channels-last image. Until the long loop is reduced, it pays to treat
     them as kept, so that they merge with the loop around them.
     """
-    strides = max(nest.loads, key=lambda x: x.volume(nest.sizes)).strides
+    strides = _largest(nest).strides
     loops = sorted([dim for dim, stride in enumerate(strides) if stride], key=lambda dim: abs(strides[dim]))
     inner = list(itertools.takewhile(nest.reduced.__contains__, loops))
     width = math.prod([nest.sizes[dim] for dim in inner])

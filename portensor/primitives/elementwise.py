@@ -272,6 +272,17 @@ STOP_GRADIENT = Primitive(
     batch=broadcasting,
     expand=lambda args, dtype: args[0] if isinstance(args[0], Tracer) else None,
 )
+#: Two equal values. Derivatives go through the first, and the compiler computes only the second.
+SHORTCUT = Primitive(
+    "shortcut",
+    "library",
+    "general quick",
+    portable=lambda xp, general, quick: general,
+    vjp=[_same],
+    jvp=lambda xp, tangents, general, quick: tangents[0],
+    batch=lambda call: call.again(call.all_mapped()),
+    expand=lambda args, dtype: args[1] if isinstance(args[1], Tracer) else None,
+)
 #: The values of ``new`` with the derivative of ``old``, which is what a write under ``no_grad`` leaves.
 STRAIGHT_THROUGH = Primitive(
     "straight_through",

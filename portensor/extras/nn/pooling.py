@@ -96,12 +96,9 @@ def _max_pool(
     beyond = math.prod(lengths)
     order = xp.im2col(_flat_indices(x, lengths), windows, beyond)
     first = xp.min(xp.where((fixed == best) | (fixed != fixed), order, beyond), axis=taps, keepdims=True)
-    # A sum of the one value, so that any autograd sends the gradient there alone.
-    result = (
-        xp.sum(xp.where(order == first, values, -0.0), axis=taps)
-        if KIND[name] == "f"
-        else xp.squeeze(best, axis=taps)
-    )
+    result = xp.squeeze(best, axis=taps)
+    if KIND[name] == "f":  # A sum of the one value, so that any autograd sends the gradient there alone.
+        result = xp.shortcut(xp.sum(xp.where(order == first, values, -0.0), axis=taps), result)
     result = xp.astype(result, dtype, copy=False)
     if not return_indices:
         return result

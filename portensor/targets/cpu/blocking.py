@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...compiler.kernel import levels
 from ...compiler.loop_nest import Access, Nest
+from .jit import VECTOR_BYTES
 
 # Sizes are in elements. A block that is packed stays in the first-level cache if it can.
 _BLOCK, _PACKED_BLOCK = 1 << 14, 1 << 11
@@ -52,7 +53,8 @@ def _cost(nest: Nest, stages: int, lanes: int, rows: int | None, flat: bool) -> 
     width, height = sizes[lanes], 1 if rows is None else sizes[rows]
     cost = 200 / min(_BLOCK, width * height)
     if not flat:
-        per_row = 12 + 24 * bool(width % 8) + 28 * stages * (lanes in nest.reduced)
+        tail = 24 if nest.reduced or VECTOR_BYTES < 64 else 6  # AVX-512 has quick masked stores.
+        per_row = 12 + tail * bool(width % 8) + 28 * stages * (lanes in nest.reduced)
         if nest.reduced == (rows,) and height >= _SHORT:  # Totals stay in registers all down a column.
             per_row = min(per_row, 4 * -(-width // 8))
         cost += per_row / width
@@ -72,6 +74,9 @@ def _cost(nest: Nest, stages: int, lanes: int, rows: int | None, flat: bool) -> 
         nearest = min(steps, key=steps.__getitem__)
         if nearest not in (lanes, rows):
             cost += share * min(4, sizes[nearest] / 4)  # other blocks fetch each cache line again
+            cost += share * (
+                steps.get(lanes, 0) > steps.get(-1 if rows is None else rows, math.inf)
+            )  # a transposition by elements
         elif (other := rows if nearest == lanes else lanes) in steps:
             # Short runs that lie far apart defeat the prefetcher. Of two transpositions, the lesser wins.
             apart = steps[other or 0] > max(_CACHE_LINE, 2 * steps[nearest] * sizes[nearest])

@@ -54,10 +54,13 @@ def _prefetch(row: Value, size: Value) -> None:
 
 
 def _vectors(count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
-    """Yield the start and the lanes of each vector of a run of elements, and then of each that is left."""
-    for begin, end, run in ((0, count & -lanes, lanes), (count & -lanes, count, 0)):
+    """Yield the start and the lanes of each vector of a run: long ones, short ones, then elements."""
+    begin: Value | int = 0
+    for run in (lanes, lanes // 4, 0):
+        end = count & -run if run else count
         with count.code.loop(begin, end, run or 1) as place:
             yield place, run
+        begin = end
 
 
 def _copy(target: Value, source: Value, size: Value) -> None:

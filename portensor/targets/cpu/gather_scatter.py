@@ -214,7 +214,9 @@ class ScatterStep(CustomKernelStep):
         # Owners keep their totals in the cache. Each reads every index, so that must be little of the work.
         reads = shape[axis] * (1 if inner == "row" else width)
         owners = min(size * row // (2 * _PART_BYTES), max(size, shape[axis]) * row // (128 * reads))
-        owners = min(size, max(owners, threads if inner == "row" and outer < threads else 1))
+        if inner == "row" and outer < threads:  # The threads get equal numbers of them.
+            owners = -(-max(owners, 1) // threads) * threads
+        owners = min(size, max(owners, 1))
         run, share = max(1, _PART_BYTES // (max(shape[axis], size) * row)), -(-size // owners)
         result, start = self._start(values, scalars, settings)
         fill = np.asarray(0 if self.place else identity(NUMPY.xp, self.reduce, np.dtype(dtype)), dtype)
