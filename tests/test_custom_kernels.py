@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from optional import optional
 
 import portensor as pt
+from portensor.backends import Array, Weight
+from portensor.dispatch import op
 from portensor.transforms import forced
 
 torch, F = optional("torch"), optional("torch.nn.functional")
@@ -163,3 +165,24 @@ def test_many_indices_are_checked_in_a_kernel(last):
     else:
         with pytest.raises(IndexError, match=f"index {last} is out of range"):
             pt.take_along_axis(x, ids)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_padding_a_transposed_array(dtype):
+    x, margins = (normal(9, 700, 30) * 9).astype(dtype).transpose(2, 0, 1), ((0, 2), (0, 0), (3, 1))
+    assert_array_equal(
+        pt.pad(x, margins, constant_values=7), np.pad(x, margins, constant_values=7), strict=True
+    )
+
+
+def test_constants_are_kept_only_for_the_same_scalars_and_never_returned():
+    @op("real", fuse_from=1)
+    def ramps(x: "Array", *, slope: "Weight", alone: bool) -> "Array":
+        xp = pt.array_namespace(x)
+        ramp = xp.flip(xp.cumulative_sum(xp.astype(xp.iota(x, 5), x.dtype) * slope))
+        return ramp if alone else ramp + x
+
+    for alone, slope in itertools.product((False, True), (2.0, 2.0, 3.0, 3.0, 2.0)):
+        found = ramps(np.ones(5), slope=slope, alone=alone)
+        assert_array_equal(found, np.cumsum(np.arange(5) * slope)[::-1] + (not alone))
+        found[...] = -1

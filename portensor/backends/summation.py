@@ -30,6 +30,6 @@ def piles_up(indices: Any, size: int) -> bool:
     if not BLOCK < len(indices) <= BLOCK * size:
         return len(indices) > BLOCK
     if size <= len(indices):
-        return bool(np.bincount(indices.clip(0, size)).max() > BLOCK)
+        return bool(np.bincount(np.minimum(np.maximum(indices, 0), size)).max() > BLOCK)
     ordered = np.sort(indices)  # Counting would take memory for each of the slices, which may be far more.
     return bool((ordered[BLOCK:] == ordered[:-BLOCK]).any())

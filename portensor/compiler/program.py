@@ -1,5 +1,6 @@
 """A graph planned for inputs of given shapes, ready to run."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -32,6 +33,8 @@ from .thin_products import expand_thin_products
 from .tiled_steps import ResultStep, TiledStep
 from .tiling import TILED, tile_and_fuse
 
+# The most elements of constants that a program keeps from one run to the next.
+_CONSTANT_ELEMENTS = 1 << 14
 _VIEWS = {RESHAPE: ReshapeStep, SLICE: SliceStep}
 
 
@@ -74,19 +77,39 @@ class Program:
         for node, step in last_use.items():
             if node not in positions.values():
                 self.dead_after[step].append(node)
-        self._reuse_buffers()
+        constants = self._constants()
+        self._reuse_buffers(constants)
+        #: The steps that depend on an input, the constants that they read, and the latest values of those.
+        self._varying = {
+            step: dead for step, dead in self.dead_after.items() if step.results[0] not in constants
+        }
+        self._kept = constants.intersection([node for step in self._varying for node in step.reads])
+        self._folded: tuple[bytes | None, dict[int, Any]] = None, {}
         # A copy that is then reshaped would otherwise be made twice.
         reshaped = {step.reads[0] for step in self.steps if isinstance(step, ReshapeStep)}
         for step in self.steps:
             if isinstance(step, KernelStep) and len(step.results) == 1 and step.results[0] in reshaped:
                 step.row_major = all(expr.op in ("load", "astype") for expr in step.kernel.exprs)
 
-    def _reuse_buffers(self) -> None:
+    def _constants(self) -> set[int]:
+        """Return the small values that follow from shapes and scalars alone, such as tables of indices."""
+        nodes, found, room = self.graph.nodes, set[int](), _CONSTANT_ELEMENTS
+        if self.target.executor != "cpu" or any(node.dtype.startswith("complex") for node in nodes):
+            return found
+        for step in self.steps:
+            size = sum(math.prod(self.shapes[node]) for node in step.results)
+            size = 0 if step.is_view and not isinstance(step, ReshapeStep) else size
+            if size <= room and found.issuperset(step.reads) and nodes[step.results[0]].dtype:
+                found.update(step.results)
+                room -= size
+        return found if found.isdisjoint(self.graph.outputs) else set()  # A caller may write to an output.
+
+    def _reuse_buffers(self, constants: set[int]) -> None:
         """Buffer assignment: let a kernel overwrite a dead temporary that no view aliases."""
         nodes = self.graph.nodes
         fresh = {node for step in self.steps if isinstance(step, KernelStep) for node in step.results}
         fresh |= {index for index, node in enumerate(nodes) if node.primitive in (*PRODUCTS, RESULT)}
-        fresh -= {node for step in self.steps if step.is_view for node in step.reads}
+        fresh -= constants | {node for step in self.steps if step.is_view for node in step.reads}
         for step, dead_after in self.dead_after.items():
             if isinstance(step, KernelStep):
                 for node in fresh.intersection(dead_after):
@@ -112,10 +135,19 @@ class Program:
     def run(self, inputs: Sequence[Any], scalars: Scalars, settings: Settings, into: Any = None) -> list[Any]:
         """Return the outputs. The last step writes ``into`` an array, if one is given."""
         values = dict(zip(self.inputs, inputs, strict=True))
-        for step, dead_after in self.dead_after.items():
+        key, constants = self._folded
+        known = key == scalars.packed and settings.log is None
+        if known:
+            values |= constants
+        constants = {}
+        for step, dead_after in (self._varying if known else self.dead_after).items():
             step.run(values, scalars, settings, into if step is self.steps[-1] else None)
             for node in dead_after:
+                if not known and node in self._kept:
+                    constants[node] = values[node]
                 del values[node]
+        if constants:
+            self._folded = scalars.packed, constants
         return [values[node] for node in self.graph.outputs]
 
 

@@ -234,13 +234,18 @@ def _copy_step(target: Target, shape: Shape, dtype: str) -> KernelStep:
     return KernelStep(target, Graph((Node(INPUT, (), dtype),), ()), [shape], kernel)
 
 
+def copy_into(target: Target, x: Any, out: Any, scalars: Scalars, settings: Settings) -> Any:
+    """Copy an array into another of its shape and dtype, with a kernel."""
+    step = _copy_step(target, tuple(x.shape), target.backend.names[x.dtype])
+    return step.call([x], scalars, settings, [out])[0]
+
+
 def dense_copy(
     target: Target, x: Any, scalars: Scalars, settings: Settings, order: Sequence[int] | None = None
 ) -> Any:
     """Copy an array with a kernel, into the layout that `new_array` gives."""
-    shape, dtype = tuple(x.shape), target.backend.names[x.dtype]
-    copy = new_array(target, shape, dtype, order)
-    return _copy_step(target, shape, dtype).call([x], scalars, settings, [copy])[0]
+    copy = new_array(target, tuple(x.shape), target.backend.names[x.dtype], order)
+    return copy_into(target, x, copy, scalars, settings)
 
 
 def reshaped(target: Target, x: Any, shape: Shape, scalars: Scalars, settings: Settings) -> Any:

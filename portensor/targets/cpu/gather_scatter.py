@@ -5,14 +5,15 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...backends import Shape, array_namespace
 from ...backends.numpy import BACKEND as NUMPY
 from ...backends.summation import BLOCK, piles_up
-from ...base.dtypes import HALVES
+from ...base.cache import BoundedCache
+from ...base.dtypes import BITS, HALVES
 from ...base.indices import identity
 from ...base.settings import Settings, changed
 from ...base.shapes import resized
@@ -141,6 +142,30 @@ def _inner(width: int, item: int, steps: Sequence[int], index_steps: Sequence[in
     return "one" if width == 1 else "row" if row else "any"
 
 
+class _Launch(NamedTuple):
+    """All of a launch that follows from the layout of its arrays. The words come after their addresses."""
+
+    kernel: Compiled
+    parts: int
+    words: Sequence[int]
+    scratch: int = 0
+
+
+@lru_cache(maxsize=256)
+def _gather_launch(
+    shape: Shape, axis: int, size: int, item: int, steps: Shape, index_steps: Shape
+) -> _Launch:
+    outer, width = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    if shape[axis] == width == 1 and outer == steps[3] == index_steps[3]:
+        # With one element of each line, the loop over the lines goes inside.
+        steps, index_steps = ((0, each[1], each[0], 1, 0) for each in (steps, index_steps))
+        outer, width = 1, outer
+    run = max(1, _PART_BYTES // (width * item))
+    kernel = compile_gather(item, _inner(width, item, steps, index_steps))
+    words = (outer, shape[axis], width, size, run, *steps, *index_steps)
+    return _Launch(kernel, -(-outer * shape[axis] // run), words)
+
+
 class GatherStep(CustomKernelStep):
     writes_into = True
 
@@ -150,22 +175,14 @@ class GatherStep(CustomKernelStep):
 
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         (x, indices), (axis,), shape = [values[node] for node in self.reads], self.node.params, self.shape
-        if self.steps(x, shape, axis) is None and 4 * math.prod(shape) >= math.prod(x.shape):
-            x = dense_copy(self.target, x, scalars, settings)
         steps, index_steps = self.steps(x, shape, axis), self.steps(indices, shape, axis)
+        if steps is None and 4 * math.prod(shape) >= math.prod(x.shape):
+            steps = self.steps(x := dense_copy(self.target, x, scalars, settings), shape, axis)
         if steps is None or index_steps is None or indices.itemsize != 8:
             return super().compute(values, scalars, settings)
-        outer, width, item = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), x.itemsize
-        if shape[axis] == width == 1 and outer == steps[3] == index_steps[3]:
-            # With one element of each line, the loop over the lines goes inside.
-            steps, index_steps = ((0, each[1], each[0], 1, 0) for each in (steps, index_steps))
-            outer, width = 1, outer
-        result, run = self.new_result(values), max(1, _PART_BYTES // (width * item))
-        words = [*map(self.target.address, (result, x, indices))]
-        words += [outer, shape[axis], width, x.shape[axis], run]
-        kernel = compile_gather(item, _inner(width, item, steps, index_steps))
-        parts = -(-outer * shape[axis] // run)
-        self.launch(kernel, parts, 4 * math.prod(shape), [*words, *steps, *index_steps], settings)
+        kernel, parts, words, _ = _gather_launch(shape, axis, x.shape[axis], x.itemsize, steps, index_steps)
+        addresses = map(self.target.address, (result := self.new_result(values), x, indices))
+        self.launch(kernel, parts, 4 * math.prod(shape), [*addresses, *words], settings)
         return result
 
 
@@ -179,12 +196,14 @@ class ScatterStep(CustomKernelStep):
         self.scale: float = last if self.node.primitive is SCALED_SUMS else 1.0
         #: Where the values are among the operands.
         self.place = 2 if self.node.primitive is SCATTER_INTO else 0
+        self.values_shape = shapes[self.reads[self.place]]
+        self.launches: BoundedCache[Any, _Launch] = BoundedCache(8)
 
     def _operand(self, place: int, values: dict[int, Any], shape: Shape, *context: Any) -> tuple[Any, Shape]:
         x = values[self.reads[place]]
-        if self.steps(x, shape, self.axis) is None:
-            x = dense_copy(self.target, x, *context)
-        return x, self.steps(x, shape, self.axis) or ()
+        if (steps := self.steps(x, shape, self.axis)) is None:
+            steps = self.steps(x := dense_copy(self.target, x, *context), shape, self.axis)
+        return x, steps or ()
 
     def _start(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> tuple[Any, Any]:
         """Return the result, and the array that its totals start as, or None for the identity."""
@@ -198,34 +217,40 @@ class ScatterStep(CustomKernelStep):
             return (np.zeros(shape, dtype),) * 2
         return self.new_result(values), None
 
+    def _plan(self, steps: Shape, index_steps: Shape, wide: bool, threads: int) -> _Launch:
+        shape, axis, dtype = self.values_shape, self.axis, self.node.dtype
+        outer, width, size = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), self.shape[axis]
+        item = BITS[dtype] // 8
+        row, inner = width * item, _inner(width, item, steps, index_steps)
+        # Owners keep their totals in the cache. Each reads every index, so that must be little of the work.
+        reads = shape[axis] * (1 if inner == "row" else width)
+        owners = max(1, min(size * row // (2 * _PART_BYTES), max(size, shape[axis]) * row // (128 * reads)))
+        if inner == "row" and outer < threads:  # The threads get equal numbers of them.
+            owners += -owners % threads
+        owners = min(size, owners)
+        run, share = max(1, _PART_BYTES // (max(shape[axis], size) * row)), -(-size // owners)
+        fill = np.asarray(0 if self.place else identity(NUMPY.xp, self.reduce, np.dtype(dtype)), dtype)
+        words = [outer, shape[axis], width, size, run, owners, share]
+        words += [int(x.view(f"i{x.itemsize}")) for x in (fill, np.float64(self.scale))]
+        kernel = compile_scatter(dtype, "float64" if wide else dtype, self.reduce, inner, self.scale != 1)
+        parts = -(-outer // run) * owners
+        return _Launch(kernel, parts, [*words, *steps, *index_steps], 8 * share * width * wide)
+
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
-        shape, axis, dtype = tuple(values[self.reads[self.place]].shape), self.axis, self.node.dtype
+        shape, axis = self.values_shape, self.axis
         if values[self.reads[1]].itemsize != 8:
             return super().compute(values, scalars, settings)
         (updates, steps), (indices, index_steps) = (
             self._operand(place, values, shape, scalars, settings) for place in (self.place, 1)
         )
-        outer, width, size = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), self.shape[axis]
-        wide = (self.reduce, dtype) == ("add", "float32") and (
-            piles_up(self.target.tile_view(indices), size) if indices.ndim == 1 else shape[axis] > BLOCK
-        )
-        row, inner = width * updates.itemsize, _inner(width, updates.itemsize, steps, index_steps)
-        threads = thread_count(self.backend.openmp) if settings.threaded else 1
-        # Owners keep their totals in the cache. Each reads every index, so that must be little of the work.
-        reads = shape[axis] * (1 if inner == "row" else width)
-        owners = min(size * row // (2 * _PART_BYTES), max(size, shape[axis]) * row // (128 * reads))
-        if inner == "row" and outer < threads:  # The threads get equal numbers of them.
-            owners = -(-max(owners, 1) // threads) * threads
-        owners = min(size, max(owners, 1))
-        run, share = max(1, _PART_BYTES // (max(shape[axis], size) * row)), -(-size // owners)
+        wide = (self.reduce, self.node.dtype) == ("add", "float32") and shape[axis] > BLOCK
+        wide = wide and (indices.ndim > 1 or piles_up(self.target.tile_view(indices), self.shape[axis]))
+        key = steps, index_steps, wide, thread_count(self.backend.openmp) if settings.threaded else 1
+        kernel, parts, words, scratch = self.launches.get(key) or self.launches.keep(key, self._plan(*key))
         result, start = self._start(values, scalars, settings)
-        fill = np.asarray(0 if self.place else identity(NUMPY.xp, self.reduce, np.dtype(dtype)), dtype)
-        words = [0 if x is None else self.target.address(x) for x in (result, updates, indices, start)]
-        words += [outer, shape[axis], width, size, run, owners, share]
-        words += [int(x.view(f"i{x.itemsize}")) for x in (fill, np.float64(self.scale))]
-        kernel = compile_scatter(dtype, "float64" if wide else dtype, self.reduce, inner, self.scale != 1)
-        parts, work = -(-outer // run) * owners, 4 * math.prod(shape) + math.prod(self.shape)
-        self.launch(kernel, parts, work, [*words, *steps, *index_steps], settings, 8 * share * width * wide)
+        addresses = [0 if x is None else self.target.address(x) for x in (result, updates, indices, start)]
+        work = 4 * math.prod(shape) + math.prod(self.shape)
+        self.launch(kernel, parts, work, [*addresses, *words], settings, scratch)
         return result
 
 

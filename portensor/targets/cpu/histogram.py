@@ -20,6 +20,8 @@ from .jit import Compiled
 
 # The fewest values in a part, the most parts, and how many searches run side by side.
 _PART, _PARTS, _ABREAST = 1 << 15, 16, 8
+# Fewer values than this are searched for more quickly than the edges are found to be even.
+_SEARCHED = 1 << 12
 
 
 @functools.cache
@@ -128,7 +130,7 @@ class TallyStep(CustomKernelStep):
         parts = max(1, min(_PARTS, size // max(_PART, 8 * bins)))
         total_dtype = "float64" if KIND[self.node.dtype] == "f" else "int64"
         tallies = np.zeros((parts, bins + 16), total_dtype)  # No two parts share a cache line.
-        spacing = _spacing(self.backend.to_host(edges))
+        spacing = _spacing(self.backend.to_host(edges)) if size >= _SEARCHED else None
         words = [NUMPY.address(tallies), *map(self.target.address, (weights, x, edges))]
         words += [size, -(-size // parts), bins, tallies.strides[0], weights.itemsize if weights.ndim else 0]
         words += np.asarray(spacing or (0, 0, 0), np.float64).view(np.int64).tolist()

@@ -90,7 +90,7 @@ class CpuTarget(Target):
 
     def run_tiles(self, run: Callable[[int, bool], None], count: int, settings: Settings) -> None:
         """Run tiles in parallel on the thread pool. Within a tile, kernels and BLAS use one thread."""
-        threads = thread_count(self.backend.openmp) if settings.threaded else 1
+        threads = thread_count(self.backend.openmp) if settings.threaded and count > 1 else 1
         # With too few tiles to share out evenly, the threads work inside each one instead.
         if threads == 1 or 4 * count <= 3 * threads * -(-count // threads):
             super().run_tiles(run, count, settings)

@@ -11,14 +11,17 @@ import numpy as np
 
 from ...base.dtypes import BITS
 from ...base.settings import Settings
+from ...base.slicing import span
 from ...compiler.llvm.builder import Value
-from ...compiler.steps import LibraryCallStep, Scalars, reshaped
+from ...compiler.steps import LibraryCallStep, Scalars, copy_into, reshaped
 from ...primitives.windows import COL2IM, PAD
 from .custom_kernels import begin_part, pointer
 from .gather_scatter import CustomKernelStep, one_step
 from .jit import VECTOR_BYTES, Compiled
 
 _PART_ELEMENTS = 1 << 16
+# Rows of this many elements are worth transposing in blocks.
+_LONG_ROW = 8
 
 
 @functools.cache
@@ -113,8 +116,20 @@ def _steps_along(lengths: Sequence[int]) -> list[int]:
 
 
 class PadStep(_Placing):
+    def _around_copy(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
+        """Fill the margins alone. An ordinary kernel, which can transpose, copies the inside."""
+        x, (margins, fill), result = values[self.reads[0]], self.node.params, self.new_result(values)
+        host, value = self.target.tile_view(result), np.asarray(fill, self.node.dtype)
+        inside = [slice(before, before + size) for (before, _), size in zip(margins, x.shape, strict=True)]
+        for axis, each in enumerate(inside):
+            host[span(axis, None, each.start)] = host[span(axis, each.stop, None)] = value
+        copy_into(self.target, x, result[tuple(inside)], scalars, settings)
+        return result
+
     def compute(self, values: dict[int, Any], scalars: Scalars, settings: Settings) -> Any:
         x, (margins, fill) = values[self.reads[0]], self.node.params
+        if x.ndim > 1 and self.target.strides(x)[-1] != x.itemsize and x.shape[-1] >= _LONG_ROW:
+            return self._around_copy(values, scalars, settings)
         first = min([axis for axis, widths in enumerate(margins) if any(widths)], default=0)
         # Short rows are copied down their columns, so a plane takes in the axis before them.
         short = len(self.shape) > 1 and self.shape[-1] < 8
