@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.utils import parse_bytes
-from live_bytes import counting, drain, stored
+from live_bytes import counting, drain, peak_bytes, stored
 from numpy.testing import assert_allclose
 
 import portensor as pt
@@ -45,6 +45,14 @@ JOBS = {
     "a running sum of anomalies": pt.fuse(lambda x: running(centred(x))),
     "a running sum, from both ends": pt.fuse(lambda x: running(x)[::-1] + x),
     "the gradient of a running sum": pt.grad(lambda x: (running(x) ** 2).sum()),
+    "the gradient of a running product": pt.grad(lambda x: np.cumprod(1 + x / 64, axis=0).sum()),
+    "the gradient of a scatter of a few rows": pt.grad(
+        lambda x: (pt.scatter(x, [700, 3, 700], x[:3] * 2) ** 2).sum()
+    ),
+    "a scatter into a few rows, after a pass": pt.fuse(
+        lambda x: pt.scatter(x[:3], (x[:, 0] > 0).astype(int), centred(x))
+    ),
+    "the gradient of a median": pt.grad(lambda x: pt.median(x.astype("f4"), 0).sum()),
     "a running maximum": pt.fuse(lambda x: np.maximum.accumulate(centred(x))),
     "anomalies by month": pt.fuse(
         lambda x: x - pt.take(pt.segment_mean(x, m := np.arange(len(x)) // 30 % 12, 12), m)
@@ -102,6 +110,35 @@ def test_chunks_of_one_row_are_scanned_in_turn(name):
         assert_allclose(actual, job(data), atol=1e-12)
         peaks.append(live.peak)
     assert peaks[1] - peaks[0] < 5 * CHUNK  # The mean's tree is one level deeper.
+
+
+@pytest.mark.parametrize("chunks", [((1, 3, 0, 5), 2), (-1, 1)], ids=["along the axis", "across it"])
+@pytest.mark.parametrize("dtype", ["float16", "complex128"])
+def test_derivatives_of_a_running_product_with_zeros(dtype, chunks):
+    data = (1 + values(1)[:9, :3] / 8).astype(dtype)
+    data[3, 0] = data[4, 1] = data[7, 1] = 0
+
+    def loss(x):
+        return pt.array_namespace(x).cumulative_prod(x, axis=0).real.sum()
+
+    x, tolerance = stored(data, chunks), 32 * np.finfo(dtype).eps
+    for job in pt.grad(loss), lambda x: pt.hvp(loss, x, x + 1):
+        assert_allclose(job(x).compute(), job(data), rtol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize("reduce", ["set", "add", "mul", "min"])
+def test_many_values_leave_other_places_as_they_are(reduce):
+    start, updates = np.full((4, 2), -0.0), 1 + values(1)[:, :2] / 8
+    start[:2], indices = 1, np.random.default_rng(0).integers(3, size=updates.shape)
+    for op, places in (pt.scatter, indices[:, 0]), (pt.scatter_along_axis, indices):
+        actual = op(stored(start, (4, 1)), stored(places, 9), stored(updates, 7), 0, reduce).compute()
+        assert_allclose(actual, op(start, places, updates, 0, reduce))
+        assert np.signbit(actual[3]).all()
+
+
+def test_rows_from_every_chunk_share_no_task():
+    rows = pt.fuse(lambda x: [x[row] * 2 for row in range(0, len(x), ROWS)])(stored(values(20), (ROWS, -1)))
+    assert peak_bytes(rows) < 3 * CHUNK
 
 
 def test_dasks_own_choice_is_the_same_in_each_pass_and_each_time():

@@ -58,6 +58,13 @@ def test_the_factors_are_numpys_with_their_signs(x, chunks):
         assert_allclose(actual, expected, atol=200 * np.finfo(x.dtype).eps * abs(expected).max(), rtol=0)
 
 
+def test_a_stack_keeps_its_chunks():
+    values = np.stack([TALL, TALL**2, TALL**3])
+    q, _ = linalg(x := da.from_array(values, (2, 50, -1))).qr(x)
+    assert q.chunks == x.chunks
+    assert_allclose(q, np.linalg.qr(values).Q, atol=1e-12)
+
+
 def test_chunks_of_many_slabs_with_and_without_lapack(monkeypatch):
     values = np.random.default_rng(2).standard_normal((2500, 70))
     for _ in range(2):

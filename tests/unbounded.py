@@ -7,7 +7,10 @@ UNBOUNDED = {
         program-37-backwards program-39-centred-backwards
         program-47-centred-backwards program-7-centred-backwards
     """,
-    "the order of the tasks holds chunks": """
-        pt.istft-backwards-a2 pt.scatter_nd-backwards-a1 pt.scatter_nd-centred-backwards-a1
+    "flattening an array that is chunked along a later axis transposes its chunks": """
+        pt.scatter_nd-backwards-a1 pt.scatter_nd-centred-backwards-a1
+    """,
+    "a filter that is as long as the data has its windows cut into a grid of chunks": """
+        pt.conv_transpose2d-backwards-b2 pt.conv_transpose3d-backwards-b2 pt.conv_transpose3d-backwards-b3
     """,
 }

@@ -69,12 +69,14 @@ def _by_sorting(x: Any, prefixes: Any, done: int, bits: int, dtype: Any) -> Any:
     return counts
 
 
-def _counts(x: Any, known: Any, *, axis: int, done: int, bits: int, dtype: Any) -> Any:
+def _counts(x: Any, known: Any = None, *, axis: int, done: int, bits: int, dtype: Any) -> Any:
     """For each line and rank, histogram the next bits of the values that match the known prefix.
 
-    Lines run along ``axis``. The result has the axes (1, lines..., ranks, bits).
+    Lines run along ``axis``. The result has the axes (1, lines..., ranks, bits). While nothing is known, one
+    histogram serves all the ranks.
     """
     x = np.moveaxis(plain_chunk(x), axis, -1)
+    known = np.zeros_like(x, np.uint64, shape=(*x.shape[:-1], 1, 2)) if known is None else known
     prefixes = known[..., 0].reshape(math.prod(x.shape[:-1]), -1).astype(f"u{x.itemsize}")
     # Ranks that have the same prefix in every line are counted once.
     first: dict[bytes, int] = {}
@@ -100,23 +102,29 @@ def _unknown(ranks: Any) -> Any:
 def _selected(x: Any, ranks: Any, axis: int) -> Any:
     """Return the values of some ranks in each line. Both have the ranks along their last axis."""
     width, lines = 8 * x.itemsize, tuple(map(str, range(x.ndim - 1)))
-    # The histograms of a chunk take no more room than a chunk may.
-    room = min(_COUNTS, max(math.prod(x.chunksize) * x.itemsize, chunk_bytes()) / 4)
+    # The histograms of a chunk take no more room than it does, or than a quarter of a new chunk.
+    room = min(_COUNTS, max(math.prod(x.chunksize) * x.itemsize, chunk_bytes() / 4) / 4)
     most = min(16, max(4, int(math.log2(room / math.prod(ranks.chunksize)))))
     bits = -(-width // -(-width // most))
     options = {"chunks": (*ranks.chunks, (2,)), "new_axis": x.ndim, "meta": meta(x, x.ndim + 1, np.uint64)}
     known = da.map_blocks(_unknown, ranks, **options)
     dtype = np.int32 if x.shape[axis] < 2**31 else np.int64
-    state, counted = (*lines, "rank", "field"), (*lines, "rank", "bits")
+    state, counted = (*lines, "rank", "field"), (*lines, "histogram", "bits")
     for done in range(0, width, bits):
         bits = min(bits, width - done)
-        chunks, known = in_one_pass([x, known])
+        labels = (*lines[:axis], "source", *lines[axis:])
+        # With no axis dropped, Dask fuses this task with the read. The first pass needs no ranks.
+        if done:
+            operands = in_one_pass([x, labels, known, state])
+            layout = {"adjust_chunks": {"source": 1, "field": 1 << bits}}
+        else:
+            operands = [x, labels]
+            layout = {"adjust_chunks": {"source": 1}, "new_axes": {"rank": 1, "field": 1 << bits}}
         parts = da.blockwise(
             functools.partial(_counts, axis=axis, done=done, bits=bits, dtype=dtype),
             ("source", *state),
-            *(chunks, (*lines[:axis], "source", *lines[axis:]), known, state),
-            # With no axis dropped, Dask fuses this task with the read.
-            adjust_chunks={"source": 1, "field": 1 << bits},
+            *operands,
+            **layout,
             meta=meta(x, x.ndim + 2, dtype),
             token="count",
         )
