@@ -53,8 +53,8 @@ def well_conditioned(xp, x):
 
 def spread_out(xp, x):
     """Make the singular values and eigenvalues distinct."""
-    steps = xp.astype(constant(xp, np.arange(1, x.shape[-1] + 1).tolist(), x), x.dtype)
-    return x * 0.3 + xp.eye(*x.shape[-2:], dtype=x.dtype, device=getattr(x, "device", None)) * steps * 2
+    steps = xp.astype(xp.arange(1, x.shape[-1] + 1, device=(device := getattr(x, "device", None))), x.dtype)
+    return x * 0.3 + xp.eye(*x.shape[-2:], dtype=x.dtype, device=device) * steps * 2
 
 
 def hermitian(xp, x):

@@ -9,6 +9,7 @@ UNBOUNDED = {
     """,
     "flattening an array that is chunked along a later axis transposes its chunks": """
         pt.scatter_nd-backwards-a1 pt.scatter_nd-centred-backwards-a1
+        pt.embedding_bag-centred-backwards-a0+b1
     """,
     "a filter that is as long as the data has its windows cut into a grid of chunks": """
         pt.conv_transpose2d-backwards-b2 pt.conv_transpose3d-backwards-b2 pt.conv_transpose3d-backwards-b3

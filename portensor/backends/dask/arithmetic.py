@@ -26,6 +26,7 @@ from .chunks import (
     lazy,
     meta,
     on_chunks,
+    short_as_data,
     without_empty_chunks,
 )
 
@@ -213,7 +214,7 @@ def refuse_lazy(what: str, *values: Any) -> None:
 
 def _arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Any:
     refuse_lazy("the arguments of arange", start, stop, step)
-    return compat.arange(start, stop, step, **options)
+    return short_as_data(compat.arange(start, stop, step, **options))
 
 
 def _linspace(

@@ -11,6 +11,7 @@ import array_api_compat.dask.array as compat
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import get
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
@@ -133,11 +134,11 @@ def chunk_like(x: Any, like: Any, /) -> Any:
     return da.zeros_like(like, dtype=x.dtype) if 0 in x.shape else lazy(x).rechunk(like.chunks).copy()
 
 
-def _indices(size: int, chunks: tuple[int, ...], dtype: Any) -> Any:
-    """A few are data. As a task they might run last, while the chunks that meet them wait."""
-    if len(chunks) == 1 and size <= _FEW_INDICES:
-        return from_memory(np.arange(size).astype(dtype))
-    return da.arange(size, chunks=(chunks,), dtype=dtype)
+def short_as_data(steps: Any) -> Any:
+    """Compute a short ``arange`` now. As a task it might run last, while the chunks that meet it wait."""
+    if steps.npartitions > 1 or not 0 < steps.size <= _FEW_INDICES:
+        return steps
+    return from_memory(get(dict(steps.dask), [(steps.name, 0)])[0])
 
 
 def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
@@ -148,7 +149,7 @@ def grid(like: Any, shape: Shape, dtype: Any, chunks: Any, /) -> list[Any]:
     chunks = da.core.normalize_chunks(chunks, shape, chunk_bytes(), np.dtype(float))
     # With arange's own ``like``, Dask would give the same name to the arrays of two libraries.
     return [
-        moved(_indices(size, sizes, np.dtype(dtype)), like._meta)
+        moved(short_as_data(da.arange(size, chunks=(sizes,), dtype=np.dtype(dtype))), like._meta)
         for size, sizes in zip(shape, chunks, strict=True)
     ]
 

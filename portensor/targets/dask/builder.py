@@ -14,7 +14,16 @@ import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
 from ...backends import Backend, backend_of
-from ...backends.dask.chunks import OURS, as_it_is, chunk_like, filled, meta, positions, without_empty_chunks
+from ...backends.dask.chunks import (
+    OURS,
+    as_it_is,
+    chunk_like,
+    filled,
+    is_iota,
+    meta,
+    positions,
+    without_empty_chunks,
+)
 from ...backends.dask.memory import chunk_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Settings
@@ -84,7 +93,7 @@ class Builder:
     def _materialise(self, index: int, array: Any) -> None:
         self.as_made[index] = array
         self.arrays[index] = array = without_empty_chunks(array)
-        self.chunks[index] = array.chunks
+        self.chunks[index], self.free[index] = array.chunks, {0} if is_iota(array) else set()
 
     def _one_pass(self, remaining: Sequence[int]) -> list[int]:
         """Lower the nodes that wait for no further reduction across chunks, and return the rest."""
@@ -165,7 +174,7 @@ class Builder:
             # A task takes a view as it is, and bounds any copy of it by working in tiles.
             if materialised and arg not in self.arrays and self.graph.nodes[arg].primitive.kind != "view":
                 self.chunks[arg] = self._sized(arg, self.chunks[arg])
-            chunks, free = self._as_operand(arg, index), () if arg in self.arrays else self.free.get(arg, ())
+            chunks, free = self._as_operand(arg, index), self.free.get(arg, ())
             for own, (axis, sizes) in enumerate(zip(indexing_map, chunks, strict=True)):
                 if axis is not None:
                     choices.setdefault(axis, []).append(sizes)

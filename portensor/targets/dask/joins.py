@@ -14,7 +14,7 @@ from ...backends.dask.memory import check_fits, held_bytes
 from ...backends.dask.spilling import spill_graphs_with
 from ...base.cache import BoundedCache
 from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, is_data, starts
-from .stages import P2P, WAIT, is_large_layer, is_shared, staged_together
+from .stages import P2P, WAIT, end_of_pass, is_large_layer, is_shared, staged_together
 
 #: A layer's annotation for how many times its tasks read a chunk that is not in the graph itself.
 READS = "portensor-reads"
@@ -125,6 +125,11 @@ def in_one_pass(operands: Sequence[Any]) -> list[Any]:
 def read_after(x: Any, others: Sequence[Any]) -> Any:
     """Return ``x`` such that, if it is large, it is not held during the passes that other arrays need."""
     return _in_place_of([x, *others], lambda graph, names: staged_together(graph, names[:1], names[1:]))[0]
+
+
+def read_apart(x: Any, name: str) -> Any:
+    """Return ``x`` such that, if it is large, it has a read that only tasks with this ``name`` share."""
+    return read_after(x, [end_of_pass(da.zeros(1, name=f"start-{name}"))])
 
 
 REPAIRS: dict[str, Any] = {"bounded": bounded, "in_one_pass": in_one_pass}

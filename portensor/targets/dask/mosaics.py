@@ -21,7 +21,7 @@ from dask.task_spec import Alias, Task, TaskRef
 
 from ...backends import backend_of
 from ...backends.dask.chunks import grid, is_iota, plain_chunk
-from ...backends.dask.memory import chunk_bytes
+from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...backends.dask.results import Results
 from ...base.shapes import resized
 from ...base.slicing import as_slice
@@ -30,7 +30,8 @@ from ...base.windows import Margins
 from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement
 from .joins import in_one_pass
-from .stages import in_memory
+from .layers import Layers, ancestors
+from .stages import end_of_pass, in_memory, is_large, is_large_layer, is_shared
 
 Box = tuple[range, ...]
 Key = tuple[slice, ...]
@@ -240,11 +241,23 @@ def _nth(place: int, results: Results) -> Any:
     return results.arrays[place]
 
 
+def _follows_reduction(x: Any) -> bool:
+    graph = Layers([x.dask])
+    behind = ancestors(graph, [x.name], lambda name: is_shared(graph, name))
+    return any("-aggregate-" in str(name) for name in behind) and any(
+        is_large_layer(graph, name) for name in behind
+    )
+
+
 def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
     """Return mosaics with equal chunks as Dask arrays that share their tasks."""
     chunks, metas = mosaics[0].chunks, [each.meta for each in mosaics]
     given = {x.name: x for each in mosaics for x, *_ in each.tiles if isinstance(x, da.Array)}
-    arrays = dict(zip(given, in_one_pass(list(given.values())), strict=True))
+    sources = list(given.values())
+    if not any(map(is_large, sources)) and math.prod(mosaics[0].shape) * metas[0].itemsize > held_bytes():
+        # Whatever meets this large array must wait for the reductions that it is made of.
+        sources = [end_of_pass(x) if _follows_reduction(x) else x for x in sources]
+    arrays = dict(zip(given, in_one_pass(sources), strict=True))
     blocks: dict[Shape, list[list[_Piece]]] = {}
     described, wanted = [], list(map(_bounds, chunks))
     bounds = {x.name: list(map(_bounds, x.chunks)) for x in arrays.values()}
@@ -282,9 +295,9 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
                 else:
                     plan.append((numbers[source], taken, place))
         shape = tuple([sizes[each] for sizes, each in zip(chunks, block, strict=True)])
-        sources = [TaskRef(halos[each][0] if each in thin else each) for each in shares]
+        reads = [TaskRef(halos[each][0] if each in thin else each) for each in shares]
         tasks[name, *block] = Task(
-            (name, *block), functools.partial(_assemble, plans, shape, metas, views), *sources
+            (name, *block), functools.partial(_assemble, plans, shape, metas, views), *reads
         )
     graph = HighLevelGraph.merge(*[x.dask for x in arrays.values()])
     layers, names = dict(graph.layers), {x.name for x in arrays.values()}

@@ -29,7 +29,7 @@ from ...base.indices import COMBINERS, identity, laid_along
 from ...base.shapes import resized
 from ...primitives.gather_scatter import flat_indices
 from .grids import Chunks, too_large
-from .joins import in_one_pass, read_after
+from .joins import in_one_pass, read_after, read_apart
 from .mosaics import rechunked
 from .shuffle import shuffle
 from .stages import end_of_pass, is_large
@@ -167,6 +167,8 @@ def _merged(reduce: str, parts: Any, axis: Any, keepdims: bool) -> Any:
 
 def _combined_first(x: Any, indices: Any, values: Any, axis: int, reduce: str, local: Local) -> Any:
     """Scatter many values into an axis of one chunk, in one pass and a fixed tree."""
+    # If another pass over the indices ran first, each chunk of them would wait for that of the values.
+    indices = read_apart(indices, values.name)
     parts = _parts(_written, values, indices, x.shape[axis], axis, reduce=reduce, local=local)
     options = {"dtype": x.dtype, "meta": x._meta, "concatenate": False, "split_every": 4, "name": "scatter"}
     written = da.reduction(parts, as_it_is, functools.partial(_merged, reduce), 0, **options)

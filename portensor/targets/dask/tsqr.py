@@ -38,7 +38,7 @@ from ...backends.dask.linalg import of_stacks
 from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.types import Namespace
 from ..blas import with_one_blas_thread
-from .joins import in_one_pass, read_after
+from .joins import in_one_pass, read_apart
 from .stages import end_of_pass
 
 # About how many elements are worked on together, the fewest rows, and the bytes that one task combines.
@@ -320,7 +320,7 @@ def _tall_lstsq(a: Any, b: Any, rcond: float) -> Any:
     both = da.blockwise(_beside, "ij", a, "ij", b, "ij", align_arrays=False, **layout)
     # A read of its own. If another pass over `a` ran first, Dask would keep each chunk until it had that of
     # `b`.
-    r = _r(read_after(both, [end_of_pass(da.zeros(1, name=f"start-{both.name}"))]))
+    r = _r(read_apart(both, both.name))
     x, residuals, rank, values = of_stacks("lstsq", r[:, : a.shape[1]], r[:, a.shape[1] :], rcond)
     return end_of_pass(x.astype(a.dtype)), _real(residuals, a), rank, _real(values, a)
 
