@@ -79,6 +79,8 @@ class Builder:
         self.chunks: dict[int, Chunks] = {}
         #: By node, the axes that no operand cuts. Any cuts there only bound a size, and give way to others.
         self.free: dict[int, set[int]] = {}
+        #: The nodes that are cut only as an iota is. Their cuts give way even to those of a mosaic.
+        self.counting: set[int] = set()
         #: The values that top-k found along with its indices, which save a later gather.
         self.best: dict[Any, Any] = {}
         for index, node in enumerate(self.graph.nodes):
@@ -94,6 +96,7 @@ class Builder:
         self.as_made[index] = array
         self.arrays[index] = array = without_empty_chunks(array)
         self.chunks[index], self.free[index] = array.chunks, {0} if is_iota(array) else set()
+        self.counting = self.counting | {index} if self.free[index] else self.counting - {index}
 
     def _one_pass(self, remaining: Sequence[int]) -> list[int]:
         """Lower the nodes that wait for no further reduction across chunks, and return the rest."""
@@ -170,6 +173,7 @@ class Builder:
         materialised = node.primitive.kind == "other"
         choices: dict[int, list[tuple[int, ...]]] = {}
         given: dict[int, list[tuple[int, ...]]] = {}
+        preferred: dict[int, list[tuple[int, ...]]] = {}
         for arg, indexing_map in zip(node.args, maps, strict=True):
             # A task takes a view as it is, and bounds any copy of it by working in tiles.
             if materialised and arg not in self.arrays and self.graph.nodes[arg].primitive.kind != "view":
@@ -180,10 +184,14 @@ class Builder:
                     choices.setdefault(axis, []).append(sizes)
                 if axis is not None and len(sizes) > 1 and own not in free:
                     given.setdefault(axis, []).append(sizes)
+                if axis is not None and len(sizes) > 1 and arg not in self.counting:
+                    preferred.setdefault(axis, []).append(sizes)
+        if not preferred and not self.counting.isdisjoint(node.args):
+            self.counting.add(index)
         extents = [*shape, *[1] * (max(choices, default=-1) + 1 - len(shape))]
         grid, kept = (
             tuple([common_refinement(each.get(axis, [(size,)])) for axis, size in enumerate(extents)])
-            for each in (choices, choices | given)
+            for each in (choices, choices | preferred | given)
         )
         grid = grid if too_large(kept, max(self._room(index), largest_block(grid))) else kept
         self.free[index] = {axis for axis in range(len(shape)) if axis not in given}
