@@ -93,6 +93,17 @@ def ancestors(
     return list(found)
 
 
+class CulledLayer(MaterializedLayer):  # type: ignore[misc]
+    """Tasks that are dropped if nothing needs them.
+
+    Dask keeps a whole layer if it has as many tasks as there are keys wanted, of any layers. The unused tasks
+    never run, but they set the order of the reads that they hang from.
+    """
+
+    def cull(self, keys: set[Key], all_hlg_keys: Collection[Key]) -> Any:
+        return super().cull(keys & self.mapping.keys(), all_hlg_keys)
+
+
 class Layers:
     """A graph that layers can be added to."""
 

@@ -30,7 +30,7 @@ from ...base.windows import Margins
 from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement
 from .joins import in_one_pass
-from .layers import Layers, ancestors
+from .layers import CulledLayer, Layers, ancestors
 from .stages import end_of_pass, in_memory, is_large, is_large_layer, is_shared
 
 Box = tuple[range, ...]
@@ -310,7 +310,9 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
         size = max(math.prod(x.chunksize) * x.itemsize for x in arrays.values()) * max(cut.values())
         layers[halo_name] = MaterializedLayer(cuts, collection_annotations={RESULT_BYTES: size})
         dependencies |= {halo_name: {source[0] for source in halos}, name: {*names, halo_name}}
-    whole = da.Array(HighLevelGraph(layers | {name: tasks}, dependencies), name, chunks, meta=metas[0])
+    whole = da.Array(
+        HighLevelGraph(layers | {name: CulledLayer(tasks)}, dependencies), name, chunks, meta=metas[0]
+    )
     if len(mosaics) == 1:
         return [whole]
     size = math.prod(whole.chunksize) * sum(each.dtype.itemsize for each in metas)

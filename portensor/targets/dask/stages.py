@@ -183,7 +183,8 @@ def _waits_for(graph: Layers, small: str, large: str) -> bool:
         if narrow and tasks > 1 and name in sources:
             return True
         inputs = max(map(graph.count, graph.dependencies[name]), default=0)
-        narrow |= 2 * tasks <= inputs and not starts(name, "halos") and not size <= tasks * held_bytes()
+        merged = 8 if starts(name, _MOVES) else 2  # Joining a few neighbours is no reduction.
+        narrow |= merged * tasks <= inputs and not starts(name, "halos") and not size <= tasks * held_bytes()
         waiting += [(each, narrow) for each in graph.dependencies[name]]
     return False
 
