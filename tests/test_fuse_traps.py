@@ -81,3 +81,16 @@ def test_an_array_that_was_made_read_only_cannot_be_updated():
 
     with pytest.raises(ValueError, match="read-only"):
         pt.fuse(f)(np.ones((600, 600)))
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("pending", [False, True])
+def test_a_pullback_does_not_see_a_later_write_to_a_captured_array(size, pending):
+    def f(x, w):
+        w = w + 0 if pending else w
+        y, pullback = pt.vjp(lambda x: x * w, x)
+        w *= 2
+        return pullback(y * 0 + 1)[0], w
+
+    gradient, w = pt.fuse(f)(np.ones(size), np.ones(size))
+    assert (set(gradient), set(w)) == ({1}, {2})

@@ -181,7 +181,10 @@ class FunctionalScope(Scope):
         if x.scope is None or isinstance(x.scope, FunctionalScope):
             return self.read(x)
         value, borrowed = x.scope.lend(x, self)
-        return self.capture(value) if borrowed else value
+        if borrowed:
+            return self.capture(value)
+        # Writes to it are refused only while this scope is open.
+        return bind(ASTYPE, (value,), x.dtype_name) if self.outlives and x.backend.writable else value
 
     def adopt(self, value: Any, scalar: bool = False) -> TracedArray:
         if self._urgent:  # Nothing may be left pending on an array that the function could write to next.
