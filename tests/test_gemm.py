@@ -146,3 +146,8 @@ def test_a_compiled_gradient_of_a_convolution_stores_no_windows():
     tracemalloc.stop()
     np.testing.assert_allclose(result, expected, atol=1e-9)
     assert peak < w.size * x.nbytes / 4
+
+
+def test_a_gradient_does_not_become_a_convolution_of_mostly_padding():
+    x, w = np.ones((32, 1, 50, 300), "float32"), np.ones((100, 1, 5, 300), "float32")
+    assert "col2im" in pt.explain(pt.grad(lambda x, w: (pt.nn.conv2d(x, w) ** 2).sum()), x, w)

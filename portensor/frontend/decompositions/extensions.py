@@ -1,9 +1,11 @@
 """The functions that our namespace adds to the standard, where one is more than a call of its primitive."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...base.labels import Labels, groups_of, label_sizes
 from ...base.windows import Window
 from ...ir.primitive import Primitive
 from ...ir.terms import AbstractTrace
@@ -62,6 +64,16 @@ def _im2col(host: Any, x: Any, geometry: Sequence[Window], fill: Any = 0, /) -> 
     return apply(windows.IM2COL, (x,), x.dtype_name, tuple(geometry), fill)
 
 
+def _pays(sizes: dict[str, int], labels: Labels, geometry: Sequence[Window]) -> bool:
+    """Whether a correlation's extra products cost less than the col2im, at about a cycle for each element."""
+    (_, rows, columns, summed), rank = groups_of(labels), len(geometry)
+    taps, places = labels[2][-2 * rank : -rank], labels[2][-rank:]
+    channels = math.prod([sizes[each] for each in (rows if taps[0] in rows else columns) if each not in taps])
+    # It multiplies the padding too, and few channels fill little of a GEMM's tile.
+    work = math.prod([window.length / sizes[each] for window, each in zip(geometry, places, strict=False)])
+    return (work * max(1, 8 / channels) - 1) * math.prod([sizes[each] for each in summed]) < 32
+
+
 def _as_correlation(
     x: TracedArray, operands: Sequence[Any], params: tuple[Any, ...], geometry: Sequence[Window]
 ) -> Any:
@@ -77,7 +89,14 @@ def _as_correlation(
     behind = [w.reach - 1 - w.before for w in geometry]
     ahead = [w.length + w.before - count for w, count in zip(geometry, counts, strict=False)]
     apart = of_image.endswith(places) and not set(taps) & set(of_image) and not set(places) & set(of_weight)
-    if not apart or min(behind + ahead) < 0 or any(window.step > 1 for window in geometry):
+    if (
+        not apart
+        or not set(taps) <= set(of_weight)
+        or min(behind + ahead) < 0
+        or any(window.step > 1 for window in geometry)
+    ):
+        return None
+    if not _pays(label_sizes(weight.shape, image.shape, (of_weight, of_image, result)), params[0], geometry):
         return None
     turned = [
         replace(window, length=count, before=before, after=after)
