@@ -489,3 +489,14 @@ def test_the_shape_of_a_captured_array_does_not_tie_a_recording_to_its_values():
     layers[1] *= 2
     np.testing.assert_allclose(model(np.ones(3)), 2 * before)
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_package_in_another_site_folder_is_not_searched(folder, tmp_path, monkeypatch):
+    from portensor.transforms.reach import Reach
+
+    (home := tmp_path / folder).mkdir()
+    (home / f"library_in_{folder[:4]}.py").write_text("INNER = 2\ndef double(x): return x * INNER\n")
+    monkeypatch.syspath_prepend(home)
+    library = __import__(f"library_in_{folder[:4]}")
+    assert [name.label for name in Reach(lambda x: library.double(x)).names] == ["library"]

@@ -28,8 +28,11 @@ from .conversions import converted_names
 from .names import MISSING, VALUES, Name, cell_contents, contents, items_of, same, uses_of, watched
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+#: Where else packages are installed: by the system, for one user, or in an outer environment.
+_SITE = re.compile(r"[\\/](site|dist)-packages[\\/]")
 #: The packages whose own functions read nothing that users change.
-_CLOSED = frozenset(("jax", "numpy", "portensor", "scipy", "torch", *sys.stdlib_module_names))
+_LIBRARIES = frozenset(("jax", "numpy", "portensor", "scipy", "torch"))
+_CLOSED = _LIBRARIES | sys.stdlib_module_names
 #: The attributes that the code of Python, of its wrappers and of torch's modules reads.
 _IMPLIED = (
     "__wrapped__ _buffers _forward_hooks _forward_pre_hooks _modules _parameters data forward maps registry"
@@ -73,9 +76,9 @@ class Reach:
         file, package = getattr(sys.modules.get(module), "__file__", None), str(module).partition(".")[0]
         if package == "__main__" or module not in sys.modules:
             return True
-        if package == "portensor" or not file:
+        if package in _LIBRARIES or not file:
             return False
-        return package == self._home or not file.startswith(_INSTALLED)
+        return package == self._home or not (file.startswith(_INSTALLED) or _SITE.search(file))
 
     def _name(self, label: str, get: Callable[[], Any], put: Any = None) -> None:
         self.names.append(name := watched(label, get, put))
@@ -156,7 +159,10 @@ class Reach:
                 )  # Code that we do not read may use any.
             elif own and type(attributes) is dict:  # A new one could hide a default, or one of the class.
                 self._name(f"the set of attributes of {label}", attributes.__len__)
-        for name in self._reads.keys() - done:
+        present = {
+            name for each in (attributes, *map(vars, own)) for name in each.keys() & self._reads.keys()
+        }
+        for name in present - done:
             done.add(name)
             home = attributes if name in attributes else next((vars(c) for c in own if name in vars(c)), None)
             if home is not None and type(home[name]) is types.MemberDescriptorType:
