@@ -1,5 +1,6 @@
 """Chunks that must wait go to disk on a local scheduler, and come back as they were."""
 
+import threading
 import tracemalloc
 
 import dask
@@ -64,6 +65,45 @@ def test_results_are_not_spilled(ending):
     assert not spilled_by(lambda: ending(y))
 
 
+def test_nor_are_results_that_something_else_reads():
+    y = pt.nn.relu(stored(DATA, (512, -1)))
+    assert not spilled_by(lambda: dask.persist(y, y.sum()))
+
+
+def after_an_op():
+    """The optimiser fuses the op's tasks into the product's, under that one's name."""
+    return waiting_for_all(pt.nn.relu(stored(DATA, (512, -1))) * 2)
+
+
+def test_an_op_is_found_inside_fused_tasks():
+    assert spilled_by(after_an_op().compute)
+
+
+def test_overlapping_computations_leave_spilling_on():
+    total, started, ended = after_an_op(), threading.Event(), threading.Event()
+    other = threading.Thread(
+        target=dask.delayed(lambda: (started.set(), ended.wait()), name="waits")().compute
+    )
+    dask.delayed(lambda: (other.start(), started.wait()), name="starts")().compute(scheduler="synchronous")
+    ended.set()
+    other.join()
+    assert spilled_by(total.compute)
+
+
+def test_the_file_is_closed_though_a_callback_keeps_the_state():
+    caches = []
+    with Callback(posttask=lambda key, result, graph, state, worker: caches.append(state["cache"])):
+        after_an_op().compute()
+    assert caches[0].file.file.closed
+
+
+def test_a_directory_that_cannot_be_written_loses_nothing():
+    unusable = {"temporary-directory": f"{__file__}/inside"}
+    with dask.config.set(unusable), pytest.warns(RuntimeWarning, match="temporary-directory"):
+        result = after_an_op().compute()
+    assert_allclose(result, waiting_for_all(np.maximum(DATA, 0) * 2))
+
+
 def test_a_job_in_passes_needs_no_disk():
     assert not spilled_by(pt.standardize(stored(DATA, (512, -1)), axis=0).sum().compute)
 
@@ -73,8 +113,9 @@ def test_values_and_layouts_come_back_and_the_file_is_used_again():
     values = [block, block.T, block.transpose(1, 2, 0), block[::-1, ::2], block > 0, block.astype(">c8")]
     values += [block.astype("M8[s]"), block[0, 0, 0, ...], block[:, None]]
     keys = [(place, turn) for turn in range(12) for place in range(len(values))]
+    readers = {key: {"end"} for key in keys}
     cache = SpillingCache(
-        {"cache": {}, "dependents": {key: {"end"} for key in keys}, "dependencies": {"end": ()}}
+        {"cache": {}, "dependents": readers, "waiting_data": readers, "dependencies": {"end": ()}}
     )
     ends = []
     for _ in range(2):
@@ -87,4 +128,5 @@ def test_values_and_layouts_come_back_and_the_file_is_used_again():
                 assert_array_equal(x, wanted, strict=True)
                 assert np.empty_like(x.squeeze()).strides == np.empty_like(wanted.squeeze()).strides
         ends.append(cache.file.end)
+    cache.close()
     assert (len(cache), cache.size, ends[1]) == (0, 0, ends[0])

@@ -4,24 +4,23 @@ The scheduler chooses the order of the tasks, so no rewriting of a graph can rul
 bounds the memory of those that do. A cluster's workers spill by themselves.
 """
 
+import functools
 import math
 import tempfile
-import weakref
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 from dask.callbacks import Callback
+from dask.task_spec import Task
 
-from ...base.cache import BoundedCache
 from .memory import local_threads, waiting_bytes
 from .results import Results
-
-# The names of the layers whose graphs spill.
-_marked: BoundedCache[str, None] = BoundedCache(1 << 14)
 
 
 class _Place(NamedTuple):
@@ -34,13 +33,12 @@ class _Place(NamedTuple):
 
 
 class _File:
-    """Arrays in a file that goes with this object, or with the process. Freed places are used again."""
+    """Arrays in a file that goes when it is closed, or with the process. Freed places are used again."""
 
     def __init__(self) -> None:
         if folder := dask.config.get("temporary-directory", None):
             Path(folder).mkdir(parents=True, exist_ok=True)
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
         self.end, self.free = 0, defaultdict[int, list[int]](list)
 
     def write(self, x: Any) -> _Place:
@@ -49,6 +47,7 @@ class _File:
         self.end = max(self.end, start + x.nbytes)
         self.file.seek(start)
         self.file.write(x.ravel().view(np.uint8))
+        self.file.flush()  # so that a full disk shows while the array is still there
         return _Place(start, x.shape, x.dtype, order)
 
     def read(self, place: _Place) -> Any:
@@ -81,7 +80,7 @@ class SpillingCache(MutableMapping[Any, Any]):
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.dependents, self.dependencies = state["dependents"], state["dependencies"]
-        self.in_memory = dict(state["cache"])
+        self.in_memory, self.readers, self.failed = dict(state["cache"]), state["waiting_data"], False
         # Work on data that is in memory anyway may hold as much again.
         self.given, self.threads = sum(map(_size, self.in_memory.values())), local_threads()
         #: The sizes of the results that may be spilled, oldest first.
@@ -108,19 +107,34 @@ class SpillingCache(MutableMapping[Any, Any]):
             self.largest, self.limit = size, self.given + waiting_bytes(size, self.threads)
         if size and not self._must_fit(key, size):
             self.waiting[key], self.size = size, self.size + size
+        if self.size > self.limit:  # What nothing waits to read is a result, which must fit in any case.
+            for each in [each for each in self.waiting if not self.readers.get(each)]:
+                self.size -= self.waiting.pop(each)
         while self.size > self.limit:
             self._spill(next(iter(self.waiting)))
 
     def _spill(self, key: Any) -> None:
-        value = self.in_memory[key]
-        try:
-            self.file = file = self.file or _File()
-            places = list(map(file.write, value.arrays)) if type(value) is Results else file.write(value)
-        except OSError as error:
-            error.add_note("Waiting chunks go to Dask's temporary-directory. Choose one with more room.")
-            raise
-        del self[key]
-        self.spilled[key] = places
+        value, places = self.in_memory[key], None
+        if not self.failed:
+            try:
+                self.file = file = self.file or _File()
+                places = list(map(file.write, value.arrays)) if type(value) is Results else file.write(value)
+            except OSError as error:
+                self.failed = True
+                message = (
+                    f"waiting chunks stay in memory, as Dask's temporary-directory cannot take them: {error}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self.size -= self.waiting.pop(key)
+        if places is not None:
+            del self.in_memory[key]
+            self.spilled[key] = places
+
+    def close(self) -> None:
+        """Give the disk space back."""
+        if self.file is not None:
+            with suppress(OSError):  # It would write what is left in its buffer.
+                self.file.file.close()
 
     def __getitem__(self, key: Any) -> Any:
         if self.file is None or key not in self.spilled:
@@ -149,15 +163,32 @@ class SpillingCache(MutableMapping[Any, Any]):
         return len(self.in_memory) + len(self.spilled)
 
 
+def _is_ours(node: Any) -> bool:
+    """Whether a task runs a function of ours. Its key would not tell, once the optimiser has fused it."""
+    if isinstance(node, dict):
+        return any(map(_is_ours, node.values()))
+    if isinstance(node, (Task, functools.partial)):
+        return any(map(_is_ours, (node.func, *node.args)))
+    return callable(node) and str(getattr(node, "__module__", "")).startswith("portensor.")
+
+
 def _replace_cache(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
-    is_users = type(state["cache"]) is not dict or dask.config.get("cache", None) is not None
-    if not is_users and any(_name(key) in _marked for key in state["dependencies"]):
-        state["cache"] = SpillingCache(state)
+    if type(state["cache"]) is dict and dask.config.get("cache", None) is None:  # It is not the user's own.
+        one_of_each = {_name(key): key for key in state["dependencies"] if isinstance(graph.get(key), Task)}
+        if any(_is_ours(graph[key]) for key in one_of_each.values()):
+            state["cache"] = SpillingCache(state)
 
 
-def spill_graphs_with(layers: Iterable[str]) -> None:
-    """From now on, spill in any graph that has one of some layers, however it is computed."""
-    for name in layers:
-        _marked.keep(name, None)
-    # It is registered each time, since Dask can lose its callbacks when two threads compute at once.
-    Callback(start_state=_replace_cache).register()
+def _close_cache(graph: Mapping[Any, Any], state: dict[str, Any], failed: bool) -> None:
+    if isinstance(cache := state.get("cache"), SpillingCache):
+        state["cache"] = {} if failed else dict(cache)
+        cache.close()
+
+
+def start_spilling(graph: Any = None) -> None:
+    """From now on, spill in every graph that has tasks of ours, however it is computed.
+
+    Dask empties its set of callbacks while it computes, and may then keep the empty one if two threads
+    overlap. So each computation starts by calling this again.
+    """
+    Callback(start=start_spilling, start_state=_replace_cache, finish=_close_cache).register()

@@ -11,9 +11,9 @@ from typing import Any
 import dask.array as da
 
 from ...backends.dask.memory import check_fits, held_bytes
-from ...backends.dask.spilling import spill_graphs_with
+from ...backends.dask.spilling import start_spilling
 from ...base.cache import BoundedCache
-from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, is_data, starts
+from .layers import Key, Layers, ancestors, array_bytes, derived_name, is_blockwise, starts
 from .stages import P2P, WAIT, end_of_pass, is_large_layer, is_shared, staged_together
 
 #: A layer's annotation for how many times its tasks read a chunk that is not in the graph itself.
@@ -82,7 +82,8 @@ def _joined(graph: Layers, name: str) -> str:
 def _bounded_layers(graph: Layers, roots: Sequence[str]) -> dict[Any, Any]:
     """Return the new name of each layer that has had to change."""
     names: dict[Any, Any] = {}
-    limit, settled = held_bytes(), []
+    start_spilling()
+    limit = held_bytes()
 
     def is_settled(name: str) -> bool:
         return (name, limit) in _bounded or starts(name, P2P)
@@ -94,9 +95,6 @@ def _bounded_layers(graph: Layers, roots: Sequence[str]) -> dict[Any, Any]:
         names |= {name: new} if new != name else {}
         for each in ancestors(graph, [new], is_settled):
             _bounded.keep((each, limit), None)
-            settled.append(each)
-    # Sources are left out, so that other work on the same data runs as Dask would run it.
-    spill_graphs_with([x for x in settled if not all(is_data(graph, each) for each in graph.dependencies[x])])
     return names
 
 
