@@ -1,5 +1,6 @@
 """torch's spellings."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -112,6 +113,18 @@ def _joined(tensors: Sequence[Any], dim: int = 0) -> Call:
     return call("concat", [cast_to(x, dtype) for x in kept], axis=dim)
 
 
+def _split(x: Any, split_size_or_sections: Any, dim: int = 0) -> Call | None:
+    sizes, length = split_size_or_sections, x.shape[dim]
+    if not isinstance(sizes, (list, tuple)):
+        return (
+            call("pieces", x, (*range(0, length, sizes), length), dim % x.ndim)
+            if sizes > 0 < length
+            else None
+        )
+    fits = sizes and sum(sizes) == length and min(sizes) >= 0
+    return call("pieces", x, tuple(itertools.accumulate(sizes, initial=0)), dim % x.ndim) if fits else None
+
+
 def _are_matrices(a: Any, b: Any) -> bool:
     """Whether ``a`` is square, and torch would take it beside ``b`` in a routine of LAPACK's."""
     square = min(a.ndim, b.ndim) > 1 and a.shape[-1] == a.shape[-2]
@@ -167,6 +180,7 @@ _TORCH: dict[str, Form] = {
     "clamp_min": lambda x, min: clipped(x, min),
     "clone": copied,
     "contiguous": copied,
+    "chunk": lambda x, chunks, dim=0: _split(x, -(-x.shape[dim] // chunks), dim) if chunks > 0 else None,
     "cumprod": with_options("cumulative_prod", 1, "dim:axis dtype"),
     "cumsum": with_options("cumulative_sum", 1, "dim:axis dtype"),
     "det": LINALG["det"],
@@ -193,6 +207,7 @@ _TORCH: dict[str, Form] = {
     "permute": lambda x, first, *rest: transposed(x, first, *rest),
     "repeat_interleave": lambda x, repeats, dim=None: call("repeat", x, repeats, axis=dim),
     "roll": lambda x, shifts, dims=None: call("roll", x, shifts, axis=dims),
+    "split": _split,
     "squeeze": lambda x, dim=None: squeezed(x, () if dim is not None and x.shape[dim] != 1 else dim),
     "stack": with_options("stack", 1, "dim:axis"),
     "std": _spread_of("std"),

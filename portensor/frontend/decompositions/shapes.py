@@ -1,10 +1,12 @@
 """Functions that reshape, join and repeat arrays."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from ...backends import Axes, Shape
+from ...backends.base import add_portable
 from ...base.shapes import broadcast, integer, one_axis, some_axes
 from ...base.slicing import span
 from ...ir.batching import arranged, with_shape
@@ -161,6 +163,14 @@ def _stack(host: Function, arrays: Sequence[Any], /, axis: int = 0) -> Any:
 def _unstack(host: Function, x: Any, /, *, axis: int = 0) -> Any:
     axis = one_axis(axis, x.shape)
     return tuple([x[(*span(axis, 0, 0)[:axis], index, ...)] for index in range(x.shape[axis])])
+
+
+def _pieces(xp: Any, x: Any, bounds: Sequence[int], axis: int, /) -> Any:
+    return tuple([x[span(axis, start, stop)] for start, stop in itertools.pairwise(bounds)])
+
+
+add_portable("pieces", _pieces)
+decomposes("pieces", views=True, fuses=False)(_pieces)
 
 
 @decomposes("roll", array=True)

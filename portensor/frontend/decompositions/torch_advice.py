@@ -12,7 +12,7 @@ _OTHERS = {
     "sort msort": "xp.sort, with xp = pt.array_namespace(x)",
     "median": "pt.median",
     "cummax cummin": "pt.cumulative_max or pt.cumulative_min",
-    "split split_with_sizes tensor_split chunk": "pt.split or pt.chunk",
+    "split_with_sizes tensor_split": "torch.split or pt.split",
     "scatter scatter_add scatter_reduce": "pt.scatter_along_axis",
     "index_add index_copy index_put index_reduce": "pt.scatter",
     "var_mean std_mean": "pt.moments",
