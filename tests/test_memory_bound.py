@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from growing import Growth, arrays_in, growths
 from live_bytes import counting, drain, stored
+from spilling_cases import SPILLING
 from standard_calls import CASES
-from unbounded import UNBOUNDED
 
 import portensor as pt
 from portensor_conformance.specs import SPECS
@@ -150,7 +150,7 @@ def has_turn(label, one_in):
 
 def param(*values):
     label = "-".join(map(str, values))
-    return pytest.param(*values, any(label in labels.split() for labels in UNBOUNDED.values()), id=label)
+    return pytest.param(*values, any(label in labels.split() for labels in SPILLING.values()), id=label)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The cases of test_memory_bound.py that stay within the bound only by spilling to disk, by cause."""
 
-UNBOUNDED = {
+SPILLING = {
     "several results, transposes, reshapes or writes on a grid of chunks": """
+        program-10-centred-forwards
         program-11-centred-backwards program-15-centred-backwards program-16-forwards
         program-27-centred-backwards program-3-centred-backwards program-31-centred-backwards
         program-37-backwards program-39-centred-backwards
