@@ -236,6 +236,15 @@ def test_explain_sees_what_is_held():
             assert 200 * CHUNK <= projected(centred) < 210 * CHUNK
 
 
+def test_explain_counts_overlapping_windows_once():
+    def projected(size):
+        x = da.ones((1, 1, 2**16), chunks=2**12)
+        text = pt.explain(lambda x: pt.nn.conv1d(x, np.ones((1, 1, size))), x)
+        return parse_bytes(re.search("peak of (.*) on", text)[1])
+
+    assert projected(65) < 1.5 * projected(3)
+
+
 def _delayed_reads(x):
     data = np.split(values(8), 8)
     reads = [dask.delayed(np.copy)(each, dask_key_name=("read", n)) for n, each in enumerate(data)]

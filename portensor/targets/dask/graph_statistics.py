@@ -25,6 +25,12 @@ def _size(layer: Any) -> float:
     return size if size > 0 else 0  # It may be unknown.
 
 
+def result_bytes(x: Any) -> float:
+    """Return the memory that an array's largest chunk takes. Overlapping windows share theirs."""
+    notes = x.dask.layers[x.name].collection_annotations if x.name in x.dask.layers else None
+    return float((notes or {}).get(RESULT_BYTES, math.prod(x.chunksize) * x.itemsize))
+
+
 def reads(arrays: Sequence[Any]) -> int:
     """Return how many times computing some arrays reads their largest source. A few chunks do not count."""
     graph = HighLevelGraph.merge(*[x.dask for x in arrays])

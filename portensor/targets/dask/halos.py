@@ -21,6 +21,7 @@ from ...base.shapes import one_axis, resized
 from ...base.slicing import span
 from ...base.types import Axes, Shape
 from ...base.windows import Margins, reach, window_count
+from .graph_statistics import RESULT_BYTES, result_bytes
 from .mosaics import Mosaic, Tile, can_assemble, joined
 
 
@@ -119,13 +120,16 @@ def _windows(x: Any, size: int, axis: int, step: int, dilation: int = 1, /) -> A
     local, kind = functools.partial(on_chunks, "windows", 1), meta(x, x.ndim + 1, x.dtype)
     if len(parts) == 1:
         options = {"chunks": chunks, "new_axis": x.ndim, "meta": kind}
-        return da.map_blocks(local, with_halos, size, axis, step, dilation, **options)
-    name, tasks = f"windows-{tokenize(with_halos.name, size, axis, step, dilation)}", {}
-    for *block, part in np.ndindex(*map(len, chunks)):
-        source = TaskRef((with_halos.name, *resized(tuple(block), axis, block[axis] * len(parts) + part)))
-        key = (name, *block, part)
-        tasks[key] = Task(key, local, source, chunks[-1][part], axis, step, dilation)
-    return da.Array(HighLevelGraph.from_collections(name, tasks, [with_halos]), name, chunks, meta=kind)
+        views = da.map_blocks(local, with_halos, size, axis, step, dilation, **options)
+    else:
+        name, tasks = f"windows-{tokenize(with_halos.name, size, axis, step, dilation)}", {}
+        for *block, part in np.ndindex(*map(len, chunks)):
+            source = TaskRef((with_halos.name, *resized(tuple(block), axis, block[axis] * len(parts) + part)))
+            key = (name, *block, part)
+            tasks[key] = Task(key, local, source, chunks[-1][part], axis, step, dilation)
+        views = da.Array(HighLevelGraph.from_collections(name, tasks, [with_halos]), name, chunks, meta=kind)
+    views.dask.layers[views.name].collection_annotations[RESULT_BYTES] = result_bytes(with_halos)
+    return views
 
 
 def _summed_here(shape: Shape, axis: int, shifts: Sequence[int], kind: Any, *segments: Any) -> Any:

@@ -30,7 +30,7 @@ def block_bytes(shape: Shape, dims: Dims, grid: Chunks, dtype: str) -> int:
 
 
 def _chunk_bytes(x: Any) -> int:
-    return int(math.prod(x.chunksize) * x.itemsize) if isinstance(x, da.Array) and known(x) else 0
+    return int(graph_statistics.result_bytes(x)) if isinstance(x, da.Array) and known(x) else 0
 
 
 def _add(log: Log, operands: Sequence[Any], made: int) -> None:
