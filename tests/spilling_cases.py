@@ -2,11 +2,11 @@
 
 SPILLING = {
     "several results, transposes, reshapes or writes on a grid of chunks": """
-        program-10-centred-forwards
+        program-3-centred-backwards program-7-centred-backwards program-10-centred-forwards
         program-11-centred-backwards program-15-centred-backwards program-16-forwards
-        program-27-centred-backwards program-3-centred-backwards program-31-centred-backwards
-        program-37-backwards program-39-centred-backwards
-        program-47-centred-backwards program-7-centred-backwards
+        program-27-centred-backwards program-31-centred-backwards program-37-backwards
+        program-39-centred-backwards program-46-centred-forwards program-47-centred-backwards
+        program-57-backwards
     """,
     "flattening an array that is chunked along a later axis transposes its chunks": """
         pt.scatter_nd-backwards-a1 pt.scatter_nd-centred-backwards-a1
