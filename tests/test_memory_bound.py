@@ -217,6 +217,13 @@ def test_a_random_program_is_bounded(kind, seed, way, spills, tmp_path):
     check_program(seed, way, tmp_path, spills)
 
 
+def test_the_pieces_of_a_transpose_do_not_keep_spilled_chunks_alive(tmp_path):
+    x = np.random.default_rng(0).standard_normal((256, 256))
+    found = run(pt.fuse(lambda x: x + x.T), [x], [(8, -1)], x[:8].nbytes, tmp_path, spills=True)
+    np.testing.assert_array_equal(found.results[0], x + x.T)
+    assert found.peak <= 8 * x[:8].nbytes
+
+
 @pytest.mark.parametrize(
     "holding",
     [

@@ -218,7 +218,15 @@ def _halos(keys: Sequence[Key], chunk: Any) -> Results:
     return Results([chunk[key].copy() for key in keys])
 
 
-def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], views: bool, *sources: Any) -> Any:
+def _may_be_view(part: Any, chunk: Any, all_used: bool) -> bool:
+    """A view keeps all of its chunk alive, even once that has been spilled. A broadcast takes no memory."""
+    is_broadcast = any(
+        n > 1 and not s for n, s in zip(part.shape, getattr(part, "strides", ()), strict=False)
+    )
+    return is_broadcast or (4 if all_used else 2) * part.size >= chunk.size
+
+
+def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], all_used: bool, *sources: Any) -> Any:
     """Make one chunk of each mosaic. A step of a plan is ``(source, key, target)``, as `_assembled` says."""
     chunks = []
     for plan, meta in zip(plans, metas, strict=True):
@@ -227,8 +235,7 @@ def _assemble(plans: Sequence[Any], shape: Shape, metas: Sequence[Any], views: b
             for at, key, _ in plan
         ]
         at, key, _ = plan[0]
-        # A thin view would keep all of its chunk alive.
-        if len(plan) == 1 and type(key) is tuple and (views or 2 * values[0].size >= sources[at].size):
+        if len(plan) == 1 and type(key) is tuple and _may_be_view(values[0], sources[at], all_used):
             chunks.append(values[0])
             continue
         chunks.append(np.empty_like(meta, shape=shape, order="C"))
@@ -269,8 +276,7 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
                 blocks.setdefault(target, [[] for _ in mosaics])[number].append(piece)
     token = tokenize(described, chunks, [(type(each).__module__, each.dtype.str) for each in metas])
     name, halo_name, tasks = f"assemble-{token}", f"halos-{token}", {}
-    # If most of each source is used, views hold no more than copies. Those of a broadcast hold nothing.
-    views = 2 * math.prod(mosaics[0].shape) >= sum(x.size for x in arrays.values())
+    all_used = 2 * math.prod(mosaics[0].shape) >= sum(x.size for x in arrays.values())
     # The thin pieces of each chunk, and the key of the task that cuts them out.
     halos: dict[Any, tuple[Any, list[Key]]] = {}
     cut = Counter[Any]()  # the share of each chunk that those pieces are
@@ -297,7 +303,7 @@ def _assembled(mosaics: Sequence[Mosaic]) -> list[Any]:
         shape = tuple([sizes[each] for sizes, each in zip(chunks, block, strict=True)])
         reads = [TaskRef(halos[each][0] if each in thin else each) for each in shares]
         tasks[name, *block] = Task(
-            (name, *block), functools.partial(_assemble, plans, shape, metas, views), *reads
+            (name, *block), functools.partial(_assemble, plans, shape, metas, all_used), *reads
         )
     graph = HighLevelGraph.merge(*[x.dask for x in arrays.values()])
     layers, names = dict(graph.layers), {x.name for x in arrays.values()}
