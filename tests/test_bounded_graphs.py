@@ -126,6 +126,17 @@ def test_derivatives_of_a_running_product_with_zeros(dtype, chunks):
         assert_allclose(job(x).compute(), job(data), rtol=tolerance, strict=True)
 
 
+@pytest.mark.parametrize("chunks", [None, 100])
+def test_a_zero_absorbs_the_overflow_of_a_running_products_later_factors(chunks):
+    def gradient(data, terms):
+        x = np.float32(data) if chunks is None else stored(np.float32(data), chunks)
+        return pt.compute(pt.grad(lambda x: np.cumprod(x)[:terms].sum())(x))
+
+    with np.errstate(over="ignore"):
+        assert_allclose(gradient([1, 2, 0] + [1.1] * 2000, None), [3, 1, np.inf] + [0] * 2000)
+        assert_allclose(gradient([1e-30] + [1.5] * 299, 2), [2.5, 1e-30] + [0] * 298, rtol=1e-6)
+
+
 @pytest.mark.parametrize("reduce", ["set", "add", "mul", "min"])
 def test_many_values_leave_other_places_as_they_are(reduce):
     start, updates = np.full((4, 2), -0.0), 1 + values(1)[:, :2] / 8

@@ -148,12 +148,20 @@ def _cumulative_sum_vjp(xp: Any, g: Any, axis: int) -> Any:
     return xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
 
 
+def absorbing_product(xp: Any, a: Any, b: Any) -> Any:
+    """Multiply, with 0 for zero times infinity: a run of factors may overflow before it meets a zero."""
+    absorbed = ((a == 0) & xp.isinf(b)) | (xp.isinf(a) & (b == 0))
+    return xp.where(absorbed, 0, a) * xp.where(absorbed, 0, b)
+
+
 def _by_doubling(xp: Any, terms: Any, x: Any, axis: int, /) -> Any:
     size, factors, step = terms.shape[axis], x[span(axis, 1, None)], 1
     while step < size:
-        terms = terms + fitted(xp, factors * terms[span(axis, step, None)], axis, size)
+        terms = terms + fitted(xp, absorbing_product(xp, factors, terms[span(axis, step, None)]), axis, size)
         if 2 * step < size:
-            factors = factors[span(axis, None, size - 2 * step)] * factors[span(axis, step, None)]
+            factors = absorbing_product(
+                xp, factors[span(axis, None, size - 2 * step)], factors[span(axis, step, None)]
+            )
         step *= 2
     return terms
 
@@ -193,7 +201,7 @@ def _cumulative_prod_vjp(xp: Any, g: Any, x: Any, axis: int) -> Any:
     """A recurrence needs no division, which would fail at 0."""
     if 0 in x.shape or x.shape[axis] == 1:
         return None if 0 in x.shape else g
-    return xp.linear_recurrence(g, x, axis) * _before_each(xp, x, axis)
+    return absorbing_product(xp, xp.linear_recurrence(g, x, axis), _before_each(xp, x, axis))
 
 
 def _cumulative(name: str, vjp: Rule, linear: tuple[int, ...] = ()) -> Primitive:

@@ -23,6 +23,7 @@ from ...backends.numpy_dtypes import is_half
 from ...backends.numpy_internals import without_warnings
 from ...base.shapes import one_axis, resized
 from ...base.slicing import span
+from ...primitives.reductions import absorbing_product
 from .grids import Chunks
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
 from .layers import Layers, first, starts
@@ -153,14 +154,14 @@ def _solved(axis: int, carry: Any, terms: Any, x: Any) -> Any:
 
 def _affine_map(axis: int, terms: Any, x: Any) -> Results:
     """Return the offset and the slope by which a chunk of a recurrence makes one carry of another."""
-    start = span(axis, 0, 1)
-    offset = _widened(x[start]) * _solved(axis, None, terms, x)[start]
-    return Results([offset, _widened(x).prod(axis, keepdims=True)])
+    start, x = span(axis, 0, 1), _widened(x)
+    offset = absorbing_product(np, x[start], _solved(axis, None, terms, x)[start])
+    return Results([offset, np.where((x == 0).any(axis, keepdims=True), 0, x.prod(axis, keepdims=True))])
 
 
 def _mapped(carry: Any, affine: Results) -> Any:
     offset, slope = affine.arrays
-    return offset if carry is None else offset + slope * carry
+    return offset if carry is None else offset + absorbing_product(np, slope, carry)
 
 
 def _linear_recurrence(terms: Any, x: Any, axis: int, /) -> Any:
