@@ -1,6 +1,7 @@
 """Ordinary code that a recording could get silently wrong, or stale."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -278,6 +279,81 @@ def test_frozen_draw(draw):
 )
 def test_isinstance(is_array, make):
     same(lambda x: x * 2 if is_array(x) else x * 3, make)
+
+
+def test_other_tests_of_a_tensors_class():
+    def f(x):
+        match x:
+            case torch.Tensor():
+                x = x + 1
+        return x * (x.__class__ is torch.Tensor) + isinstance(torch.split(x, 1)[0], (int, torch.Tensor))
+
+    same(f, ten)
+
+
+TORCH_SIZES = """
+torch.chunk(x, n, 1)[0]
+torch.split(x, n, 1)[0]
+torch.narrow(x, 1, n, 2)
+torch.select(x, 1, n)
+torch.transpose(x, n - 2, n - 3)
+torch.unsqueeze(x[None], n)
+torch.roll(x, n)
+torch.sum(x[None, None], n)
+torch.topk(x, n)[0]
+torch.add(x, x, alpha=n)
+torch.full_like(x, n)
+x.chunk(n, 1)[0]
+x.split(n, 1)[0]
+x.tensor_split(n, 1)[0]
+x.view(n, -1)
+x.unflatten(1, (n, -1))
+x.diagonal(n)
+x.unfold(1, n, 1)
+x.new_zeros(n)
+x[:, :n]
+x[:, n]
+"""
+NUMPY_SIZES = """
+np.split(x, n, 1)[0]
+np.array_split(x, n[None], 1)[0]
+np.diagonal(x, n)
+np.swapaxes(x, n - 2, n - 3)
+np.rot90(x, n)
+np.linalg.matrix_power(x[:, :2], n)
+np.diff(x, n)
+np.lib.stride_tricks.sliding_window_view(x, n, axis=1)
+x.reshape(n, -1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("xp", "expression"),
+    [
+        (xp, line)
+        for xp, lines in [(torch, TORCH_SIZES), (np, NUMPY_SIZES)]
+        for line in lines.split("\n")
+        if line
+    ],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+def test_a_size_in_an_array_is_followed_or_refused(xp, expression):
+    f, x = eval(f"lambda x, n: {expression}"), xp.asarray(np.arange(12.0).reshape(2, 6))
+    captured = xp.asarray(3)
+    given, capturing = pt.jit(f), pt.jit(lambda x: f(x, captured))
+    np.testing.assert_array_equal(pt.jit(lambda x: f(x, xp.asarray(3)))(x), f(x, captured), strict=True)
+    for size in (3, 2):
+        captured[...] = size
+        for call in (lambda: capturing(x), lambda: given(x, captured + 0)):
+            with contextlib.suppress(pt.JitError):
+                np.testing.assert_array_equal(call(), f(x, captured), strict=True)
+
+
+def test_a_view_like_an_integer_tensor():
+    labels = torch.arange(6)
+    close(
+        pt.jit(lambda x, y: x.view_as(y) + x[0, 0].expand_as(y))(torch.ones(2, 3), labels), 2 * torch.ones(6)
+    )
 
 
 def test_requires_grad():

@@ -18,6 +18,7 @@ from ..base.dtypes import SCALAR_KINDS
 from ..ir.primitive import Primitive
 from ..ir.trace import Frontend, NotRecordable, Tracer, bind, same_sequence, sample
 from .aliases import numpy_call
+from .class_tests import asks_for_a_class
 from .for_xarray import NAMESPACE, caller_in_xarray, hides_chunks
 from .namespace import DIRECT, namespace_for
 from .scope import SEQUENCES, Invocation, Scope, dispatch, enclosing, traced_in
@@ -81,7 +82,10 @@ class TracedArray(Proxy):
     def __class__(self) -> Any:
         if self.scope is not None and self.scope.recording is not None:
             # A recording must take the branches that the function would. Our own code must not be fooled.
-            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _NOT_FOOLED:
+            caller = sys._getframe(1)
+            fooled = caller.f_globals.get("__name__", "").partition(".")[0] not in _NOT_FOOLED
+            # Nor must torch's C++, which would read this object's memory as a tensor's.
+            if fooled and (self.backend.name != "torch" or asks_for_a_class(caller)):
                 return self.dtype.type if self.scalar else type(sample(self.value))
         elif self.scope is not None and self.scope.inspected is False:
             caller = sys._getframe(1)

@@ -189,11 +189,28 @@ def _tried(name: str, function: Callable[..., Any], args: Sequence[View], twice:
         if len(trials) > twice:
             break
     if not trials:
+        if any(not x.shape and KIND[x.dtype_name] in "iu" and x.node.array is None for x in args):
+            errors[0].add_note(f"jit tried {name} on made-up values. Give sizes and axes as Python integers")
         raise errors[0]
     if trials[0].types != trials[-1].types:
         raise needs_value(f"The size of the result of {name}")
     trials[-1].written |= trials[0].written
     return trials[-1]
+
+
+def _check_views(trace: JitTrace, name: str, args: Sequence[View], trial: _Trial) -> None:
+    """A view's layout is fixed in the recording, so the sizes, offsets and axes that set it must be known."""
+    sources = {place for place, _ in trial.views.values()}
+    if sources <= trial.written or name.endswith("_as") or name == "to":  # These read only an operand's type.
+        return
+    for place, x in enumerate(args):
+        if (
+            place not in sources
+            and len(x.shape) < 2
+            and KIND[x.dtype_name] in "iub"
+            and trace.known(x) is None
+        ):
+            raise needs_value(f"The view that {name} returns")
 
 
 @records(LIBRARY)
@@ -206,6 +223,7 @@ def _library(trace: JitTrace, args: Sequence[View], dtype: str, opaque: Opaque) 
         opaque.probe(
             *[x.backend.snapshot(y) if (y := trace.known(x)) is not None else _made_up(x, 0) for x in args]
         )
+    _check_views(trace, name, args, trial)
     opaque.views = any(place == 0 for place, _ in trial.views.values())
     written, blanks = sorted(trial.written), trial.blanks(trace)
 

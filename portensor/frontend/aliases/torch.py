@@ -113,16 +113,20 @@ def _joined(tensors: Sequence[Any], dim: int = 0) -> Call:
     return call("concat", [cast_to(x, dtype) for x in kept], axis=dim)
 
 
-def _split(x: Any, split_size_or_sections: Any, dim: int = 0) -> Call | None:
-    sizes, length = split_size_or_sections, x.shape[dim]
-    if not isinstance(sizes, (list, tuple)):
-        return (
-            call("pieces", x, (*range(0, length, sizes), length), dim % x.ndim)
-            if sizes > 0 < length
-            else None
-        )
+def _split(x: Any, split_size: Any, dim: Any = 0) -> Call | None:
+    length = x.shape[dim := operator.index(dim)]
+    if isinstance(split_size, (list, tuple)):
+        sizes = list(map(operator.index, split_size))
+    else:
+        size = operator.index(split_size)
+        sizes = [min(size, length - start) for start in range(0, length, size)] if length else [min(size, 0)]
     fits = sizes and sum(sizes) == length and min(sizes) >= 0
     return call("pieces", x, tuple(itertools.accumulate(sizes, initial=0)), dim % x.ndim) if fits else None
+
+
+def _chunk(x: Any, chunks: Any, dim: Any = 0) -> Call | None:
+    length, count = x.shape[operator.index(dim)], operator.index(chunks)
+    return _split(x, -(-length // count) or [0] * count, dim) if count > 0 else None
 
 
 def _are_matrices(a: Any, b: Any) -> bool:
@@ -180,7 +184,7 @@ _TORCH: dict[str, Form] = {
     "clamp_min": lambda x, min: clipped(x, min),
     "clone": copied,
     "contiguous": copied,
-    "chunk": lambda x, chunks, dim=0: _split(x, -(-x.shape[dim] // chunks), dim) if chunks > 0 else None,
+    "chunk": _chunk,
     "cumprod": with_options("cumulative_prod", 1, "dim:axis dtype"),
     "cumsum": with_options("cumulative_sum", 1, "dim:axis dtype"),
     "det": LINALG["det"],
@@ -223,7 +227,7 @@ _TORCH: dict[str, Form] = {
     "where": lambda condition, a, b: call("where", condition, *_weak(a, b)),
 }
 # torch takes NumPy's keywords too.
-_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "split_size_or_sections": "split_size"}
 
 
 def spellings() -> list[str]:

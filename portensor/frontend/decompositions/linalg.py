@@ -1,5 +1,6 @@
 """Products, the ``linalg`` extension and the ``fft`` extension."""
 
+import operator
 import string
 from collections.abc import Sequence
 from functools import partial
@@ -95,7 +96,7 @@ def _matrix_power(host: Function, x: Any, n: int, /) -> Any:
     xp = namespace_for(x.backend)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise NotRecordable("shape")
-    result, square = None, xp.linalg.inv(x) if integer(n, "n") < 0 else x
+    result, square = None, xp.linalg.inv(x) if (n := integer(n, "n")) < 0 else x
     for place, bit in enumerate(reversed(f"{abs(n):b}")):
         square = xp.matmul(square, square) if place else square
         if bit == "1":
@@ -135,7 +136,7 @@ def _of_matrices(primitive: Primitive, host: Function, x: Any, /, **options: Any
     if options or x.ndim < 2 or (primitive.name == "linalg.qr" and params == ["r"]):
         raise NotRecordable("options")
     if primitive.name == "linalg.diagonal":
-        params = [params[0] or 0]
+        params = [0 if params[0] is None else operator.index(params[0])]
     # The only array among them is pinv's rtol, a threshold, in which the result is piecewise constant.
     params = [concrete(p.value, "rtol", False) if isinstance(p, TracedArray) else p for p in params]
     return apply(primitive, (x,), "", *params)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...backends import Axes
 from ...base.dtypes import HALVES, KIND
-from ...base.shapes import one_axis, some_axes
+from ...base.shapes import integer, one_axis, some_axes
 from ...base.slicing import span
 from ...ir.primitive import Primitive
 from ...ir.trace import NotRecordable, bind, layers
@@ -152,7 +152,7 @@ def _diff(
 ) -> Any:
     x = lift(x)
     xp, axis = namespace_for(x.backend), one_axis(axis, x.shape)
-    if n < 0:
+    if (n := integer(n, "n")) < 0:
         raise NotRecordable("n")
     edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     pieces = [as_array(each, x) for each in (prepend, x, append) if each is not None]

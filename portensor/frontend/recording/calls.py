@@ -75,7 +75,7 @@ def record_call(scope: Any, call: Invocation) -> Any:
                 break
             if (found := _from_primitives(scope, call, form, rule, result, arrays)) is not None:
                 return found
-    if call.name.lstrip(".") in LIKE and first is arrays[0]:
+    if call.name.lstrip(".") in LIKE and len(arrays) == 1 and first is arrays[0]:
         blank = blank_like(TracedArray(scope.operand(first)))
         return on_known(scope, call._replace(args=(blank, *call.args[1:])), None)
     if (converted := with_usual_operands(call)) is not None:
@@ -103,18 +103,25 @@ def _zeroing(make: Callable[..., Any]) -> Callable[..., Any]:
     return zeros
 
 
+def _size_in(scope: Any, x: View) -> int:
+    """Return the value of a known array that may be a size or an axis, or else 0."""
+    known = None if x.shape or KIND[x.dtype_name] not in "iu" else scope.trace.known(x)
+    return 0 if known is None else int(known)
+
+
 def _shared(scope: Any, call: Invocation, name: str, arrays: Sequence[Any]) -> str:
     """Ask the library, on blanks, whether a call gives an operand back or a view of one."""
     if name in _ALWAYS_VIEWS or name == "getitem":
         return "view" if name != "getitem" or is_basic(items_of(call.args[1])) else ""
     values = list(map(scope.operand, arrays))
+    sizes = [0, *[_size_in(scope, x) for x in values[1:]]]
     options = repr(replaced((call.args, call.kwargs), lambda _: None))
-    key = (call.name, call.backend, options, *[x.key[2:] for x in values])
+    key = (call.name, call.backend, options, *sizes, *[x.key[2:] for x in values])
     if (found := _sharing.get(key)) is None:
         blanks = [blank_like(TracedArray(x)) for x in values]
-        for x, blank in zip(values, blanks, strict=True):
+        for x, blank, size in zip(values, blanks, sizes, strict=True):
             if KIND[x.dtype_name] != "f" or len(blanks) > 1:  # It may be read, as an index.
-                blank[...] = 0
+                blank[...] = size
         remaining = iter(blanks)
         args, kwargs = replaced((call.args, call.kwargs), lambda _: next(remaining))
         result = call.backend.without_warnings(lambda: untraced(call.host, *args, **kwargs))
