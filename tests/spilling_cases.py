@@ -15,7 +15,8 @@ SPILLING = {
     "a filter that is as long as the data has its windows cut into a grid of chunks": """
         pt.conv_transpose2d-backwards-b2 pt.conv_transpose3d-backwards-b2 pt.conv_transpose3d-backwards-b3
         pt.conv_transpose2d-centred-backwards-b2 pt.conv_transpose3d-centred-backwards-b2
-        pt.conv_transpose3d-centred-backwards-b3
+        pt.conv_transpose3d-centred-backwards-b3 pt.conv_transpose3d-centred-backwards-b4
+        pt.conv3d-forwards-a3+b3 pt.conv3d-backwards-a3+b3
     """,
     "chunks that are cut to bound their size are merged again, and wait for each other": """
         pt.conv_transpose2d-centred-backwards-a3 pt.conv_transpose3d-centred-backwards-a4
