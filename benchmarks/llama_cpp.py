@@ -1,6 +1,7 @@
 """Times llama.cpp on a model's weights. It needs ``llama-bench`` on the path, and the gguf package.
 
-Build llama.cpp for the machine, as its default is. conda-forge's b9222 uses no AVX, and is far slower.
+Build llama.cpp for the machine, as its default is, from a version that has ``--load-mode``, such as the one
+in llama-cpp-python 0.3.38. conda-forge's b9222 uses no AVX, and is far slower.
 """
 
 import importlib
@@ -51,7 +52,8 @@ def decoding_times(path: Path, positions: range, threads: int) -> dict[bool, lis
     """Return some samples of the seconds that all the tokens take, without flash attention and with it."""
     options = {"model": path, "n-prompt": 0, "n-depth": positions.start, "n-gen": len(positions)}
     # Without mmap, the weights can lie in huge pages, as NumPy's do.
-    options |= {"threads": threads, "flash-attn": "0,1", "mmap": 0, "repetitions": 3, "output": "json"}
+    options |= {"load-mode": "none", "threads": threads, "flash-attn": "off,on"}
+    options |= {"repetitions": 3, "output": "json"}
     command = ["llama-bench", *(word for name, x in options.items() for word in (f"--{name}", str(x)))]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -207,8 +207,8 @@ def _holding(job: Job) -> Job:
     """Return a job that reads its data once and holds it all."""
 
     def run(x: Any) -> Any:
-        with dask.config.set({"portensor.hold": "1 PiB"}):
-            return job(x)
+        with dask.config.set({"portensor.hold": "1 PiB"}):  # The scheduler reads it too.
+            return pt.compute(_drained(job(x)))
 
     return run
 
@@ -235,13 +235,13 @@ ANALYSES: dict[str, tuple[Job, Job | None]] = {
 }
 #: Jobs that read twice, beside the same with all the data held, and beside plain Dask, which holds it too.
 REREADS: dict[str, tuple[Job, Job | None]] = {
-    f"{name}, against {rival}": _then_drained(job, other)
+    f"{name}, against {rival}": (*_then_drained(job), other)
     for name, job, by_hand in [
         ("softmax", _SOFTMAX, partial(_softmax, axis=0)),
         ("layer norm", _LAYER_NORM, _standardized),
         ("standardize", pt.standardize, _standardized),
     ]
-    for rival, other in [("Dask", by_hand), ("holding", _holding(job))]
+    for rival, other in [("Dask", *_then_drained(by_hand)), ("holding", _holding(job))]
 }
 EVERY_JOB = JOBS | ANALYSES | REREADS
 
@@ -278,7 +278,8 @@ def _child(name: str, way: int, store: Path, cluster: bool) -> None:
         importlib.import_module(module)
     with _scheduler(cluster, store.parent) as high_water:
         idle, start = high_water(), time.perf_counter()
-        pt.compute(job(x))
+        # pt.compute would rewrite a rival's graph to bound its memory.
+        (dask.compute if way else pt.compute)(job(x))
         print(json.dumps([time.perf_counter() - start, high_water() - idle]))
 
 
