@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import jax
 import jax.numpy as jnp
@@ -213,7 +214,7 @@ def on_dask(ops: list[str]) -> None:
         lazy = [lazy[0], *others] if case.name.startswith(("take", "cdist", "einsum, ij")) else lazy
         runs: dict[str, Run] = {
             "ours": lambda case=case, lazy=lazy: pt.compute(case.ours(*lazy)),  # type: ignore[misc]
-            "Dask by hand": lambda case=case, lazy=lazy: pt.compute(case.by_hand(da, *lazy)),  # type: ignore[misc]
+            "Dask by hand": lambda case=case, lazy=lazy: dask.compute(case.by_hand(da, *lazy))[0],  # type: ignore[misc]
         }
         check_agreement(case.name, runs, loose=case.name.startswith("cdist"))
         ours, by_hand = medians(runs, rounds=2).values()
