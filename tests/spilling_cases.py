@@ -16,7 +16,11 @@ SPILLING = {
         pt.conv_transpose2d-backwards-b2 pt.conv_transpose3d-backwards-b2 pt.conv_transpose3d-backwards-b3
         pt.conv_transpose2d-centred-backwards-b2 pt.conv_transpose3d-centred-backwards-b2
         pt.conv_transpose3d-centred-backwards-b3 pt.conv_transpose3d-centred-backwards-b4
-        pt.conv3d-forwards-a3+b3 pt.conv3d-backwards-a3+b3
+        pt.conv3d-forwards-a3+b3 pt.conv3d-backwards-a3+b3 pt.conv3d-centred-forwards-a3+b3
+    """,
+    "a gradient has several readers for the chunks of a later pass, and Dask orders them far apart": """
+        pt.embedding_bag-backwards-b0 pt.embedding_bag-centred-backwards-b0
+        pt.deform_conv2d-centred-backwards-a1+c1 pt.sparse_matmul-centred-backwards-b1+c0
     """,
     "chunks that are cut to bound their size are merged again, and wait for each other": """
         pt.conv_transpose2d-centred-backwards-a3 pt.conv_transpose3d-centred-backwards-a4

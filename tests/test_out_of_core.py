@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 
 import dask
@@ -415,3 +416,19 @@ def test_a_gibibyte_under_a_cap_that_the_version_by_hand_exceeds():
 def test_a_shuffle_has_no_edge_for_each_pair_of_chunks():
     (shuffled,) = dask.optimize(pt.take(Source().lazy(), ORDER))
     assert sum(map(len, shuffled.dask.get_all_dependencies().values())) < 20 * CHUNKS
+
+
+@pytest.mark.parametrize("op", [pt.standardize, pt.median])
+def test_ordering_the_tasks_of_several_passes_takes_memory_in_proportion_to_the_chunks(op):
+    def peak(chunks):
+        with dask.config.set({"portensor.hold": 0}):
+            (y,) = dask.optimize(op(da.ones((8 * chunks, 4), chunks=(8, 4), dtype="float32"), axis=0))
+        graph = dict(y.dask)
+        tracemalloc.start()
+        try:
+            dask.order.order(graph)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(400) < 6 * peak(100)

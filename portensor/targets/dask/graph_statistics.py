@@ -17,7 +17,7 @@ from .stages import END, WAIT
 
 #: A layer's annotation for the size of a task's result, where that is not the array that it claims to be.
 RESULT_BYTES = "portensor-result-bytes"
-_TINY = (WAIT, f"{END}fingerprints-", "fingerprint-")
+_TINY = (WAIT, TURN, f"{END}fingerprints-", "fingerprint-")
 
 
 def _size(layer: Any) -> float:
@@ -37,9 +37,10 @@ def reads(arrays: Sequence[Any]) -> int:
     needed = graph.cull({key for x in arrays for key in flatten(x.__dask_keys__())})
     data = {name for name in graph.layers if is_data(graph, name)}
     sources = {
-        name: (key_split(name), {each for each in before & data if not starts(each, TURN)})
+        name: (key_split(name), before & data)
         for name, before in graph.dependencies.items()
-        if name not in data and all(starts(each, WAIT) for each in before - data)
+        if not (name in data or starts(name, TURN))
+        and all(starts(each, (WAIT, TURN)) for each in before - data)
     }
     largest = max(sources, key=lambda name: (_size(graph.layers[name]), bool(sources[name][1])), default="")
     used = {

@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise, blockwise_token
 from dask.core import istask
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 from dask.utils import key_split
 
 from ...backends.dask.chunks import OURS
@@ -216,11 +216,11 @@ class Layers:
             blocks = {renamed(x): counts for x, counts in layer.numblocks.items()}
             task = layer.task.substitute({}, key=new)
             if gate is not None and reads == self.dependencies[name]:
-                tokens = [TaskRef(blockwise_token(len(indices) + place)) for place in range(2)]
+                tokens = [TaskRef(blockwise_token(len(indices) + place)) for place in range(3)]
                 task = Task(new, first, layer.task, *tokens, _data_producer=True)
-                turns = self.turns(new, np.ndindex(*self.blocks(name)))
-                indices += [(TaskRef(gate), None), (turns, layer.output_indices)]
-                reads, blocks[turns] = {*reads, gate, turns}, self.blocks(name)
+                turns = self.turns(new, gate, self.blocks(name))
+                indices += [(TaskRef(gate), None), *[(each, layer.output_indices) for each in turns]]
+                reads, blocks = {*reads, gate, *turns}, blocks | dict.fromkeys(turns, self.blocks(name))
             options = {each: getattr(layer, each) for each in _BLOCKWISE_OPTIONS}
             return self.add(
                 new, Blockwise(new, layer.output_indices, task, indices, blocks, **options), reads, name
@@ -232,23 +232,32 @@ class Layers:
             tasks[key] = task = _substituted(task, others, key)
             if gate is not None and not others:
                 gated.append(key)
-        if gated:
-            turns = self.turns(new, np.ndindex(len(gated)))
-            reads |= {gate, turns}
+        if gate is not None and gated:
+            turns = self.turns(new, gate, (len(gated),))
+            reads |= {gate, *turns}
             for place, key in enumerate(gated):
-                tasks[key] = Task(
-                    key, first, tasks[key], TaskRef(gate), TaskRef((turns, place)), _data_producer=True
-                )
+                waits = [TaskRef(gate), *[TaskRef((each, place)) for each in turns]]
+                tasks[key] = Task(key, first, tasks[key], *waits, _data_producer=True)
         return self.add(new, MaterializedLayer(tasks, layer.annotations), reads, name)
 
-    def turns(self, name: str, indices: Iterable[tuple[int, ...]]) -> str:
-        """Add a layer of nothing, for each of some reads to depend on its own piece of.
+    def turns(self, name: str, gate: str, blocks: tuple[int, ...]) -> tuple[str, str]:
+        """Add two layers of empty tasks after a gate. Each read is to depend on its own task in both.
 
-        Dask orders a graph from its roots. Reads that all hang from one task would run in the order of their
-        names, and then the chunks that belong together are held for long.
+        ``dask.order`` would put reads that depend only on the gate right after it, in no useful order, and
+        chunks that belong together would then be held for long. It postpones a task until it is needed if
+        that task has several dependents, all with other dependencies. The second layer makes that true of
+        the first. It postpones roots too, but a root for each read would take it quadratic memory.
         """
-        name = derived_name(TURN, name)
-        return self.add(name, {(name, *index): DataNode((name, *index), None) for index in indices}, ())
+        early, late = (derived_name(TURN, f"{name} {number}") for number in range(2))
+        for layer, before in ((early, []), (late, [early])):
+            tasks = {
+                (layer, *index): Task(
+                    (layer, *index), first, TaskRef(gate), *[TaskRef((each, *index)) for each in before]
+                )
+                for index in np.ndindex(*blocks)
+            }
+            self.add(layer, tasks, [gate, *before])
+        return early, late
 
     def operands(self, name: str) -> Iterator[tuple[str, dict[Any, int]]]:
         """Yield each array that a blockwise layer reads, with the number of chunks along each cut index."""

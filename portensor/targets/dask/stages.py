@@ -17,7 +17,7 @@ from dask.task_spec import Task, TaskRef
 from ...backends.dask.chunks import OURS
 from ...backends.dask.memory import held_bytes
 from .fingerprints import Check, add_table, needed_keys
-from .layers import Layers, ancestors, array_bytes, derived_name, first, is_blockwise, is_data, starts
+from .layers import TURN, Layers, ancestors, array_bytes, derived_name, first, is_blockwise, is_data, starts
 
 END, AGAIN, WAIT, SHUFFLED = (f"{OURS}{name}-" for name in ("pass", "again", "wait", "shuffled"))
 #: A cluster's own shuffle, whose tasks know each other by their keys.
@@ -25,8 +25,8 @@ P2P = "rechunk-p2p"
 # The fingerprints of a source's chunks are an end too, so that all who read it again wait alike.
 _TABLE = f"{END}fingerprints-"
 _WHOLE_TABLE = f"{_TABLE}whole-"
-# Layers that are never copied: ends of passes, and shuffles, which are too costly to repeat.
-_SHARED = (END, SHUFFLED, P2P)
+# Layers that are never copied: ends of passes, what orders the reads, and shuffles, which cost too much.
+_SHARED = (END, TURN, SHUFFLED, P2P)
 # These only move data, and so change nothing. But they may be the first to join small reads into a large
 # array.
 _MOVES = tuple(
@@ -200,7 +200,7 @@ def staged_together(
     # A reduction's result is held even if it is large, or else what it reduces would be.
     sizes = {name: array_bytes(graph.layers[name]) or 0 for name in large}
     large = [y for y in large if not any(2 * sizes[y] <= sizes[x] and _waits_for(graph, y, x) for x in large)]
-    small = [name for name in names if name not in large and not is_data(graph, name)]
+    small = [name for name in names if not (name in large or is_data(graph, name) or starts(name, TURN))]
     if not large or (len(names) == 1 and not others and not repeated):
         return {}
     ends = _ends(graph, [*names, *others])
