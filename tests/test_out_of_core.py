@@ -418,17 +418,24 @@ def test_a_shuffle_has_no_edge_for_each_pair_of_chunks():
     assert sum(map(len, shuffled.dask.get_all_dependencies().values())) < 20 * CHUNKS
 
 
-@pytest.mark.parametrize("op", [pt.standardize, pt.median])
-def test_ordering_the_tasks_of_several_passes_takes_memory_in_proportion_to_the_chunks(op):
-    def peak(chunks):
-        with dask.config.set({"portensor.hold": 0}):
-            (y,) = dask.optimize(op(da.ones((8 * chunks, 4), chunks=(8, 4), dtype="float32"), axis=0))
-        graph = dict(y.dask)
+def _running_sum(x, axis):
+    return pt.array_namespace(x).cumulative_sum(x, axis=axis)
+
+
+@pytest.mark.parametrize("hold", [256, 10_000])
+@pytest.mark.parametrize("op", [pt.standardize, pt.median, _running_sum])
+def test_ordering_the_tasks_takes_memory_in_proportion_to_the_chunks(op, hold):
+    def measure(graph, keys, **options):
         tracemalloc.start()
         try:
-            dask.order.order(graph)
-            return tracemalloc.get_traced_memory()[1]
+            dask.order.order(dict(graph.__dask_graph__()))
+            return [tracemalloc.get_traced_memory()[1]]
         finally:
             tracemalloc.stop()
 
-    assert peak(400) < 6 * peak(100)
+    def peak(chunks):
+        with dask.config.set({"portensor.hold": hold}):
+            y = op(da.ones((8 * chunks, 4), chunks=(8, 4), dtype="float32"), axis=0)
+        return y.compute(scheduler=measure)
+
+    assert peak(600) < 9 * peak(100)

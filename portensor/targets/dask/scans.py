@@ -48,13 +48,20 @@ def _one_slice_each(x: Any, axis: int) -> Chunks:
 
 
 def _carries(ends: Any, combine: Callable[[Any, Any], Any], axis: int, step: int = 1) -> Any:
-    """Return what is carried into each chunk, which is None at first. A ``step`` of -1 goes backwards."""
+    """Return what is carried into each chunk, which is None at first. A ``step`` of -1 goes backwards.
+
+    A chain starts after all its ends. If each link added a root, ``dask.order`` would take quadratic memory.
+    """
     name, tasks = f"carry-{tokenize(ends.name, combine, step)}", {}
+    places = range(ends.numblocks[axis])[::step]
     for index in np.ndindex(*ends.numblocks):
-        before = resized(index, axis, index[axis] - step)
-        operands = TaskRef((name, *before)), TaskRef((ends.name, *before))
-        task = (combine, *operands) if 0 <= before[axis] < ends.numblocks[axis] else (first, None)
-        tasks[name, *index] = Task((name, *index), *task)
+        if index[axis] == places[0]:
+            waits = [TaskRef((ends.name, *resized(index, axis, place))) for place in places[:-1]]
+            tasks[name, *index] = Task((name, *index), first, None, *waits)
+        else:
+            before = resized(index, axis, index[axis] - step)
+            operands = TaskRef((name, *before)), TaskRef((ends.name, *before))
+            tasks[name, *index] = Task((name, *index), combine, *operands)
     graph = Layers([ends.dask])
     return graph.array(graph.add(name, tasks, [ends.name]), ends)
 
@@ -68,19 +75,21 @@ def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
         return None
     (reads, outside), token, tasks = found, tokenize(scanned.name, combiner, axis), {}
     name, local, carry, pause = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "pause-"))
+    start = WAIT + token  # The pauses share one root, for the same reason as in `_carries`.
     waits = [TaskRef(each) for each in sorted(outside, key=str) if starts(each, WAIT)]
+    graph.add(start, {start: Task(start, first, None, *waits)}, [each.key for each in waits])
     for (_, *index), read in reads.items():
         gates = [TaskRef((carry, *resized(index, axis, index[axis] - back))) for back in (1, _AHEAD)]
         for kind, *task in (
             # A local scheduler runs the newest task first, so the chain would leave its results behind if
             # each read did not also need a task that has been ready since the pass began.
-            (pause, first, None, *waits),
+            (pause, first, TaskRef(start)),
             (local, first, read, TaskRef((pause, *index)), *gates[1:] * (index[axis] >= _AHEAD)),
             (name, _carried, combiner, gates[0] if index[axis] else None, TaskRef((local, *index))),
             (carry, _last, axis, TaskRef((name, *index))),
         ):
             tasks[kind, *index] = Task((kind, *index), *task)
-    return graph.array(graph.add(name, tasks, outside), scanned)
+    return graph.array(graph.add(name, tasks, {*outside, start}), scanned)
 
 
 def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: Any) -> Any:
