@@ -126,6 +126,18 @@ def test_derivatives_of_a_running_product_with_zeros(dtype, chunks):
         assert_allclose(job(x).compute(), job(data), rtol=tolerance, strict=True)
 
 
+@pytest.mark.parametrize("hold", [0, 200, 1 << 20], ids=["in turn", "two passes", "held"])
+@pytest.mark.parametrize("chunks", [(7, 1), (200, -1), (-1, 2)])
+def test_a_running_product_overflows_only_where_numpys_does(chunks, hold):
+    columns = [[0] + [2] * 399, [0.5] * 100 + [1] * 100 + [2] * 200, [2] * 100 + [1] * 100 + [0.5] * 200]
+    data = np.float32([*columns, [2] * 130 + [0.5] * 270]).T
+    with dask.config.set({"portensor.hold": hold}), np.errstate(over="ignore"):
+        x = stored(data, chunks)
+        actual = pt.array_namespace(x).cumulative_prod(x, axis=0).compute()
+        assert_allclose(actual, np.cumprod(data, 0), rtol=0, strict=True)
+    assert list(actual[-1]) == [0, 2.0**100, 2.0**-100, np.inf]
+
+
 @pytest.mark.parametrize("chunks", [None, 100])
 def test_a_zero_absorbs_the_overflow_of_a_running_products_later_factors(chunks):
     def gradient(data, terms):

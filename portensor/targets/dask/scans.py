@@ -1,8 +1,8 @@
 """Cumulative sums, products and extremes, and linear recurrences, along a chunked axis.
 
-Each chunk is scanned alone, and combined with a carry from those before it. If all the carries are small,
-they are found in a pass of their own, and chunks of the result can then be made in any order. Otherwise the
-chunks are read in turn.
+Each chunk is scanned alone and combined with a carry from those before it, or for a product, scanned from the
+carry. If all the carries are small, they are found in a pass of their own, and chunks of the result can then
+be made in any order. Otherwise the chunks are read in turn.
 """
 
 import functools
@@ -26,13 +26,15 @@ from ...base.slicing import span
 from ...primitives.reductions import absorbing_product
 from .grids import Chunks
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
-from .layers import Layers, first, starts
+from .layers import Key, Layers, first, starts
 from .mosaics import rechunked
 from .stages import WAIT, end_of_pass, is_large
 from .tasks import with_kernels
 
 # How many chunks may be read ahead of the carry.
 _AHEAD = 4
+#: Gives a chunk of the result from its carry, which is None at first, and the chunk's local result.
+Finish = Callable[[Any, Any], Any]
 
 
 def _carried(combiner: str, carry: Any, scanned: Any) -> Any:
@@ -66,15 +68,19 @@ def _carries(ends: Any, combine: Callable[[Any, Any], Any], axis: int, step: int
     return graph.array(graph.add(name, tasks, [ends.name]), ends)
 
 
-def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
-    """Return the result in one pass, with each read held back until the carry is near, or else None."""
-    graph = Layers([scanned.dask])
+def _gated_reads(x: Any) -> tuple[dict[Key, Any], set[str]] | None:
+    """Return tasks that read the chunks of ``x`` and can be held back, and the layers that they need."""
+    graph = Layers([x.dask])
     if any(starts(name, IN_TURN) for name in graph.layers):
         return None  # Its own chunks come in turn, and perhaps from the other end.
-    if (found := self_contained(graph, scanned.name)) is None:
-        return None
-    (reads, outside), token, tasks = found, tokenize(scanned.name, combiner, axis), {}
-    name, local, carry, pause = (prefix + token for prefix in (IN_TURN, "scanned-", "carry-", "pause-"))
+    return self_contained(graph, x.name)
+
+
+def _chained(x: Any, found: Any, finish: Finish, axis: int, prefix: str) -> Any:
+    """Finish each chunk after the one before it. Reads that were ``found`` wait until the carry is near."""
+    graph, token, tasks = Layers([x.dask]), tokenize(x.name, finish, axis, prefix), {}
+    reads, outside = found or ({key: TaskRef(key) for key in graph.keys(x.name)}, {x.name})
+    name, local, carry, pause = (each + token for each in (prefix, "scanned-", "carry-", "pause-"))
     start = WAIT + token  # The pauses share one root, for the same reason as in `_carries`.
     waits = [TaskRef(each) for each in sorted(outside, key=str) if starts(each, WAIT)]
     graph.add(start, {start: Task(start, first, None, *waits)}, [each.key for each in waits])
@@ -85,32 +91,49 @@ def _in_turn(scanned: Any, combiner: str, axis: int) -> Any:
             # each read did not also need a task that has been ready since the pass began.
             (pause, first, TaskRef(start)),
             (local, first, read, TaskRef((pause, *index)), *gates[1:] * (index[axis] >= _AHEAD)),
-            (name, _carried, combiner, gates[0] if index[axis] else None, TaskRef((local, *index))),
+            (name, finish, gates[0] if index[axis] else None, TaskRef((local, *index))),
             (carry, _last, axis, TaskRef((name, *index))),
         ):
             tasks[kind, *index] = Task((kind, *index), *task)
-    return graph.array(graph.add(name, tasks, {*outside, start}), scanned)
+    return graph.array(graph.add(name, tasks, {*outside, start}), x)
 
 
-def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: Any) -> Any:
-    """Scan along an axis, given the function that scans a chunk and the name of the one that combines."""
+def _later(carry: Any, end: Any) -> Any:
+    return end
+
+
+def _scan(
+    x: Any, local: Callable[[Any], Any], finish: Finish, axis: int, dtype: Any, associative: bool = True
+) -> Any:
+    """Apply ``local`` to each chunk, and then ``finish`` with the carry from those before it.
+
+    If the scan is ``associative``, the carries follow from the last slices of the local results.
+    """
     (x,) = bounded([without_empty_chunks(x)])
     scanned = da.map_blocks(local, x, meta=meta(x, x.ndim, dtype), token=f"{OURS}scan")
     if x.numblocks[axis] == 1:
-        return scanned
+        return da.map_blocks(
+            functools.partial(finish, None), scanned, meta=scanned._meta, token=f"{OURS}scan"
+        )
     size = math.prod(resized(x.shape, axis, x.numblocks[axis])) * scanned.itemsize
     if size > held_bytes():
-        if (result := _in_turn(scanned, combiner, axis)) is not None:
-            return result
+        if (found := _gated_reads(scanned)) is not None:
+            return _chained(scanned, found, finish, axis, IN_TURN)
         check_fits("a cumulative function", size)
+    if associative:
+        whole = scanned
+    elif is_large(scanned):
+        whole = _chained(scanned, _gated_reads(scanned), finish, axis, "chained-")
+    else:
+        return _chained(scanned, None, finish, axis, "chained-")
     last, chunks = functools.partial(_last, axis), _one_slice_each(scanned, axis)
-    ends = da.map_blocks(last, scanned, chunks=chunks, meta=scanned._meta, token="last")
-    carries = _carries(ends, functools.partial(_carried, combiner), axis)
+    ends = da.map_blocks(last, whole, chunks=chunks, meta=scanned._meta, token="last")
+    carries = _carries(ends, finish if associative else _later, axis)
     if is_large(scanned):
         scanned, carries = in_one_pass([scanned, end_of_pass(carries)])
     axes = tuple(range(x.ndim))
     return da.blockwise(
-        functools.partial(_carried, combiner),
+        finish,
         axes,
         *(carries, axes, scanned, axes),
         align_arrays=False,
@@ -118,6 +141,18 @@ def scan(x: Any, local: Callable[[Any], Any], combiner: str, axis: int, dtype: A
         meta=scanned._meta,
         token="carried",
     )
+
+
+def _cast(dtype: Any, chunk: Any) -> Any:
+    return plain_chunk(chunk).astype(dtype, copy=False)
+
+
+def _running_product(axis: int, carry: Any, chunk: Any) -> Any:
+    """Start from the carry, since the product of a chunk's own factors may overflow or underflow."""
+    if carry is not None:
+        start = on_chunks("multiply", 2, carry, chunk[span(axis, 0, 1)])
+        chunk = np.concatenate([start, chunk[span(axis, 1, None)]], axis)
+    return _local("cumulative_prod", axis, chunk.dtype, chunk)
 
 
 def _local(name: str, axis: int, dtype: Any, chunk: Any) -> Any:
@@ -132,8 +167,11 @@ def _cumulative(
         return ARITHMETIC[name](x, axis=axis, dtype=dtype, include_initial=include_initial)
     axis, dtype = one_axis(axis or 0, x.shape), on_chunks(name, 1, np.ones(1, x.dtype), dtype=dtype).dtype
     wide = np.dtype(np.float32) if is_half(dtype) else dtype
-    local = functools.partial(_local, name, axis, wide)
-    result = scan(x, local, "add" if name == "cumulative_sum" else "multiply", axis, wide).astype(dtype)
+    if associative := name == "cumulative_sum":
+        local, finish = functools.partial(_local, name, axis, wide), functools.partial(_carried, "add")
+    else:
+        local, finish = functools.partial(_cast, wide), functools.partial(_running_product, axis)
+    result = _scan(x, local, finish, axis, wide, associative).astype(dtype)
     if include_initial:
         initial = da.full_like(result[span(axis, 0, 1)], int(name == "cumulative_prod"))
         return da.concatenate([initial, result], axis)
@@ -146,7 +184,8 @@ def _local_extreme(name: str, axis: int, chunk: Any) -> Any:
 
 def _cumulative_extreme(x: Any, name: str, axis: int, /) -> Any:
     x = lazy(x)
-    return scan(x, functools.partial(_local_extreme, name, axis), name, axis, x.dtype) if x.size else x.copy()
+    local, finish = functools.partial(_local_extreme, name, axis), functools.partial(_carried, name)
+    return _scan(x, local, finish, axis, x.dtype) if x.size else x.copy()
 
 
 def _widened(chunk: Any) -> Any:
