@@ -122,6 +122,17 @@ x.inverse() * x.det()
 torch.round(x * 1.013, decimals=1) * x
 torch.mul(x.float(), x[0, 0])
 torch.where(x > 0, x[0, 0], x.float())
+torch.where(other=x * x, input=x, condition=x > 0) + (x * 3).where(other=x, condition=x > 1)
+torch.chunk(chunks=2, input=x)
+torch.cat(dim=1, tensors=[x, x * x])
+torch.sub(other=x * x, input=x) + x.pow(exponent=2)
+torch.pow(exponent=x, self=2) + (x * 1).div_(other=x + 3)
+torch.mm(mat2=x * x, input=x) + x.mv(vec=x[0]) + torch.outer(vec2=x[0], input=x[1]) + x[0].dot(tensor=x[1])
+torch.linalg.solve(B=x * x, A=x) + torch.linalg.vecdot(y=x * x, x=x) + torch.linalg.matrix_power(n=2, input=x)
+torch.cholesky_solve(input2=x.tril(), input=x * x)
+x.permute(dims=(1, 0)) + torch.transpose(dim1=0, dim0=1, input=x) + x.swapaxes(axis1=0, axis0=1)
+x.view(size=(1, 3, 3)).movedim(destination=2, source=0).expand(size=(3, 3, 2)).reshape(shape=(2, 9))
+x.repeat(repeats=(2, 1)), torch.diagonal(input=x, dim1=1, dim2=0, offset=1), torch.diff(input=x, n=2)
 """
 
 

@@ -17,7 +17,7 @@ from ..base.containers import Container
 from ..base.dtypes import SCALAR_KINDS
 from ..ir.primitive import Primitive
 from ..ir.trace import Frontend, NotRecordable, Tracer, bind, same_sequence, sample
-from .aliases import numpy_call
+from .aliases import by_position, numpy_call
 from .class_tests import asks_for_a_class
 from .for_xarray import NAMESPACE, caller_in_xarray, hides_chunks
 from .namespace import DIRECT, namespace_for
@@ -50,6 +50,8 @@ def _native(name: str, host: Callable[..., Any], args: Sequence[Any], kwargs: di
     if not arrays:
         return NotImplemented
     backend = next((x.backend for x in arrays if x.backend.lazy), arrays[0].backend)
+    if kwargs and backend.name == "torch":
+        args, kwargs = by_position(name, args, kwargs)
     return enclosing(arrays).call(Invocation(name, host, args, kwargs, backend, True))
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from .common import LAID_OUT, Call
 from .numpy import numpy_call
-from .torch import torch_call
+from .torch import by_position, torch_call
 
-__all__ = ["LAID_OUT", "numpy_call", "restated"]
+__all__ = ["LAID_OUT", "by_position", "numpy_call", "restated"]
 
 _BY_BACKEND = {"torch": torch_call, **dict.fromkeys(("numpy", "dask", "cupy", "jax"), numpy_call)}
 

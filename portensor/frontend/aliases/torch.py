@@ -229,6 +229,32 @@ _TORCH: dict[str, Form] = {
 # torch takes NumPy's keywords too.
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "split_size_or_sections": "split_size"}
 
+# The names of the leading parameters that have no default, in their order. Some functions have more.
+_OPERANDS = tuple("condition input self x A tensors other y exponent mat2 vec vec2 tensor B".split())
+_MORE_OPERANDS = {
+    **dict.fromkeys(("broadcast_to", "expand", "view"), ("size",)),
+    **dict.fromkeys(("moveaxis", "movedim"), ("source", "destination")),
+    "cholesky_solve": ("input2",),
+    "linalg_matrix_power": ("n",),
+    "permute": ("dims",),
+    "repeat": ("repeats",),
+    "reshape": ("shape",),
+    "swapaxes": ("axis0", "axis1"),
+    "transpose": ("dim0", "dim1"),
+}
+
+
+def by_position(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Return a call's arguments, with the operands of a restated function moved out of its keywords."""
+    bare = name.removeprefix(".").removesuffix("_")
+    if bare not in _TORCH and f".{bare}" not in _TORCH:
+        return args, kwargs
+    rest = dict(kwargs)
+    moved = [rest.pop(each) for each in (*_OPERANDS, *_MORE_OPERANDS.get(bare, ())) if each in rest]
+    return (*args, *moved), rest
+
 
 def spellings() -> list[str]:
     """Return the names that are restated. That of a method that is no function too starts with a dot."""
