@@ -170,9 +170,36 @@ def test_dask(case):
     point = case.pick(POINT)
     gradient = pt.grad(lambda arrays: (loss(results := case(arrays)), results), has_aux=True)
     with dask.config.set(scheduler=lambda *args, **kwargs: pytest.fail("it was computed")):
-        lazy = gradient([da.from_array(x, chunks=3) for x in point])
-    for found, expected in zip(lazy, gradient(point), strict=True):
+        lazy, fused = gradient(chunked(point)), pt.fuse(case)(chunked(point))
+    slopes, results = gradient(point)
+    if case.entry.name == "linalg.svd":  # Dask's own chooses other signs.
+        fused = [y * np.sign(y * expected) for y, expected in zip(fused, results, strict=True)]
+    for found, expected in zip([*lazy, fused], [slopes, results, results], strict=True):
         check(da.compute(*found, scheduler="sync", optimize_graph=False), expected, 1e-6)
+
+
+def chunked(arrays):
+    return [da.from_array(x, chunks=3) for x in arrays]
+
+
+def test_numpys_writes_under_fuse_reach_a_dask_array_and_not_its_copies():
+    def f(x):
+        before, copy = x * 2, np.copy(x)
+        np.fill_diagonal(copy, 5)
+        np.add.at(x, (slice(None), [0, 0]), 1)
+        return before, copy, x + 1
+
+    (lazy,), plain = chunked([POINT["x"]]), POINT["x"].copy()
+    results = pt.fuse(f)(lazy)
+    assert {y.chunks for y in (*results, lazy)} == {((3,), (3, 1))}
+    check(da.compute(*results, lazy), [*f(plain), plain])
+
+
+def test_dasks_blocked_solve_still_takes_a_matrix_that_no_task_may_hold():
+    a = np.random.default_rng(0).normal(size=(24, 24))
+    with dask.config.set({"portensor.memory": 1 << 10, "portensor.hold": 0}):
+        x = pt.fuse(np.linalg.solve)(*chunked([a + 24 * np.eye(24), a[0]]))
+    check([(a + 24 * np.eye(24)) @ x.compute()], [a[0]])
 
 
 def test_every_alias_is_in_the_table():

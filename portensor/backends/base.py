@@ -322,6 +322,11 @@ class Backend:
         """Call a function, which is an error if it computes a large one of some lazy arrays."""
         return function()
 
+    @staticmethod
+    def implements(function: Callable[..., Any]) -> bool:
+        """Whether the library has its own form of a function, which may be NumPy's."""
+        return True
+
     def in_one_pass(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Return a call's operands, such that no large lazy one is held while the call waits for another."""
         return operands

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +39,7 @@ from .guards import private_name
 from .metadata import METADATA, described
 from .pending import Pending, is_computed
 from .scope import SCOPE, Invocation, Scope, bind_call, traced_in
+from .staying_lazy import staying_lazy
 from .stepping_aside import Policy
 from .views import strides_in_memory
 
@@ -258,7 +260,10 @@ class MemoryScope(Scope):
                     if isinstance(result, TracedArray):
                         return self.adopt(result.value, is_scalar(form, rule, result), memory)
                     return same_sequence(result, [self.adopt(y.value, False, memory) for y in result])
-        return self._library(call, arrays, is_pure(call))
+        by_library = partial(self._library, call, arrays, is_pure(call))
+        if call.native and call.args and call.backend.lazy and self.open and self._defers(values):
+            return staying_lazy(self, call, self._operand, by_library)
+        return by_library()
 
     def _library(self, call: Invocation, arrays: Sequence[Any], pure: bool, noted: bool = True) -> Any:
         traced = [x for x in arrays if isinstance(x, TracedArray)]

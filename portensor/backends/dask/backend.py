@@ -1,7 +1,7 @@
 """Dask arrays."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import array_api_compat.dask.array as compat
@@ -132,6 +132,14 @@ class Dask(Backend):
 
     def bounded(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return list(self.xp.bounded.__wrapped__(arrays))
+
+    @staticmethod
+    def implements(function: Callable[..., Any]) -> bool:
+        # Dask looks for NumPy's functions under the same path, and otherwise computes their operands.
+        package, *path = str(getattr(function, "__module__", "")).split(".")
+        if package != "numpy" or isinstance(function, np.ufunc):
+            return True
+        return hasattr(reduce(lambda x, name: getattr(x, name, None), path, da), function.__name__)
 
     without_computing = staticmethod(without_computing)
     together = staticmethod(together)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...backends.registry import array_namespace, backend_of
 from ...base.dtypes import KIND
+from ..scope import traced_in
 
 #: A call in the standard's terms: a function's name, its arguments and its keywords.
 Call = tuple[str, Sequence[Any], dict[str, Any]]
@@ -110,6 +111,8 @@ def rounded(x: Any, decimals: int = 0) -> Call:
 
 def at_least(rank: int, x: Any) -> Any:
     if not hasattr(x, "ndim"):
+        if traced_in([x]):
+            raise TypeError("a list of traced arrays")
         return np.array(x, ndmin=rank)
     return x if x.ndim >= rank else x[(*[None] * (rank - x.ndim), ...)]
 
