@@ -12,6 +12,7 @@ from distributed import Client, LocalCluster
 import portensor as pt
 
 VALUES = np.random.default_rng(0).standard_normal((400, 300), np.float32)
+IDS = np.arange(1 << 16) % 3
 
 
 def network(x):
@@ -43,6 +44,24 @@ def test_a_whole_network_is_one_layer_of_tasks():
     x = da.from_array(VALUES, chunks=(100, -1))
     assert pt.explain(network, x).count("tasks: ") == 1
     np.testing.assert_allclose(pt.fuse(network)(x).compute(), network(VALUES), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "once"),
+    [
+        (lambda x, w: x * (w / w.sum())[:, None], (1 << 16,), "sum"),
+        (lambda x, w: x @ np.tanh(w @ w.T), (2, 1 << 16), "tanh"),
+        (lambda x, w: pt.take(np.exp(w), (x[:, 0] > 0).astype(int)), (1 << 16,), "exp"),
+        (lambda x, w: x - pt.take(pt.segment_mean(x, IDS, 3, skipna=True), IDS), (), "divide"),
+    ],
+)
+def test_work_that_every_chunk_needs_is_done_once(function, shape, once):
+    data, w = np.resize(VALUES, (1 << 16, 2)), np.resize(np.abs(VALUES), shape) / 256
+    lazy = da.from_array(data, (1 << 12, -1)), da.from_array(w, -1)
+    lines = pt.explain(function, *lazy).splitlines()
+    assert any(once in line for line in lines if line.startswith("tasks: 1,"))
+    assert not any(once in line for line in lines if line.startswith("tasks: 16,"))
+    np.testing.assert_allclose(pt.fuse(function)(*lazy), function(data, w), rtol=1e-4, atol=1e-6)
 
 
 def test_equal_calls_share_their_tasks_and_unequal_ones_do_not():

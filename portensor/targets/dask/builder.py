@@ -28,7 +28,7 @@ from ...backends.dask.memory import chunk_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Settings
 from ...compiler.compile import Runner
-from ...compiler.graph_slices import Cut, GraphSlice, combiner, indexing_maps, slice_graph
+from ...compiler.graph_slices import Cut, combiner, indexing_maps, slice_graph
 from ...compiler.kernel import Dims
 from ...ir.primitive import INPUT, SCALAR
 from ...primitives.elementwise import ASTYPE
@@ -42,6 +42,7 @@ from .gather import is_table
 from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .hoisting import hoisted
+from .invariants import invariants
 from .mosaics import Mosaic, can_assemble, in_chunks, joined
 from .scatter import scatter_into, scatter_reduce
 from .tasks import Task, combined, picked, with_kernels
@@ -97,6 +98,9 @@ class Builder:
         self.arrays[index] = array = without_empty_chunks(array)
         self.chunks[index], self.free[index] = array.chunks, {0} if is_iota(array) else set()
         self.counting = self.counting | {index} if self.free[index] else self.counting - {index}
+
+    def _is_made(self, index: int) -> bool:
+        return index in self.arrays or index in self.mosaics
 
     def _one_pass(self, remaining: Sequence[int]) -> list[int]:
         """Lower the nodes that wait for no further reduction across chunks, and return the rest."""
@@ -340,13 +344,9 @@ class Builder:
         self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
     ) -> Any:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
-        sliced: GraphSlice = slice_graph(
-            self.graph,
-            self.shapes,
-            roots,
-            lambda node: node in self.arrays or node in self.mosaics,
-            iotas=True,
-        )
+        for index in invariants(self.graph, self.shapes, self.chunks, roots, len(grid), self._is_made):
+            self._materialise(index, self.array(index))
+        sliced = slice_graph(self.graph, self.shapes, roots, self._is_made, iotas=True)
         wanted = [
             tuple(
                 [(n,) if cut is None else grid[cut] for n, cut in zip(self.shapes[node], cuts, strict=True)]
