@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise, blockwise_token
 from dask.core import istask
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
 from ...backends.dask.chunks import OURS
@@ -287,7 +287,9 @@ class Layers:
             inside, waiting, counts = {}, [key], Counter[Any]()
             while waiting:
                 if (each := waiting.pop()) in tasks and each not in inside:
-                    inside[each] = _substituted(tasks[each], {}, each)
+                    # Many tasks will read the chunk, and its turn would make them all run together.
+                    turns = [other for other in tasks[each].dependencies if starts(name_of(other), TURN)]
+                    inside[each] = _substituted(tasks[each], {x: DataNode(x, None) for x in turns}, each)
                     waiting += tasks[each].dependencies
                     counts[name_of(each)] += 1
                     if counts[name_of(each)] > most or len(inside) > most * most:
