@@ -26,7 +26,7 @@ from ...base.slicing import span
 from ...primitives.reductions import absorbing_product
 from .grids import Chunks
 from .joins import IN_TURN, bounded, in_one_pass, self_contained
-from .layers import Key, Layers, first, starts
+from .layers import Layers, first, starts
 from .mosaics import rechunked
 from .stages import WAIT, end_of_pass, is_large
 from .tasks import with_kernels
@@ -68,17 +68,12 @@ def _carries(ends: Any, combine: Callable[[Any, Any], Any], axis: int, step: int
     return graph.array(graph.add(name, tasks, [ends.name]), ends)
 
 
-def _gated_reads(x: Any) -> tuple[dict[Key, Any], set[str]] | None:
-    """Return tasks that read the chunks of ``x`` and can be held back, and the layers that they need."""
-    graph = Layers([x.dask])
-    if any(starts(name, IN_TURN) for name in graph.layers):
-        return None  # Its own chunks come in turn, and perhaps from the other end.
-    return self_contained(graph, x.name)
-
-
-def _chained(x: Any, found: Any, finish: Finish, axis: int, prefix: str) -> Any:
-    """Finish each chunk after the one before it. Reads that were ``found`` wait until the carry is near."""
+def _chained(x: Any, finish: Finish, axis: int, prefix: str) -> Any:
+    """Finish each chunk after the one before it. If it can, a read waits until the carry is near."""
     graph, token, tasks = Layers([x.dask]), tokenize(x.name, finish, axis, prefix), {}
+    # Chunks that come in turn already, perhaps from the other end, cannot be held back.
+    free = is_large(x) and not any(starts(name, IN_TURN) for name in graph.layers)
+    found = self_contained(graph, x.name) if free else None
     reads, outside = found or ({key: TaskRef(key) for key in graph.keys(x.name)}, {x.name})
     name, local, carry, pause = (each + token for each in (prefix, "scanned-", "carry-", "pause-"))
     start = WAIT + token  # The pauses share one root, for the same reason as in `_carries`.
@@ -117,15 +112,10 @@ def _scan(
         )
     size = math.prod(resized(x.shape, axis, x.numblocks[axis])) * scanned.itemsize
     if size > held_bytes():
-        if (found := _gated_reads(scanned)) is not None:
-            return _chained(scanned, found, finish, axis, IN_TURN)
-        check_fits("a cumulative function", size)
-    if associative:
-        whole = scanned
-    elif is_large(scanned):
-        whole = _chained(scanned, _gated_reads(scanned), finish, axis, "chained-")
-    else:
-        return _chained(scanned, None, finish, axis, "chained-")
+        return _chained(scanned, finish, axis, IN_TURN)
+    whole = scanned if associative else _chained(scanned, finish, axis, "chained-")
+    if not (associative or is_large(scanned)):
+        return whole
     last, chunks = functools.partial(_last, axis), _one_slice_each(scanned, axis)
     ends = da.map_blocks(last, whole, chunks=chunks, meta=scanned._meta, token="last")
     carries = _carries(ends, finish if associative else _later, axis)
