@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.callbacks import Callback
-from live_bytes import stored
+from live_bytes import counting, drain, stored
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portensor as pt
@@ -31,14 +31,15 @@ def waiting_for_all(x):
 
 
 def spilled_by(compute):
-    most = [0]
+    """Return the names of the keys that are spilled at some time."""
+    names = set()
 
-    def count(key, result, graph, state, worker):
-        most[0] = max(most[0], len(getattr(state["cache"], "spilled", ())))
+    def note(key, result, graph, state, worker):
+        names.update(key[0] for key in getattr(state["cache"], "spilled", ()))
 
-    with Callback(posttask=count):
+    with Callback(posttask=note):
         compute()
-    return most[0]
+    return names
 
 
 @pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
@@ -62,7 +63,8 @@ def test_other_work_on_the_same_source_is_left_alone():
 @pytest.mark.parametrize("ending", [da.Array.compute, da.Array.persist])
 def test_results_are_not_spilled(ending):
     y = pt.array_namespace(x := stored(DATA, (512, -1))).roll(x, 1, axis=0)
-    assert not spilled_by(lambda: ending(y))
+    # A few of the operands may wait long for their neighbours.
+    assert all(name.startswith(("stored-", "halos-")) for name in spilled_by(lambda: ending(y)))
 
 
 def test_nor_are_results_that_something_else_reads():
@@ -104,8 +106,37 @@ def test_a_directory_that_cannot_be_written_loses_nothing():
     assert_allclose(result, waiting_for_all(np.maximum(DATA, 0) * 2))
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_scan_of_a_scan_of_short_chunks_is_bounded(step):
+    def job(x):
+        xp = pt.array_namespace(x)
+        return xp.cumulative_sum(xp.cumulative_sum(x, axis=0)[::step], axis=0)
+
+    data = DATA.reshape(64, -1)
+    with counting(spilling=True) as live:
+        (result,) = drain([job(stored(data, (1, -1)))])
+    assert_allclose(result, job(data), atol=1e-10)
+    assert live.peak < 8 * data[0].nbytes
+
+
 def test_a_job_in_passes_needs_no_disk():
     assert not spilled_by(pt.standardize(stored(DATA, (512, -1)), axis=0).sum().compute)
+
+
+def test_a_cold_chunk_is_spilled_early_and_one_in_use_is_not():
+    readers = {key: {"end"} for key in ("shared", "cold", *range(40))}
+    cache = SpillingCache(
+        {"cache": {}, "dependents": readers, "waiting_data": readers, "dependencies": {"end": ()}}
+    )
+    chunk = DATA[:128]  # as large as portensor.hold
+    cache["cold"] = cache["shared"] = cache[38] = cache[39] = chunk
+    for turn in range(38):
+        cache[turn] = cache["shared"]
+        del cache[turn]
+        assert turn > 4 or not cache.spilled
+    assert list(cache.spilled) == ["cold"]
+    assert_array_equal(cache["cold"], chunk)
+    cache.close()
 
 
 def test_values_and_layouts_come_back_and_the_file_is_used_again():

@@ -195,7 +195,7 @@ def combined(parts: Any, name: str) -> Any:
         dtype=parts.dtype,
         meta=kind,
         name=name,
-        split_every=4,
+        split_every=2,
     )
 
 

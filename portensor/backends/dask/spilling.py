@@ -8,7 +8,7 @@ import functools
 import math
 import tempfile
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +19,11 @@ import numpy as np
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from .memory import local_threads, waiting_bytes
+from .memory import held_bytes, local_threads, waiting_bytes
 from .results import Results
+
+# A chunk is cold once other tasks have made this many times the cache's limit since it was last used.
+_COLD = 2
 
 
 class _Place(NamedTuple):
@@ -76,16 +79,18 @@ def _name(key: Any) -> Any:
 
 
 class SpillingCache(MutableMapping[Any, Any]):
-    """A scheduler's cache that keeps the newest waiting chunks in memory, and the others in a file."""
+    """A scheduler's cache that keeps the most recently used chunks in memory, and the others in a file."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.dependents, self.dependencies = state["dependents"], state["dependencies"]
         self.in_memory, self.readers, self.failed = dict(state["cache"]), state["waiting_data"], False
         # Work on data that is in memory anyway may hold as much again.
         self.given, self.threads = sum(map(_size, self.in_memory.values())), local_threads()
-        #: The sizes of the results that may be spilled, oldest first.
-        self.waiting: dict[Any, int] = {}
-        self.size = self.largest = self.limit = 0
+        #: The size of each result that may be spilled, and `made` at its last use. Least recently used first.
+        self.waiting: OrderedDict[Any, tuple[int, int]] = OrderedDict()
+        #: The bytes of all the results so far, which serve as a clock.
+        self.made = 0
+        self.size = self.largest = self.limit = self.cold_limit = 0
         self.spilled: dict[Any, _Place | list[_Place]] = {}
         self.file: _File | None = None
         self.operands: dict[Any, Counter[Any]] = {}
@@ -105,13 +110,22 @@ class SpillingCache(MutableMapping[Any, Any]):
         self.in_memory[key] = value
         if (size := _size(value)) > self.largest:
             self.largest, self.limit = size, self.given + waiting_bytes(size, self.threads)
+            self.cold_limit = self.given + 2 * max(held_bytes(), self.threads * size)
+        self.made += size
         if size and not self._must_fit(key, size):
-            self.waiting[key], self.size = size, self.size + size
-        if self.size > self.limit:  # What nothing waits to read is a result, which must fit in any case.
+            self.waiting[key], self.size = (size, self.made), self.size + size
+        if self._is_full():  # What nothing waits to read is a result, which must fit in any case.
             for each in [each for each in self.waiting if not self.readers.get(each)]:
-                self.size -= self.waiting.pop(each)
-        while self.size > self.limit:
+                self.size -= self.waiting.pop(each)[0]
+        while self._is_full():
             self._spill(next(iter(self.waiting)))
+
+    def _is_full(self) -> bool:
+        """Chunks that have long been unused get less room, since spilling them adds little to the work."""
+        if self.size <= self.cold_limit:
+            return False
+        _, used = next(iter(self.waiting.values()))
+        return self.size > self.limit or self.made - used > _COLD * self.limit
 
     def _spill(self, key: Any) -> None:
         value, places = self.in_memory[key], None
@@ -125,7 +139,7 @@ class SpillingCache(MutableMapping[Any, Any]):
                     f"waiting chunks stay in memory, as Dask's temporary-directory cannot take them: {error}"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self.size -= self.waiting.pop(key)
+        self.size -= self.waiting.pop(key)[0]
         if places is not None:
             del self.in_memory[key]
             self.spilled[key] = places
@@ -137,6 +151,8 @@ class SpillingCache(MutableMapping[Any, Any]):
                 self.file.file.close()
 
     def __getitem__(self, key: Any) -> Any:
+        if key in self.waiting:
+            self.waiting[key] = self.waiting.pop(key)[0], self.made
         if self.file is None or key not in self.spilled:
             return self.in_memory[key]
         places = self.spilled[key]
@@ -147,7 +163,7 @@ class SpillingCache(MutableMapping[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         if self.file is None or key not in self.spilled:
             del self.in_memory[key]
-            self.size -= self.waiting.pop(key, 0)
+            self.size -= self.waiting.pop(key, (0, 0))[0]
             return
         places = self.spilled.pop(key)
         for place in [places] if isinstance(places, _Place) else places:
