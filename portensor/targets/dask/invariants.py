@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from ...backends import Shape
-from ...backends.dask.memory import held_bytes
+from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.dtypes import BITS
 from ...compiler.graph_slices import Cut, operand_cuts
 from ...ir.graph import Graph
 from .grids import Chunks, largest_block
 
-# Work on fewer elements than this costs less than a task of its own.
-_WORTHWHILE = 1 << 16
+# Work on fewer than one element for this many bytes of a new chunk costs less than a task of its own.
+_NEGLIGIBLE = 512
 
 
 def invariants(
@@ -26,10 +26,10 @@ def invariants(
     is_made: Callable[[int], bool],
 ) -> list[int]:
     """Return the nodes to compute once and hold, before tasks that slice ``roots`` along some ``cuts``."""
-    costly: set[int] = set()
+    costly, least = set[int](), chunk_bytes() // _NEGLIGIBLE
     for index in sorted(chunks):
         args = () if is_made(index) else graph.nodes[index].args
-        if largest_block(chunks[index]) >= _WORTHWHILE or not costly.isdisjoint(args):
+        if largest_block(chunks[index]) >= least or not costly.isdisjoint(args):
             costly.add(index)
     waiting, seen, found, own = list(roots), set(roots), set(), {root.node for root in roots}
     while waiting:
