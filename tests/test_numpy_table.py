@@ -195,6 +195,28 @@ def test_numpys_writes_under_fuse_reach_a_dask_array_and_not_its_copies():
     check(da.compute(*results, lazy), [*f(plain), plain])
 
 
+@pytest.mark.parametrize("copy", [lambda x: x.flatten(), lambda x: np.tile(x, 1), lambda x: x.repeat(1)])
+def test_a_write_to_a_copy_leaves_the_dask_array_that_dask_would_give_for_it(copy):
+    (x,) = chunked([POINT["v"]])
+    pt.fuse(lambda x: np.put(copy(x), [0], 99))(x)
+    check([x.compute()], [POINT["v"]])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(dst=x, src=0.0),
+        lambda x: np.copyto(src=0.0, dst=x),
+        lambda x: np.fill_diagonal(x, 0, wrap=True),
+        lambda x: np.place(x, x > 0, [0]),
+        lambda x: np.copyto(da.ones((3, 4)), x),
+    ],
+)
+def test_a_write_that_dask_would_lose_is_refused(write):
+    with pytest.raises(TypeError, match="cannot write to a Dask array"):
+        pt.fuse(write)(*chunked([POINT["x"]]))
+
+
 def test_dasks_blocked_solve_still_takes_a_matrix_that_no_task_may_hold():
     a = np.random.default_rng(0).normal(size=(24, 24))
     with dask.config.set({"portensor.memory": 1 << 10, "portensor.hold": 0}):

@@ -27,6 +27,9 @@ array([-2. , -0.5,  2.5])
 - `out=` works by keyword, with an array that was made inside the function. So do the functions that write in
   place.
 - An argument that decides a shape, such as the indices of `np.split`, must have a known value.
+- A Dask array has no views, so a write to a slice does not reach the array that it is taken from. It has
+  only Dask's methods. Under `pt.fuse`, Dask's own function runs where it takes the call, so `np.linalg.svd`
+  has Dask's signs and shapes, and a write that cannot be made raises `TypeError`.
 - NumPy itself runs any other call. `pt.vmap` then loops over the examples, and `pt.grad` raises
   `pt.GradientError` if the call would lose a derivative.
 - portensor cannot intercept a call whose traced values are all inside a list, as in `np.sum([a, b])`. Use

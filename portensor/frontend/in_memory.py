@@ -261,7 +261,7 @@ class MemoryScope(Scope):
                         return self.adopt(result.value, is_scalar(form, rule, result), memory)
                     return same_sequence(result, [self.adopt(y.value, False, memory) for y in result])
         by_library = partial(self._library, call, arrays, is_pure(call))
-        if call.native and call.args and call.backend.lazy and self.open and self._defers(values):
+        if call.native and call.backend.lazy and traced and self.open:
             return staying_lazy(self, call, self._operand, by_library)
         return by_library()
 
