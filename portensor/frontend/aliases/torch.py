@@ -230,12 +230,17 @@ _TORCH: dict[str, Form] = {
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "split_size_or_sections": "split_size"}
 
 # The names of the leading parameters that have no default, in their order. Some functions have more.
-_OPERANDS = tuple("condition input self x A tensors other y exponent mat2 vec vec2 tensor B".split())
+_FIRST = ("input", "self", "x", "x1", "a", "A", "tensors")
+_OPERANDS = ("condition", *_FIRST, "other", "x2", "y", "exponent", "mat2", "vec", "vec2", "tensor", "B")
 _MORE_OPERANDS = {
     **dict.fromkeys(("broadcast_to", "expand", "view"), ("size",)),
     **dict.fromkeys(("moveaxis", "movedim"), ("source", "destination")),
     "cholesky_solve": ("input2",),
+    "copy": (),
+    "fill": ("value",),
+    "full_like": ("fill_value",),
     "linalg_matrix_power": ("n",),
+    "relu": (),
     "permute": ("dims",),
     "repeat": ("repeats",),
     "reshape": ("shape",),
@@ -249,7 +254,8 @@ def by_position(
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Return a call's arguments, with the operands of a restated function moved out of its keywords."""
     bare = name.removeprefix(".").removesuffix("_")
-    if bare not in _TORCH and f".{bare}" not in _TORCH:
+    known = bare in _TORCH or f".{bare}" in _TORCH or bare in _MORE_OPERANDS
+    if not known or (name.startswith(".") and not kwargs.keys().isdisjoint(_FIRST)):  # torch refuses those
         return args, kwargs
     rest = dict(kwargs)
     moved = [rest.pop(each) for each in (*_OPERANDS, *_MORE_OPERANDS.get(bare, ())) if each in rest]
