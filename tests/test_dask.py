@@ -52,7 +52,7 @@ def test_a_whole_network_is_one_layer_of_tasks():
         (lambda x, w: x * (w / w.sum())[:, None], (1 << 16,), "sum"),
         (lambda x, w: x @ np.tanh(w @ w.T), (2, 1 << 16), "tanh"),
         (lambda x, w: pt.take(np.exp(w), (x[:, 0] > 0).astype(int)), (1 << 16,), "exp"),
-        (lambda x, w: x - pt.take(pt.segment_mean(x, IDS, 3, skipna=True), IDS), (), "divide"),
+        (lambda x, w: x - pt.take(pt.segment_mean(x, IDS, 3, skipna=True), IDS), (), "full_like"),
     ],
 )
 def test_work_that_every_chunk_needs_is_done_once(function, shape, once):
@@ -62,6 +62,13 @@ def test_work_that_every_chunk_needs_is_done_once(function, shape, once):
     assert any(once in line for line in lines if line.startswith("tasks: 1,"))
     assert not any(once in line for line in lines if line.startswith("tasks: 16,"))
     np.testing.assert_allclose(pt.fuse(function)(*lazy), function(data, w), rtol=1e-4, atol=1e-6)
+
+
+def test_an_operand_that_is_broadcast_is_read_once():
+    reads = []
+    w = da.ones(1 << 16, chunks=-1).map_blocks(lambda w: (reads.append(w.size), w)[1], meta=np.empty(0))
+    total = pt.fuse(lambda x, w: (x * w).sum())(da.ones((8, 1 << 16), chunks=(1, -1)), w)
+    assert (total.compute(scheduler="sync"), reads) == (8 << 16, [1 << 16])
 
 
 def test_equal_calls_share_their_tasks_and_unequal_ones_do_not():

@@ -174,6 +174,20 @@ def tasks(*arrays):
     return projection(arrays).tasks
 
 
+@pytest.mark.parametrize("columns", [-1, 8])
+def test_a_network_takes_one_read_though_its_inner_axes_are_chunked(columns):
+    def loss(weights, x):
+        for w in weights:
+            x = np.tanh(x @ w)
+        return (x * x).mean()
+
+    source, weights = Source(), [VALUES[32 * i : 32 * i + 32] / 6 for i in range(3)]
+    lazy = [da.from_array(w, 16) for w in weights], source.lazy((ROWS, columns))
+    found = pt.compute(pt.grad(loss)(*lazy))
+    assert_allclose(found, pt.grad(loss)(weights, VALUES), atol=1e-7, rtol=1e-4)
+    assert source.reads.total() == lazy[1].npartitions
+
+
 def test_work_on_rows_is_one_task_for_each_chunk():
     x = Source().lazy()
     for result in (

@@ -24,13 +24,13 @@ from ...backends.dask.chunks import (
     positions,
     without_empty_chunks,
 )
-from ...backends.dask.memory import chunk_bytes
+from ...backends.dask.memory import chunk_bytes, held_bytes
 from ...base.dtypes import BITS
 from ...base.settings import Settings
 from ...compiler.compile import Runner
 from ...compiler.graph_slices import Cut, combiner, indexing_maps, slice_graph
 from ...compiler.kernel import Dims
-from ...ir.primitive import INPUT, SCALAR
+from ...ir.primitive import INPUT, SCALAR, IndexingMap
 from ...primitives.elementwise import ASTYPE
 from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
@@ -42,7 +42,7 @@ from .gather import is_table
 from .graph_statistics import RESULT_BYTES
 from .grids import Chunks, common_refinement, largest_block, numbered, too_large, within
 from .hoisting import hoisted
-from .invariants import invariants
+from .invariants import computed_once, invariants
 from .mosaics import Mosaic, can_assemble, in_chunks, joined
 from .scatter import scatter_into, scatter_reduce
 from .tasks import Task, combined, picked, with_kernels
@@ -98,9 +98,6 @@ class Builder:
         self.arrays[index] = array = without_empty_chunks(array)
         self.chunks[index], self.free[index] = array.chunks, {0} if is_iota(array) else set()
         self.counting = self.counting | {index} if self.free[index] else self.counting - {index}
-
-    def _is_made(self, index: int) -> bool:
-        return index in self.arrays or index in self.mosaics
 
     def _one_pass(self, remaining: Sequence[int]) -> list[int]:
         """Lower the nodes that wait for no further reduction across chunks, and return the rest."""
@@ -198,12 +195,26 @@ class Builder:
             for each in (choices, choices | preferred | given)
         )
         grid = grid if too_large(kept, max(self._room(index), largest_block(grid))) else kept
+        grid = self._with_whole_sums(index, grid, maps)
         self.free[index] = {axis for axis in range(len(shape)) if axis not in given}
         if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
             return None  # Pieces of one chunk each stay chunks of their own.
         if node.primitive is SCATTER and too_large(grid[: len(shape)], self._room(index)):
             return None  # It is the scattered axis that should be cut.
         return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if materialised else grid
+
+    def _with_whole_sums(self, index: int, grid: Chunks, maps: Sequence[IndexingMap]) -> Chunks:
+        """Join the chunks along reduced axes if they fit, rather than end a pass with a large result."""
+        node, shape = self.graph.nodes[index], self.shapes[index]
+        whole = (*grid[: len(shape)], *[(sum(sizes),) for sizes in grid[len(shape) :]])
+        if whole == grid or math.prod(shape) * BITS[node.dtype] // 8 <= held_bytes():
+            return grid
+        for arg, axes in zip(node.args, maps, strict=True):
+            pairs = zip(axes, self.shapes[arg], strict=True)
+            block = math.prod([size if axis is None else max(whole[axis]) for axis, size in pairs])
+            if block > self._room(arg):
+                return grid
+        return whole
 
     def _as_operand(self, arg: int, index: int) -> Chunks:
         """Return the chunks in which a node reads an operand. A gather has a small table in each task."""
@@ -344,9 +355,12 @@ class Builder:
         self, roots: Sequence[Cut], grid: Chunks, labels: tuple[str, ...], chunks: Chunks, dtype: Any
     ) -> Any:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
-        for index in invariants(self.graph, self.shapes, self.chunks, roots, len(grid), self._is_made):
-            self._materialise(index, self.array(index))
-        sliced = slice_graph(self.graph, self.shapes, roots, self._is_made, iotas=True)
+        made = self.arrays, self.mosaics
+        for index in invariants(self.graph, self.shapes, self.chunks, *made, roots, len(grid)):
+            self.arrays[index] = computed_once(self.array(index))
+        sliced = slice_graph(
+            self.graph, self.shapes, roots, lambda node: any(node in each for each in made), iotas=True
+        )
         wanted = [
             tuple(
                 [(n,) if cut is None else grid[cut] for n, cut in zip(self.shapes[node], cuts, strict=True)]
