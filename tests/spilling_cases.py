@@ -17,6 +17,7 @@ SPILLING = {
         pt.conv_transpose2d-centred-backwards-b2 pt.conv_transpose3d-centred-backwards-b2
         pt.conv_transpose3d-centred-backwards-b3 pt.conv_transpose3d-centred-backwards-b4
         pt.conv3d-forwards-a3+b3 pt.conv3d-backwards-a3+b3 pt.conv3d-centred-forwards-a3+b3
+        pt.conv3d-centred-backwards-a3+b3
     """,
     "a gradient has several readers for the chunks of a later pass, and Dask orders them far apart": """
         pt.embedding_bag-backwards-b0 pt.embedding_bag-centred-backwards-b0
