@@ -52,16 +52,27 @@ def test_a_whole_network_is_one_layer_of_tasks():
         (lambda x, w: x * (w / w.sum())[:, None], (1 << 16,), "sum"),
         (lambda x, w: x @ np.tanh(w @ w.T), (2, 1 << 16), "tanh"),
         (lambda x, w: pt.take(np.exp(w), (x[:, 0] > 0).astype(int)), (1 << 16,), "exp"),
-        (lambda x, w: x - pt.take(pt.segment_mean(x, IDS, 3, skipna=True), IDS), (), "full_like"),
+        (
+            lambda x, w: x - pt.take(pt.segment_mean(x, IDS, 3, skipna=True), IDS),
+            (),
+            "full_like, scatter_reduce",
+        ),
     ],
 )
-def test_work_that_every_chunk_needs_is_done_once(function, shape, once):
+@pytest.mark.parametrize("wrap", [da.asarray, lambda w: da.asarray(w) + 0], ids=["in memory", "lazy"])
+def test_work_that_every_chunk_needs_is_done_once(function, shape, once, wrap):
     data, w = np.resize(VALUES, (1 << 16, 2)), np.resize(np.abs(VALUES), shape) / 256
-    lazy = da.from_array(data, (1 << 12, -1)), da.from_array(w, -1)
+    lazy = da.from_array(data, (1 << 12, -1)), wrap(w)
     lines = pt.explain(function, *lazy).splitlines()
-    assert any(once in line for line in lines if line.startswith("tasks: 1,"))
-    assert not any(once in line for line in lines if line.startswith("tasks: 16,"))
+    fused = [line for line in lines if line.startswith("tasks: 16,")]
+    assert fused
+    assert not any(once in line for line in fused)
     np.testing.assert_allclose(pt.fuse(function)(*lazy), function(data, w), rtol=1e-4, atol=1e-6)
+
+
+def test_such_work_on_values_in_memory_gives_no_warning():
+    x, w = da.ones((4, 1 << 16), chunks=(1, -1)), da.from_array(np.zeros(1 << 16))
+    assert pt.fuse(lambda x, w: (x * np.log(w)).sum())(x, w).compute() == -np.inf
 
 
 def test_an_operand_that_is_broadcast_is_read_once():

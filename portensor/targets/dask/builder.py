@@ -20,6 +20,7 @@ from ...backends.dask.chunks import (
     chunk_like,
     filled,
     is_iota,
+    lazy,
     meta,
     positions,
     without_empty_chunks,
@@ -284,8 +285,9 @@ class Builder:
         values = [node in self.arrays and stages.in_memory(self.arrays[node]) for node, _ in sliced.inputs]
         if not values or any(type(x) is not np.ndarray for x in values):
             return None
+        backend = backend_of(values[0])
         try:
-            return sliced.graph.replay(backend_of(values[0]), values, self.scalars)[0]
+            return backend.without_warnings(sliced.graph.replay, backend, values, self.scalars)[0]
         except IndexError:  # It is raised again when the result is computed.
             return None
 
@@ -357,7 +359,8 @@ class Builder:
         """Compute some nodes on every block of a grid. With no ``dtype``, the tasks give `Results`."""
         made = self.arrays, self.mosaics
         for index in invariants(self.graph, self.shapes, self.chunks, *made, roots, len(grid)):
-            self.arrays[index] = computed_once(self.array(index))
+            known = None if index in self.arrays else self._known(index)
+            self.arrays[index] = computed_once(self.array(index)) if known is None else lazy(known)
         sliced = slice_graph(
             self.graph, self.shapes, roots, lambda node: any(node in each for each in made), iotas=True
         )
