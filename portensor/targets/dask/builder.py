@@ -35,6 +35,7 @@ from ...ir.primitive import INPUT, SCALAR, IndexingMap
 from ...primitives.elementwise import ASTYPE
 from ...primitives.gather_scatter import GATHER, SCATTER, SCATTER_INTO
 from ...primitives.order import TOP_K
+from ...primitives.products import PRODUCTS
 from ...primitives.shapes import BROADCAST_TO, CHUNK_LIKE, CONCAT, IOTA, SLICE
 from ...primitives.windows import PAD
 from . import joins, report, stages
@@ -196,7 +197,8 @@ class Builder:
             for each in (choices, choices | preferred | given)
         )
         grid = grid if too_large(kept, max(self._room(index), largest_block(grid))) else kept
-        grid = self._with_whole_sums(index, grid, maps)
+        if node.primitive in PRODUCTS:
+            grid = self._with_whole_sums(index, grid, maps)
         self.free[index] = {axis for axis in range(len(shape)) if axis not in given}
         if node.primitive is CONCAT and all(len(each) == 1 for each in grid):
             return None  # Pieces of one chunk each stay chunks of their own.
@@ -205,7 +207,7 @@ class Builder:
         return (*self._sized(index, grid[: len(shape)]), *grid[len(shape) :]) if materialised else grid
 
     def _with_whole_sums(self, index: int, grid: Chunks, maps: Sequence[IndexingMap]) -> Chunks:
-        """Join the chunks along reduced axes if they fit, rather than end a pass with a large result."""
+        """Join a product's inner chunks if they fit, rather than end a pass with a large result."""
         node, shape = self.graph.nodes[index], self.shapes[index]
         whole = (*grid[: len(shape)], *[(sum(sizes),) for sizes in grid[len(shape) :]])
         if whole == grid or math.prod(shape) * BITS[node.dtype] // 8 <= held_bytes():
