@@ -195,7 +195,7 @@ def combined(parts: Any, name: str) -> Any:
         dtype=parts.dtype,
         meta=kind,
         name=name,
-        split_every=2,
+        split_every=2,  # A part may be as large as a chunk, and in pairs the fewest wait.
     )
 
 

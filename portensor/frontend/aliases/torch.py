@@ -229,9 +229,10 @@ _TORCH: dict[str, Form] = {
 # torch takes NumPy's keywords too.
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "split_size_or_sections": "split_size"}
 
-# The names of the leading parameters that have no default, in their order. Some functions have more.
+# The names of the leading parameters that have no default, in their order.
 _FIRST = ("input", "self", "x", "x1", "a", "A", "tensors")
 _OPERANDS = ("condition", *_FIRST, "other", "x2", "y", "exponent", "mat2", "vec", "vec2", "tensor", "B")
+# Those that only some functions have. An empty entry admits a function that `_TORCH` lacks.
 _MORE_OPERANDS = {
     **dict.fromkeys(("broadcast_to", "expand", "view"), ("size",)),
     **dict.fromkeys(("moveaxis", "movedim"), ("source", "destination")),
@@ -240,8 +241,8 @@ _MORE_OPERANDS = {
     "fill": ("value",),
     "full_like": ("fill_value",),
     "linalg_matrix_power": ("n",),
-    "relu": (),
     "permute": ("dims",),
+    "relu": (),
     "repeat": ("repeats",),
     "reshape": ("shape",),
     "swapaxes": ("axis0", "axis1"),
